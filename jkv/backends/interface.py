@@ -1,0 +1,117 @@
+"""What the operations ask of a back end. All vectors are float32, in the basis of the codes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jkv.state.cache import Tokens
+from jkv.state.layout import KERNEL_TILE, Layout
+
+# The most tokens that a back end gets in one call; longer calls are scanned in chunks.
+CHUNK = KERNEL_TILE
+# The score of a masked token. Finite, so that a query that sees nothing computes no NaN.
+MASKED = -1e38
+
+
+class Writes(NamedTuple):
+    """Up to `CHUNK` new tokens for each row, at consecutive positions from `start`."""
+
+    keys: Array  # [batch, tokens, heads, dim]
+    values: Array
+    direction: Array | None  # [heads, dim], for the keys' encoder
+    start: Array  # [batch]
+    tiles: Array  # [batch, tokens]; -1 for a token that is not stored
+
+
+class Queries(NamedTuple):
+    """A score is `vector . key + bias`, then capped. A query sees `layout.in_range(t, low, high)`."""
+
+    vectors: Array  # [batch, heads, queries, dim]
+    bias: Array  # [batch, heads, queries]
+    low: Array  # [batch, queries]
+    high: Array
+    softcap: Array | None
+
+
+class Visits(NamedTuple):
+    """The tiles that a row's queries need: its kept tiles, then those from `skip` tiles further on."""
+
+    tiles: Array  # [batch, most visits], all in bounds
+    count: Array  # [batch]
+    skip: Array
+    low: Array  # the range that any of the row's queries sees
+    high: Array
+
+
+class Partial(NamedTuple):
+    """Attention over some of the tokens: `weighted / total`, with weights `exp(score - peak)`."""
+
+    weighted: Array  # [..., dim]
+    total: Array
+    peak: Array
+
+    def merge(self, other: "Partial") -> "Partial":
+        peak = jnp.maximum(self.peak, other.peak)
+        mine, theirs = jnp.exp(self.peak - peak), jnp.exp(other.peak - peak)
+        weighted = self.weighted * mine[..., None] + other.weighted * theirs[..., None]
+        return Partial(weighted, self.total * mine + other.total * theirs, peak)
+
+
+class Backend(Protocol):
+    def unsupported(self, layout: Layout) -> str | None:
+        """Why this back end cannot run such a cache, if it cannot."""
+
+    def write(self, layout: Layout, codes: Array, writes: Writes) -> Array:
+        """Encodes the tokens into the codes."""
+
+    def read(self, layout: Layout, codes: Array, tiles: Array) -> Tokens:
+        """Decodes the listed tiles to `[tiles, heads, tile, dim]`."""
+
+    def attend(self, layout: Layout, codes: Array, queries: Queries, visits: Visits) -> Partial:
+        """Attends to the codes, giving `[batch, heads, queries, ...]`."""
+
+
+def is_coded(layout: Layout, positions: Any, low: Any, high: Any) -> Any:
+    """Whether each position is seen, and seen as a code."""
+    seen = layout.in_range(positions, low, high)
+    return seen & (positions >= layout.exact.first) if layout.exact.first else seen
+
+
+def capped(scores: Any, softcap: Any) -> Any:
+    return scores if softcap is None else jnp.tanh(scores * (1 / softcap)) * softcap
+
+
+def landings(writes: Writes) -> Array:
+    """`[batch, 2, 4]`: the two kernel tiles that a row's tokens may land in.
+
+    For each: its id, the lanes `[low, high)` to fill, and the lane of the row's first new token.
+    """
+    start, count = writes.start % KERNEL_TILE, (writes.tiles >= 0).sum(1, dtype=jnp.int32)
+    last = jnp.take_along_axis(writes.tiles, jnp.maximum(count - 1, 0)[:, None], 1)[:, 0]
+    first_tile = [jnp.maximum(writes.tiles[:, 0], 0), start, jnp.minimum(start + count, KERNEL_TILE), start]
+    second_tile = [jnp.maximum(last, 0), 0 * start, start + count - KERNEL_TILE, start]
+    return jnp.stack(first_tile + second_tile, 1).reshape(-1, 2, 4)
+
+
+def one_by_one(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes `vmap` loop over a kernel, whose own batching rule knows nothing of its copies."""
+
+    @functools.wraps(kernel)
+    def run(layout: Layout, *arguments: Any) -> Any:
+        return jax.custom_batching.sequential_vmap(functools.partial(kernel, layout))(*arguments)
+
+    return run
+
+
+def kernel_limits(layout: Layout) -> str | None:
+    """What neither kind of Pallas kernel can do."""
+    for part in (layout.record.keys, layout.record.values):
+        if not part.format.encoding.runs_in_kernels:
+            return f"its kernels cannot decode {part.format}"
+    if layout.page_size and layout.page_size % KERNEL_TILE:
+        return f"its kernels need a page_size that is a multiple of {KERNEL_TILE}, got {layout.page_size}"
+    return None

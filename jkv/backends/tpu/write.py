@@ -1,0 +1,107 @@
+"""Encode-and-write in place.
+
+A grid step encodes 128 vectors at once, whichever rows and heads they belong to, so that a decode
+step keeps every lane busy. Each run of tokens of one row and head is then rotated to its lanes and
+merged into the one or two tiles that it lands in.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from jkv.backends.interface import Writes, landings, one_by_one
+from jkv.backends.tpu.tiles import pack
+from jkv.encodings.base import spread
+from jkv.state.layout import KERNEL_TILE, Layout
+
+_BUFFER_BYTES = 4 * 2**20
+
+
+@one_by_one
+def write(layout: Layout, codes: Array, writes: Writes) -> Array:
+    batch, tokens, heads, _ = writes.keys.shape
+    run = pl.next_power_of_2(tokens)
+
+    def vectors(x: Array) -> Array:
+        x = jnp.pad(x.swapaxes(1, 2), ((0, 0), (0, 0), (0, run - tokens), (0, 0))).reshape(-1, x.shape[-1])
+        return jnp.pad(x, ((0, -len(x) % KERNEL_TILE), (0, 0)))
+
+    inputs = [vectors(writes.keys), vectors(writes.values)]
+    if writes.direction is not None:
+        inputs.append(vectors(jnp.broadcast_to(writes.direction, writes.keys.shape)))
+    tile_shape = codes.shape[2:]
+    in_flight = max(1, min(KERNEL_TILE // run, _BUFFER_BYTES // (4 * tile_shape[0] * KERNEL_TILE)))
+    return pl.pallas_call(
+        functools.partial(_kernel, layout, run, batch),
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=1,
+            grid=(len(inputs[0]) // KERNEL_TILE,),
+            in_specs=[
+                pl.BlockSpec(memory_space=pl.ANY),
+                [pl.BlockSpec((KERNEL_TILE, x.shape[1]), lambda i, _: (i, 0)) for x in inputs],
+            ],
+            out_specs=pl.BlockSpec(memory_space=pl.ANY),
+            scratch_shapes=[
+                pltpu.VMEM((tile_shape[0], KERNEL_TILE), jnp.int32),
+                pltpu.VMEM((in_flight, *tile_shape), jnp.int32),
+                pltpu.SemaphoreType.DMA((in_flight,)),
+            ],
+        ),
+        out_shape=jax.ShapeDtypeStruct(codes.shape, codes.dtype),
+        input_output_aliases={1: 0},
+        name="jkv_write",
+    )(landings(writes).ravel(), codes, inputs)
+
+
+def _encode(layout: Layout, inputs: list[Any], records: Any) -> None:
+    record = layout.record
+    keys, values, *direction = (ref[...] for ref in inputs)
+    encoded = record.keys.encode(keys, *direction, in_kernel=True), record.values.encode(values, in_kernel=True)
+    for field, codes in record.fields(*encoded):
+        records[field.rows, :] = pack(field, codes.T)
+    for row, words in record.scale_words(*encoded):
+        records[row : row + 1, :] = spread(words, jnp.empty((KERNEL_TILE, KERNEL_TILE))).T[:1]
+
+
+def _kernel(
+    layout: Layout, run: int, batch: int, targets: Any, _: Any, inputs: list[Any], codes: Any, *scratch: Any
+) -> None:
+    records, buffers, semaphores = scratch
+    _encode(layout, inputs, records)
+    heads, in_flight = codes.shape[1], buffers.shape[0]
+    first = pl.program_id(0) * (KERNEL_TILE // run)
+    end = jnp.minimum(first + KERNEL_TILE // run, batch * heads)
+    lanes = lax.broadcasted_iota(jnp.int32, records.shape, 1)
+
+    def land(side: int, wave: Array) -> None:
+        """Updates, for a wave of runs, the first or the second tile of each."""
+        base = first + wave * in_flight
+
+        def each(action: Callable[..., None]) -> None:
+            @pl.loop(base, jnp.minimum(base + in_flight, end))
+            def _(index: Array) -> None:
+                row, slot = lax.div(index, heads), index - base
+                tile, low, high, start = (targets[(row * 2 + side) * 4 + i] for i in range(4))
+                stored, buffer = codes.at[tile, lax.rem(index, heads)], buffers.at[slot]
+                fetch = functools.partial(pltpu.make_async_copy, stored, buffer, semaphores.at[slot])
+                store = functools.partial(pltpu.make_async_copy, buffer, stored, semaphores.at[slot])
+                shift = (start - (index - first) * run) & (KERNEL_TILE - 1)
+                pl.when(low < high)(lambda: action(fetch, store, buffer, (lanes >= low) & (lanes < high), shift))
+
+        def merge(fetch: Any, store: Any, buffer: Any, fresh: Array, shift: Array) -> None:
+            fetch().wait()
+            buffer[:, 0, :] = jnp.where(fresh, pltpu.roll(records[...], shift, 1), buffer[:, 0, :])
+            store().start()
+
+        each(lambda fetch, *_: fetch().start())
+        each(merge)
+        each(lambda _, store, *__: store().wait())
+
+    for side in range(1 if run == 1 else 2):
+        pl.loop(0, pl.cdiv(end - first, in_flight))(functools.partial(land, side))

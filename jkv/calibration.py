@@ -1,0 +1,155 @@
+"""The basis that vectors are encoded in: a calibrated shift and scale for keys, then the rotation."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jkv.arrays import floating
+from jkv.encodings.rotation import rotate, unrotate
+from jkv.errors import KVCacheError, expect_type
+from jkv.format import Format, decode
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Calibration:
+    """One layer's key and query statistics, each float32 `[kv_heads, head_dim]`.
+
+    The rotated encodings store `(key - key_mean) / key_scale`, and avoid errors along `query_mean`,
+    the mean query in units of the queries' spread. Other encodings, and values, make no use of it.
+    """
+
+    key_mean: Array
+    key_scale: Array
+    query_mean: Array
+
+
+def calibrate(q: Any, k: Any) -> Calibration:
+    """Measures one layer's queries and keys, both `[batch, tokens, heads, dim]` and after RoPE."""
+    k = floating("k", k, ("batch", "tokens", "kv_heads", "head_dim"))
+    q = floating("q", q, ("batch", "tokens", "query_heads", k.shape[3]))
+    if min(q.shape[1], k.shape[1]) < 2 or not q.size or not k.size:
+        raise KVCacheError(f"calibration needs at least 2 tokens, got q {q.shape} and k {k.shape}", "k")
+    if q.shape[2] % k.shape[2]:
+        raise KVCacheError(f"q has {q.shape[2]} heads, which is no multiple of k's {k.shape[2]}", "q")
+    return checked_calibration(_statistics(q, k), *k.shape[2:])
+
+
+@jax.jit
+def _statistics(q: Array, k: Array) -> Calibration:
+    # Token 0 is an attention sink, unlike any other.
+    k = k[:, 1:].astype(jnp.float32)
+    q = q[:, 1:].astype(jnp.float32).reshape(q.shape[0], -1, k.shape[2], q.shape[2] // k.shape[2], k.shape[3])
+    key_std, query_std = _floored(k.std((0, 1))), _floored(q.std((0, 1, 3)))
+    # This balance of key and query channels minimises the variance of a score's error.
+    scale = jnp.sqrt(key_std / query_std)
+    scale /= jnp.exp(jnp.log(scale).mean(-1, keepdims=True))
+    query_spread = jnp.sqrt(jnp.square(query_std * scale).mean(-1, keepdims=True))
+    return Calibration(k.mean((0, 1)), scale, q.mean((0, 1, 3)) / query_spread)
+
+
+def _floored(std: Array) -> Array:
+    """A channel that was still in the sample may move later, so none is trusted to be tiny."""
+    return jnp.maximum(std, 0.1 * std.mean(-1, keepdims=True) + 1e-6)
+
+
+def checked_calibration(calibration: Any, heads: int, dim: int) -> Calibration:
+    """A caller's calibration in float32, or an error."""
+    expect_type("calibration", calibration, Calibration, "a Calibration")
+    arrays = {
+        name: floating(f"calibration.{name}", value, (heads, dim)).astype(jnp.float32)
+        for name, value in vars(calibration).items()
+    }
+    usable = jnp.isfinite(jnp.stack(list(arrays.values()))).all() & (arrays["key_scale"] > 0).all()
+    if not isinstance(usable, jax.core.Tracer) and not usable:
+        raise KVCacheError("calibration must be finite, with a positive key_scale", "calibration")
+    return Calibration(**arrays)
+
+
+@dataclasses.dataclass(frozen=True)
+class Basis:
+    """Maps float32 `[..., heads, dim]` vectors to and from the basis of a format's codes."""
+
+    format: Format
+    calibration: Calibration | None = None
+
+    def enter(self, x: Array) -> Array:
+        if not self.format.encoding.rotated:
+            return x
+        if self.calibration is not None:
+            x = (x - self.calibration.key_mean) / self.calibration.key_scale
+        return rotate(x)
+
+    def leave(self, x: Array) -> Array:
+        if not self.format.encoding.rotated:
+            return x
+        x = unrotate(x)
+        return x if self.calibration is None else x * self.calibration.key_scale + self.calibration.key_mean
+
+    def query(self, q: Array) -> tuple[Array, Array]:
+        """A vector and a bias with `vector . enter(k) + bias == q . k`."""
+        if self.calibration is None:
+            return self.enter(q), jnp.zeros(q.shape[:-1], q.dtype)
+        return rotate(q * self.calibration.key_scale), (q * self.calibration.key_mean).sum(-1)
+
+    @property
+    def direction(self) -> Array | None:
+        """`[heads, dim]`: where an error in a key does the most harm."""
+        return None if self.calibration is None else self.query(self.calibration.query_mean)[0]
+
+    def roundtrip(self, x: Array) -> Array:
+        """What `x` decodes to once stored."""
+        return self.leave(self.quantize(self.enter(x)))
+
+    def quantize(self, x: Array) -> Array:
+        """The same for a vector that is already in this basis."""
+        encoded = self.format.encoding.encode(x, self.format.dtype, self.direction, in_kernel=False)
+        return decode(self.format, encoded)
+
+
+def to_logical(x: Array, format: Format) -> Array:
+    """Decoded vectors in the logical dtype. Quantization error must not push a finite one out of range."""
+    largest = float(jnp.finfo(format.dtype).max)
+    return jnp.where(jnp.isinf(x), x, jnp.clip(x, -largest, largest)).astype(format.dtype)
+
+
+def roundtrip(x: Any, format: Format, *, calibration: Calibration | None = None) -> Array:
+    """`decode(encode(x))` along the last axis, with a straight-through gradient, for training.
+
+    With a calibration, `x` is `[..., kv_heads, head_dim]` keys, and `key_mean` and `key_scale` get
+    gradients too: they see how the size of the error depends on them.
+    """
+    expect_type("format", format, Format, "a Format")
+    x = floating("x", x)
+    if x.ndim < (1 if calibration is None else 2) or not x.shape[-1]:
+        raise KVCacheError(f"x must end in a head dim, after heads if calibrated; got shape {x.shape}", "x")
+    format.encoding.check_dim("dim", x.shape[-1])
+    if calibration is not None:
+        calibration = checked_calibration(calibration, *x.shape[-2:])
+    return _straight_through(x, format, calibration if format.encoding.rotated else None)
+
+
+@functools.partial(jax.jit, static_argnames="format")
+def _straight_through(x: Array, format: Format, calibration: Calibration | None) -> Array:
+    logical, basis = x.astype(format.dtype), Basis(format, calibration)
+    inside = basis.enter(lax.stop_gradient(logical).astype(jnp.float32))
+    quantized = Basis(format, lax.stop_gradient(calibration)).quantize(lax.stop_gradient(inside))
+    if calibration is not None:
+        # The error is modelled as fixed noise times the vector's norm.
+        norm = jnp.sqrt(jnp.square(inside).sum(-1, keepdims=True) + 1e-30)
+        moved = inside + lax.stop_gradient((quantized - inside) / norm) * norm
+        quantized = _with_gradient_of(moved, quantized)
+    return _with_gradient_of(logical, to_logical(basis.leave(quantized), format))
+
+
+@jax.custom_jvp
+def _with_gradient_of(source: Array, value: Array) -> Array:
+    """`value`, with the gradient of `source` added to its own."""
+    return value
+
+
+_with_gradient_of.defjvp(lambda primals, tangents: (primals[1], tangents[0] + tangents[1]))

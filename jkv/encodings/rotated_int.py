@@ -1,0 +1,84 @@
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jkv.encodings import floats
+from jkv.encodings.base import Encoded, Encoding, divide, peak, spread, stored_gain, unit_rms
+from jkv.errors import freeze, one_of
+
+# The best uniform step for a standard normal variable, and the multipliers tried around it.
+_STEPS = {2: 0.9957, 3: 0.586, 4: 0.3352}
+_TRIALS, _LEAST, _MOST = 16, 0.75, 1.35
+
+
+@dataclasses.dataclass(frozen=True)
+class RotatedInt(Encoding):
+    """A fixed rotation, then a uniform grid of 2, 3, 4 or 8 bits with one scale for each vector."""
+
+    bits: int
+
+    rotated = True
+    signed = True
+
+    def __post_init__(self) -> None:
+        freeze(self, bits=one_of("bits", self.bits, (2, 3, 4, 8)))
+
+    @property
+    def offset(self) -> float:
+        return 0.0 if self.bits == 8 else 0.5
+
+    def code_bits(self, dtype: np.dtype) -> int:
+        return self.bits
+
+    def native_dtype(self, dtype: np.dtype) -> np.dtype | None:
+        return {4: jnp.dtype(jnp.int4), 8: jnp.dtype(jnp.int8)}.get(self.bits)
+
+    def levels(self, encoded: Encoded, dtype: np.dtype, axis: int) -> Array:
+        return encoded.codes.astype(jnp.float32)
+
+    def encode(self, x: Array, dtype: np.dtype, direction: Array | None, in_kernel: bool) -> Encoded:
+        if self.bits == 8:
+            gain, scales = stored_gain(peak(x) * (1 / 127))
+            return Encoded(jnp.clip(floats.nearest(divide(x, gain)), -127, 127).astype(jnp.int32), scales)
+
+        unit, rms = unit_rms(x)
+        dim, top = x.shape[-1], 2 ** (self.bits - 1)
+        wanted = None if direction is None else jnp.sum(unit * direction, axis=-1)
+
+        def grid(trial: Array) -> tuple[Array, Array]:
+            """One trial's grid points, and the gain that leaves their error orthogonal to the vector."""
+            growth = jnp.exp(trial * (math.log(_MOST / _LEAST) / (_TRIALS - 1)))
+            scaled = unit * spread(growth * (_LEAST / _STEPS[self.bits]), unit)
+            points = jnp.clip(floats.nearest(scaled - 0.5), -top, top - 1) + 0.5
+            return points, dim / jnp.maximum(jnp.sum(points * unit, axis=-1), 1e-9)
+
+        def cost(trial: Array) -> Array:
+            """The squared error, up to a constant, with its part along `direction` counted again."""
+            points, gain = grid(trial)
+            error = jnp.sum(points * points, axis=-1) * gain * gain
+            if direction is None:
+                return error
+            return error + jnp.square(jnp.sum(points * direction, axis=-1) * gain - wanted)
+
+        points, gain = grid(_best_trial(cost, rms, in_kernel))
+        return Encoded((points - 0.5).astype(jnp.int32), stored_gain(rms * gain)[1])
+
+
+def _best_trial(cost: Callable[[Array], Array], like: Array, in_kernel: bool) -> Array:
+    """Each vector's cheapest trial. XLA is fastest trying all at once; a kernel has no room to."""
+    zeros = jnp.zeros_like(like)
+    if not in_kernel:
+        costs = jax.vmap(lambda trial: cost(zeros + trial))(jnp.arange(_TRIALS, dtype=jnp.float32))
+        return jnp.argmin(costs, axis=0).astype(jnp.float32)
+
+    def attempt(_: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        trial, best, least = carry
+        price = cost(trial)
+        return trial + 1, jnp.where(price < least, trial, best), jnp.minimum(price, least)
+
+    return lax.fori_loop(0, _TRIALS, attempt, (zeros, zeros, zeros + jnp.inf))[1]

@@ -1,0 +1,68 @@
+"""Which tokens a query sees: one at p sees t <= p if `t >= first_visible(p)` or `t < keep`."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+from jkv.errors import freeze, integer
+
+
+@dataclasses.dataclass(frozen=True)
+class Full:
+    """Every earlier token, up to `capacity` of them."""
+
+    capacity: int
+    keep: ClassVar[int] = 0
+
+    def __post_init__(self) -> None:
+        freeze(self, capacity=integer("capacity", self.capacity, 1))
+
+    @property
+    def span(self) -> int:
+        return self.capacity
+
+    def first_visible(self, position: Any) -> Any:
+        return position * 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """The newest `size` tokens, the query's own included, and the first `keep` of the text."""
+
+    size: int
+    keep: int = 0
+
+    def __post_init__(self) -> None:
+        freeze(self, size=integer("size", self.size, 1), keep=integer("keep", self.keep))
+
+    @property
+    def span(self) -> int:
+        return self.size
+
+    def first_visible(self, position: Any) -> Any:
+        return (position - self.size + 1) * (position >= self.size)
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunked:
+    """The earlier tokens of the query's own block of `size`."""
+
+    size: int
+    keep: ClassVar[int] = 0
+
+    def __post_init__(self) -> None:
+        freeze(self, size=integer("size", self.size, 1))
+
+    @property
+    def span(self) -> int:
+        return self.size
+
+    def first_visible(self, position: Any) -> Any:
+        return position // self.size * self.size * (position >= 0)
+
+
+# Each has `span`, the most tokens that a query sees beyond the kept ones, and `first_visible`,
+# which takes Python, NumPy and JAX integers alike.
+Retention = Full | Window | Chunked
+
+# Saved files name a retention by its key here.
+RETENTIONS: dict[str, type[Retention]] = {kind.__name__: kind for kind in (Full, Window, Chunked)}

@@ -1,0 +1,135 @@
+"""One token of one head as a column of int32 words: key codes, value codes, then 16-bit scales.
+
+A field of `width` bits takes `words` rows, and element `e` lies in row `e % words` at bit
+`e // words * width`. One shift of all its rows thus yields consecutive elements, on every back end.
+Keys and values share scale words, so two 16-bit scales cost four bytes and not eight.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jkv.encodings.base import Encoded
+from jkv.format import WORD_BITS, Format, field_widths, field_words
+from jkv.spec import CacheSpec
+
+
+class Field(NamedTuple):
+    """Bits `shift` to `shift + width` of every code in a vector."""
+
+    row: int
+    words: int
+    width: int
+    shift: int
+    signed: bool
+    dim: int
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.row, self.row + self.words)
+
+    @property
+    def planes(self) -> int:
+        return WORD_BITS // self.width
+
+    def extract(self, words: Array, plane: Any) -> Array:
+        """The numbers in one plane of `words`. `plane` is an int, or an array of them."""
+        if self.width == WORD_BITS:
+            return words
+        if self.signed:
+            return (words << (WORD_BITS - self.width - plane * self.width)) >> (WORD_BITS - self.width)
+        return (words >> plane * self.width) & ((1 << self.width) - 1)
+
+    def deposit(self, codes: Array, plane: Any) -> Array:
+        """The bits that `codes` give to words at that plane."""
+        if self.width == WORD_BITS:
+            return codes
+        return ((codes >> self.shift) & ((1 << self.width) - 1)) << plane * self.width
+
+    def unpack(self, words: Array) -> Array:
+        """`[..., words, tokens]` to `[..., dim, tokens]`."""
+        planes = self.extract(words[..., None, :, :], lax.iota(jnp.int32, self.planes)[:, None, None])
+        return planes.reshape(*words.shape[:-2], -1, words.shape[-1])[..., : self.dim, :]
+
+    def pack(self, codes: Array) -> Array:
+        """`[..., dim]` to `[..., words]`."""
+        padding = [(0, 0)] * (codes.ndim - 1) + [(0, self.planes * self.words - self.dim)]
+        planes = jnp.pad(codes, padding).reshape(*codes.shape[:-1], self.planes, self.words)
+        return self.deposit(planes, lax.iota(jnp.int32, self.planes)[:, None]).sum(-2, dtype=jnp.int32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """The keys or the values of a record. `scales` counts 16-bit halves from the record's start."""
+
+    format: Format
+    dim: int
+    fields: tuple[Field, ...]
+    scales: range
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.fields[0].row, self.fields[-1].rows.stop)
+
+    def encode(self, x: Array, direction: Array | None = None, *, in_kernel: bool = False) -> Encoded:
+        return self.format.encoding.encode(x, self.format.dtype, direction, in_kernel)
+
+    def load_scales(self, row: Callable[[int], Array]) -> list[Array]:
+        return [row(half // 2) >> 16 if half % 2 else row(half // 2) for half in self.scales]
+
+    def load(self, unpack: Callable[[Field], Array], row: Callable[[int], Array]) -> Encoded:
+        """Assembles codes and scales from a back end's own ways to unpack a field and to load a row."""
+        pieces = (unpack(field) << field.shift if field.shift else unpack(field) for field in self.fields)
+        return Encoded(functools.reduce(operator.or_, pieces), self.load_scales(row))
+
+    def unpack(self, tiles: Array) -> Encoded:
+        """From `[..., record words, tokens]`; the codes are `[..., dim, tokens]`."""
+        return self.load(lambda field: field.unpack(tiles[..., field.rows, :]), lambda i: tiles[..., i, :])
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    keys: Part
+    values: Part
+
+    @property
+    def words(self) -> int:
+        return -(-self.values.scales.stop // 2)
+
+    def fields(self, keys: Encoded, values: Encoded) -> Iterator[tuple[Field, Array]]:
+        for part, encoded in ((self.keys, keys), (self.values, values)):
+            yield from ((field, encoded.codes) for field in part.fields)
+
+    def scale_words(self, keys: Encoded, values: Encoded) -> Iterator[tuple[int, Array]]:
+        """Each row of scales, with its index in the record."""
+        halves = keys.scales + values.scales
+        for i in range(0, len(halves), 2):
+            low = halves[i] & 0xFFFF
+            yield (self.keys.scales.start + i) // 2, low | halves[i + 1] << 16 if i + 1 < len(halves) else low
+
+    def pack(self, keys: Encoded, values: Encoded) -> Array:
+        """From codes `[..., dim]` to records `[..., words]`."""
+        codes = [field.pack(codes) for field, codes in self.fields(keys, values)]
+        return jnp.concatenate(codes + [word[..., None] for _, word in self.scale_words(keys, values)], -1)
+
+
+@functools.cache
+def record_of(spec: CacheSpec) -> Record:
+    sides = ((spec.key_format, spec.head_dim), (spec.value_format, spec.value_dim or spec.head_dim))
+    row, half = 0, 2 * sum(field_words(dim, width) for format, dim in sides for width in field_widths(format))
+    parts = []
+    for format, dim in sides:
+        widths, fields = field_widths(format), []
+        for i, width in enumerate(widths):
+            signed = format.encoding.signed and width == widths[-1]
+            fields.append(Field(row, field_words(dim, width), width, sum(widths[:i]), signed, dim))
+            row += fields[-1].words
+        scales = range(half, half + format.encoding.num_scales(dim, format.dtype))
+        parts.append(Part(format, dim, tuple(fields), scales))
+        half = scales.stop
+    return Record(*parts)

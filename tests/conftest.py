@@ -1,0 +1,41 @@
+import contextlib
+import os
+
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+if os.environ.setdefault("JAX_PLATFORMS", "cpu") == "cpu":
+    # The suite's time goes into compiling, not into running.
+    os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
+
+import jax
+import pytest
+
+from jkv.backends import interpreted
+from tests.support import HAS_GPU_KERNELS
+
+
+@pytest.fixture(params=["xla", "tpu", "gpu"])
+def backend(request):
+    """Each back end in turn: on its device if that is present, else interpreted with race detection."""
+    name = request.param
+    if name == "gpu" and not HAS_GPU_KERNELS:
+        pytest.skip("the GPU kernels need jax 0.11.2")
+    with contextlib.nullcontext() if name == jax.default_backend() else interpreted(name, detect_races=True):
+        yield name
+    if name == "tpu" and jax.default_backend() != "tpu":
+        from jax._src.pallas.mosaic.interpret import interpret_pallas_call
+
+        assert not (interpret_pallas_call.races and interpret_pallas_call.races.races_found)
+    if name == "gpu" and jax.default_backend() != "gpu":
+        assert "RACE DETECTED" not in request.getfixturevalue("printed")()
+
+
+@pytest.fixture(autouse=True)
+def printed(capsys):
+    return lambda: capsys.readouterr().out
+
+
+@pytest.fixture(autouse=True, scope="module")
+def drop_executables():
+    """Thousands of live executables would exhaust the process's memory maps."""
+    yield
+    jax.clear_caches()
