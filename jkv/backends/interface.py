@@ -1,5 +1,6 @@
 """What the operations ask of a back end. All vectors are float32, in the basis of the codes."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -27,7 +28,9 @@ class Writes(NamedTuple):
     tiles: Array  # [batch, tokens]; -1 for a token that is not stored
 
 
-class Queries(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Queries:
     """A score is `vector . key + bias`, then capped. A query sees `layout.in_range(t, low, high)`."""
 
     vectors: Array  # [batch, heads, queries, dim]
@@ -35,6 +38,7 @@ class Queries(NamedTuple):
     low: Array  # [batch, queries]
     high: Array
     softcap: Array | None
+    tokens: int = dataclasses.field(metadata={"static": True})  # the positions that they stand at
 
 
 class Visits(NamedTuple):

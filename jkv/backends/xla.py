@@ -53,9 +53,9 @@ def attend(layout: Layout, codes: Array, queries: Queries, visits: Visits) -> Pa
 
     def row(arguments: tuple) -> Partial:
         *own, visits = arguments
-        return _attend_row(layout, codes, Queries(*own, queries.softcap), visits, block)
+        return _attend_row(layout, codes, Queries(*own, queries.softcap, queries.tokens), visits, block)
 
-    rows = (*queries[:4], visits._replace(tiles=tiles))
+    rows = (queries.vectors, queries.bias, queries.low, queries.high, visits._replace(tiles=tiles))
     return lax.map(row, rows) if on_cpu else jax.vmap(row)(rows)
 
 

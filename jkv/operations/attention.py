@@ -39,7 +39,7 @@ def attend_chunk(
     token = jnp.arange(grouped.shape[1], dtype=jnp.int32) // (query_heads // heads)
     positions = jnp.where(token < count[:, None], start[:, None] + token, -1)
 
-    result = _over_codes(cache, grouped, positions, options.softcap)
+    result = _over_codes(cache, grouped, positions, tokens, options.softcap)
     if nearby := _nearby(cache, fresh, positions, start):
         result = result.merge(_over_floats(grouped, nearby, options.softcap))
     if options.sinks is not None:
@@ -49,7 +49,7 @@ def attend_chunk(
     return out.reshape(batch, heads, tokens, -1, out.shape[-1]).swapaxes(1, 2).reshape(*q.shape[:3], -1)
 
 
-def _over_codes(cache: KVCache, q: Array, positions: Array, softcap: Array | None) -> Partial:
+def _over_codes(cache: KVCache, q: Array, positions: Array, tokens: int, softcap: Array | None) -> Partial:
     layout = cache._layout
     key_basis, value_basis = bases(cache)
     low = layout.spec.retention.first_visible(positions)
@@ -61,7 +61,7 @@ def _over_codes(cache: KVCache, q: Array, positions: Array, softcap: Array | Non
     visits = Visits(jnp.maximum(tiles, 0), ceil_div(row_high, layout.tile) - skip, skip, row_low, row_high)
 
     vectors, bias = key_basis.query(q)
-    queries = Queries(vectors.swapaxes(1, 2), bias.swapaxes(1, 2), low, high, softcap)
+    queries = Queries(vectors.swapaxes(1, 2), bias.swapaxes(1, 2), low, high, softcap, tokens)
     result = backend_of(layout).attend(layout, cache._codes, queries, visits)
     return result._replace(weighted=value_basis.leave(result.weighted))
 

@@ -1,0 +1,213 @@
+"""Flash decoding on packed codes, split over the KV length.
+
+Tokens lie along wgmma's M axis and a few queries along N, so that a decode step wastes no tensor work:
+`scores[tokens, queries] = K Q'` with K in registers, then `out[dim, queries] = V' P` from shared memory.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jkv.backends import xla
+from jkv.backends.gpu import compat, tiles
+from jkv.backends.gpu.tiles import COLUMNS, MATRIX, PER_COLUMN, ROWS, SharedTile, across, down
+from jkv.backends.interface import MASKED, Partial, Queries, Visits, capped, is_coded, one_by_one
+from jkv.state.layout import KERNEL_TILE, Layout, ceil_div
+from jkv.state.record import Part
+
+MOST_TOKENS = 8  # query tokens in a row; longer chunks take the XLA path
+_THREAD_BLOCKS = 132 * 4  # enough to fill an H100
+_SPLIT_TILES = 4  # the least that is worth a thread block
+_STAGE_BYTES = 48 * 2**10  # of tiles in flight
+
+
+class _Refs(NamedTuple):
+    codes: Any
+    vectors: Any
+    queries: Any  # bias, sums of the vectors, low, high
+    softcap: Any
+    visits: Visits
+    weighted: Any
+    total: Any
+    peak: Any
+    buffers: list[Any]
+    staged_vectors: list[Any]
+    staged_values: list[Any]
+    staged_weights: list[Any]
+    barriers: Any
+    vectors_barrier: Any
+
+
+def attend(layout: Layout, codes: Array, queries: Queries, visits: Visits) -> Partial:
+    if queries.tokens > MOST_TOKENS:
+        return xla.attend(layout, codes, queries, visits)
+    return _attend(layout, codes, queries, visits)
+
+
+def _terms(x: Array, part: Part) -> list[Array]:
+    """`x` as a sum of bfloat16 terms: one for a bfloat16 cache, and two, or 16 bits, for wider ones."""
+    high = x.astype(jnp.bfloat16)
+    return [high] if part.format.dtype == jnp.bfloat16 else [high, (x - high.astype(x.dtype)).astype(high.dtype)]
+
+
+def _products(left: list[Any], right: list[Any]) -> list[tuple[Any, Any]]:
+    return [(a, b) for i, a in enumerate(left) for j, b in enumerate(right) if i + j < 2]
+
+
+def _padded(part: Part) -> int:
+    return ceil_div(part.dim, ROWS) * ROWS
+
+
+@one_by_one
+def _attend(layout: Layout, codes: Array, queries: Queries, visits: Visits) -> Partial:
+    record, (batch, heads, count, _) = layout.record, queries.vectors.shape
+    keys, values = record.keys, record.values
+    width = COLUMNS if count <= COLUMNS else 2 * COLUMNS
+    groups = ceil_div(count, width)
+    splits = max(1, min(ceil_div(_THREAD_BLOCKS, batch * heads * groups), visits.tiles.shape[1] // _SPLIT_TILES))
+    stages = max(2, min(6, _STAGE_BYTES // (4 * record.words * ROWS)))
+
+    def pad(x: Array, *more: int) -> Array:
+        return jnp.pad(x, [(0, 0)] * (x.ndim - len(more) - 1) + [(0, n) for n in (-count % width, *more)])
+
+    # reduce_precision, unlike a cast down and up, is a rounding that XLA may not skip.
+    high = lax.reduce_precision(pad(queries.vectors, _padded(keys) - keys.dim), 8, 7)
+    vectors = [high, pad(queries.vectors, _padded(keys) - keys.dim) - high][: len(_terms(high, keys))]
+    per_query = (pad(queries.bias), sum(vectors).sum(-1), pad(queries.low), pad(queries.high))
+
+    def staged(part: Part, *shape: int) -> list[Any]:
+        return [plgpu.SMEM(shape, jnp.bfloat16) for _ in _terms(high, part)]
+
+    lead = (batch, heads, groups, splits)
+    weighted, total, peak = tiles.kernel(
+        lambda *refs: _Split(layout, splits, _Refs(*refs)).run(),
+        "jkv_attend",
+        {"group": groups, "split": splits, "head": heads, "row": batch},
+        out_type=[jax.ShapeDtypeStruct((*lead, *shape, width), jnp.float32) for shape in ([_padded(values)], [], [])],
+        scratch_types=[
+            tiles.buffers(record, ROWS, stages),
+            staged(keys, width, _padded(keys)),
+            staged(values, ROWS, _padded(values)),
+            staged(values, width, ROWS),
+            tiles.barrier(record, stages),
+            plgpu.Barrier(num_arrivals=len(vectors)),
+        ],
+    )(
+        tiles.as_rows(codes),
+        [x.astype(jnp.bfloat16) for x in vectors],
+        per_query,
+        None if queries.softcap is None else queries.softcap.reshape(1),
+        visits,
+    )
+    top = peak.max(3)
+    share = jnp.exp(peak - top[:, :, :, None])
+    weighted = (weighted[..., : values.dim, :] * share[..., None, :]).sum(3).swapaxes(-1, -2)
+    merged = (weighted, (total * share).sum(3), top)
+    return Partial(*(x.reshape(batch, heads, -1, *x.shape[4:])[:, :, :count] for x in merged))
+
+
+@dataclasses.dataclass
+class _Split:
+    """One thread block: some queries of one row and head, over one run of half tiles."""
+
+    layout: Layout
+    splits: int
+    refs: _Refs
+
+    def run(self) -> None:
+        refs, stages = self.refs, self.refs.buffers[0].shape[0]
+        row, head, group, split = (lax.axis_index(name) for name in ("row", "head", "group", "split"))
+        width, dim = refs.staged_weights[0].shape[0], refs.staged_values[0].shape[1]
+        own = pl.ds(group * width, width)
+        skip, low, high = refs.visits.skip[row], refs.visits.low[row], refs.visits.high[row]
+        halves = lax.div(high - skip * KERNEL_TILE + (ROWS - 1), ROWS)
+        share = lax.div(halves + (self.splits - 1), self.splits)
+        first = split * share
+        steps = jnp.clip(halves - first, 0, share)
+
+        def shared(step: Any) -> SharedTile:
+            return SharedTile(self.layout.record, [ref.at[lax.rem(step, stages)] for ref in refs.buffers])
+
+        def fetch(step: Any) -> None:
+            index = refs.visits.tiles[row, lax.div(first + step, 2)] * refs.total.shape[1] + head
+            shared(step).fetch(refs.codes, index, lax.rem(first + step, 2) * ROWS, refs.barriers.at[lax.rem(step, stages)])
+
+        for source, buffer in zip(refs.vectors, refs.staged_vectors):
+            plgpu.copy_gmem_to_smem(source.at[row, head, own], buffer, refs.vectors_barrier)
+        pl.loop(0, jnp.minimum(steps, stages))(fetch)
+        places = [(row, head, own)] * 2 + [(row, own)] * 2
+        per_query = [
+            down(plgpu.load(ref.at[place], layout=PER_COLUMN, optimized=False), ROWS)
+            for ref, place in zip(refs.queries, places)
+        ]
+        lanes = tiles.iota((ROWS, COLUMNS), 0).max(1)
+        plgpu.barrier_wait(refs.vectors_barrier)
+
+        def step(i: Array, so_far: tuple[Array, ...]) -> tuple[Array, ...]:
+            plgpu.barrier_wait(refs.barriers.at[lax.rem(i, stages)])
+            positions = self.layout.visited_positions(lanes + (first + i) * ROWS, skip)
+            live = self.layout.in_range(positions, low, high).astype(jnp.int32)
+            so_far = self.accumulate(shared(i), positions, live, per_query, *so_far)
+            pl.when(i + stages < steps)(functools.partial(fetch, i + stages))
+            return so_far
+
+        def filled(shape: tuple[int, ...], value: float, layout: Any = MATRIX) -> Array:
+            return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
+
+        sums = filled((ROWS, width), 0)
+        nothing = (filled((dim, width), 0), sums, sums, filled((width,), MASKED, PER_COLUMN))
+        weighted, total, scaled, peak = lax.fori_loop(0, steps, step, nothing)
+        if offset := self.layout.spec.value_format.encoding.offset:
+            weighted += down(scaled.sum(0) * offset, dim)
+        for ref, result in ((refs.weighted, weighted), (refs.total, total.sum(0)), (refs.peak, peak)):
+            compat.store(ref.at[row, head, group, split], result)
+
+    def accumulate(
+        self, shared: SharedTile, positions: Array, live: Array, per_query: list[Array], *so_far: Array
+    ) -> tuple[Array, ...]:
+        """The sums of the weights, plain and times the values' gains, stay per token until the end."""
+        weighted, total, scaled, peak = so_far
+        refs, (bias, sums, low, high) = self.refs, per_query
+        keys, values, width = self.layout.record.keys, self.layout.record.values, len(peak)
+
+        levels, gain = _operand(shared, keys)
+        scores = compat.matmul(_products(levels, [ref.transpose((1, 0)) for ref in refs.staged_vectors]))
+        if offset := keys.format.encoding.offset:
+            scores += offset * sums
+        if gain is not None:
+            scores = scores * across(gain, width) + bias
+        seen = is_coded(self.layout, across(positions, width), low, high)
+        scores = jnp.where(seen, capped(scores, None if refs.softcap is None else refs.softcap[0]), MASKED)
+        new_peak = jnp.maximum(peak, scores.max(0))
+        decay = jnp.exp(peak - new_peak)
+        weights = jnp.where(seen, jnp.exp(scores - down(new_peak, ROWS)), 0.0)
+        total = total * down(decay, ROWS) + weights
+
+        # A stale NaN would survive a weight of zero.
+        levels, gain = _operand(shared, values, live)
+        terms = _terms(weights if gain is None else weights * across(gain, width), values)
+        if values.format.encoding.offset:
+            scaled = scaled * down(decay, ROWS) + sum(term.astype(jnp.float32) for term in terms)
+        for ref, term in zip(refs.staged_values, levels):
+            ref[...] = term
+        for ref, term in zip(refs.staged_weights, terms):
+            ref.transpose((1, 0))[...] = plgpu.layout_cast(term, plgpu.Layout.WGMMA_TRANSPOSED)
+        plgpu.commit_smem()
+        operands = ([ref.transpose((1, 0)) for ref in each] for each in (refs.staged_values, refs.staged_weights))
+        weighted = weighted * down(decay, len(weighted)) + compat.matmul(_products(*operands))
+        return weighted, total, scaled, new_peak
+
+
+def _operand(shared: SharedTile, part: Part, live: Array | None = None) -> tuple[list[Array], Array | None]:
+    """Levels `[tokens, padded dim]` in bfloat16 terms, and the tokens' gains."""
+    encoding, encoded = part.format.encoding, shared.load(part, live)
+    levels = encoding.levels(encoded, part.format.dtype, 1)
+    if missing := _padded(part) - part.dim:
+        levels = tiles.join([levels, plgpu.layout_cast(jnp.zeros((ROWS, missing), jnp.float32), MATRIX)])
+    return _terms(levels, part), encoding.gain(encoded.scales)
