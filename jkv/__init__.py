@@ -15,3 +15,7 @@ from jkv.placement import Placement
 from jkv.retention import Chunked, Full, Window
 from jkv.spec import PRESETS, CacheSpec, Exact
 from jkv.state.cache import KVCache
+from jkv.operations.convert import convert, maybe_quantize
+from jkv.paging.pool import PagePool
+from jkv.paging.tables import copy_pages, init_paged, set_pages
+from jkv.planning import MemoryPlan, kv_bytes_for, plan

@@ -1,4 +1,4 @@
-"""Sizes as people read and type them."""
+"""Sizes and tables as people read and type them."""
 
 import re
 
@@ -35,3 +35,10 @@ def _parse(text: str, expected: str, units: tuple[str, ...]) -> tuple[float, int
     if not match or (match[4] or "") not in units:
         raise KVCacheError(f"expected {expected}, got {text!r:.80}", "size")
     return float(re.sub("[,_ ]", "", match[1])), _PREFIXES.index(match[2]), bool(match[3]), match[4] or ""
+
+
+def table_text(rows: list[list[str]], left: int = 1) -> str:
+    """Aligned columns: the first `left` of them to the left, and the rest, the numbers, to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    lines = ([(c.ljust if i < left else c.rjust)(widths[i]) for i, c in enumerate(row)] for row in rows)
+    return "\n".join("  ".join(line).rstrip() for line in lines)

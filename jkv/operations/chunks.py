@@ -29,6 +29,12 @@ def expand(out: Array, valid: Array | None) -> Array:
     return jnp.where(valid[..., None, None], pick(out, jnp.cumsum(valid, 1) - 1), 0)
 
 
+def next_positions(cache: KVCache, tokens: int, valid: Array | None) -> Array:
+    """`[batch, tokens]`: the positions that a call's valid tokens will take."""
+    steps = jnp.arange(tokens, dtype=jnp.int32) if valid is None else jnp.cumsum(valid, 1, jnp.int32) - 1
+    return cache.lengths[:, None] + steps
+
+
 def scan_chunks(
     step: Callable[[KVCache, Any, Array, Array], tuple[KVCache, Any]],
     cache: KVCache,

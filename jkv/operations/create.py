@@ -32,6 +32,8 @@ def init(
 def checked_layout(spec: Any, backend: Any, placement: Any, page_size: int | None = None) -> Layout:
     expect_type("spec", spec, CacheSpec, "a CacheSpec")
     expect_type("placement", placement, Placement | None, "a Placement or None")
+    if page_size and spec.exact and spec.exact.first > page_size:
+        raise KVCacheError(f"exact.first {spec.exact.first} must fit one page of {page_size}", "page_size")
     return backends.resolve(Layout(spec, backend, placement, page_size))
 
 

@@ -4,7 +4,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jkv.state.addressing import first_owners
 from jkv.state.cache import KVCache, Tokens
@@ -21,13 +21,25 @@ def recent_positions(slots: int, lengths: Array) -> Array:
     return newest - (newest - jnp.arange(slots, dtype=jnp.int32)) % slots
 
 
+def to_bits(cache: KVCache, tokens: Tokens) -> Tokens:
+    """`[batch, tokens, heads, dim]` as the exact stores hold them."""
+    narrow = tokens.keys.astype(cache.key_format.dtype), tokens.values.astype(cache.value_format.dtype)
+    return Tokens(*(x.view(f"uint{8 * x.dtype.itemsize}").reshape(*x.shape[:2], -1) for x in narrow))
+
+
+def _from_bits(cache: KVCache, bits: Tokens) -> Tokens:
+    parts = (cache._layout.record.keys, cache._layout.record.values)
+    floats = (x.view(part.format.dtype).reshape(*x.shape[:2], -1, part.dim) for x, part in zip(bits, parts))
+    return Tokens(*(x.astype(jnp.float32) for x in floats))
+
+
 def store(cache: KVCache, tokens: Tokens, start: Array, end: Array) -> KVCache:
-    """Copies what must stay exact of `tokens`, which are in the logical dtype and at `[start, end)`."""
+    """Copies what must stay exact of `tokens`, which stand at `[start, end)`."""
     layout, first, recent = cache._layout, cache._first, cache._recent
-    bits = Tokens(*(lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}") for x in tokens))
+    bits = to_bits(cache, tokens)
 
     def refresh(old: Tokens, positions: Array) -> Tokens:
-        fresh = ((positions >= start[:, None]) & (positions < end[:, None]))[..., None, None]
+        fresh = ((positions >= start[:, None]) & (positions < end[:, None]))[..., None]
         index = positions - start[:, None]
         return jax.tree.map(lambda new, old: jnp.where(fresh, pick(new, index), old), bits, old)
 
@@ -48,7 +60,7 @@ def first_of_rows(cache: KVCache) -> Tokens:
 def set_first(cache: KVCache, first: Tokens, rows: Array) -> Tokens:
     """The store of first tokens, with those of the rows where `rows` is true replaced."""
     if cache._table is None:
-        return jax.tree.map(lambda old, new: jnp.where(rows[:, None, None, None], new, old), cache._first, first)
+        return jax.tree.map(lambda old, new: jnp.where(rows[:, None, None], new, old), cache._first, first)
     owners = jnp.where(rows, first_owners(cache), -1)
     return jax.tree.map(
         lambda old, new: old.at[owners].set(new, mode="drop", wrap_negative_indices=False), cache._first, first
@@ -65,11 +77,7 @@ def held(cache: KVCache) -> list[tuple[Tokens, Array]]:
         positions = recent_positions(layout.recent_slots, cache.lengths)
         oldest = jnp.maximum(cache._oldest_exact, layout.exact.first)[:, None]
         groups.append((cache._recent, jnp.where(positions >= oldest, positions, -1)))
-    dtypes = Tokens(cache.key_format.dtype, cache.value_format.dtype)
-    return [
-        (Tokens(*(lax.bitcast_convert_type(x, t).astype(jnp.float32) for x, t in zip(bits, dtypes))), positions)
-        for bits, positions in groups
-    ]
+    return [(_from_bits(cache, bits), positions) for bits, positions in groups]
 
 
 def overlay(cache: KVCache, decoded: Tokens, positions: Array, recent: int) -> Tokens:

@@ -89,9 +89,8 @@ def append(cache: KVCache, tokens: Tokens, count: Array) -> KVCache:
         start,
         jnp.where(stored, tile_ids(cache, positions // layout.tile), -1),
     )
-    narrow = Tokens(tokens.keys.astype(cache.key_format.dtype), tokens.values.astype(cache.value_format.dtype))
     return dataclasses.replace(
-        exact.store(cache, narrow, start, end),
+        exact.store(cache, tokens, start, end),
         _codes=backend_of(layout).write(layout, cache._codes, writes),
         lengths=end,
         _oldest=jnp.maximum(cache._oldest, end - layout.span),

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -39,7 +38,8 @@ class KVCache:
     _oldest_exact: Array
     _faults: Array
     _codes: Array
-    # Exact tokens are bit patterns [owners, slots, heads, dim]: XLA on CPU cannot update bf16 in place.
+    # Exact tokens are [owners, slots, heads * dim], since a TPU pads a short last axis, and bit
+    # patterns, since XLA on CPU cannot update bfloat16 in place.
     _first: Tokens | None  # owned by the row, or by its first page so that a shared prefix has them
     _recent: Tokens | None  # position t lies in slot t % slots
     _calibration: Calibration | None
@@ -112,7 +112,7 @@ def describe(layout: Layout, batch: int, num_pages: int = 0, row_pages: int = 0)
 
     def exact(owners: int, slots: int) -> Tokens | None:
         leaves = (
-            Leaf((owners, slots, heads, part.dim), np.dtype(f"u{part.format.dtype.itemsize}"), "b.h.")
+            Leaf((owners, slots, heads * part.dim), np.dtype(f"u{part.format.dtype.itemsize}"), "b.h")
             for part in (record.keys, record.values)
         )
         return Tokens(*leaves) if slots else None
@@ -153,9 +153,8 @@ def leaf_sharding(layout: Layout, leaf: Leaf) -> Any:
     return layout.placement and sharding(layout.placement, layout.spec.num_kv_heads, leaf.axes)
 
 
-def allocate(description: KVCache, full: Callable[..., Any] = jnp.full) -> KVCache:
-    """An empty cache, in JAX arrays or with `np.full`."""
-    return jax.tree.map(lambda leaf: full(leaf.shape, leaf.fill, leaf.dtype), description)
+def allocate(description: Any) -> Any:
+    return jax.tree.map(lambda leaf: jnp.full(leaf.shape, leaf.fill, leaf.dtype), description)
 
 
 def is_cache(node: Any) -> bool:

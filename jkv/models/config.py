@@ -1,0 +1,95 @@
+"""The hyperparameters of the decoder."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jkv.errors import KVCacheError, expect_type, one_of
+from jkv.models.shapes import attention_dims, first_of, local_retentions
+from jkv.retention import Retention
+
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+# Options that change the arithmetic, with the one value of each that the decoder implements.
+_FIXED = {"hidden_act": "silu", "partial_rotary_factor": 1.0, "rope_interleaved": False, "quantization_config": None}
+_LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """`local` has each layer's `Window`, or None for a global layer; left empty, all are global."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    local: tuple[Retention | None, ...] = ()
+    norm_eps: float = 1e-6
+    rope_theta: float = 10_000.0
+    llama3_rope: tuple[float, ...] | None = None
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    tie_embeddings: bool = False
+    max_positions: int = 2048
+
+    @classmethod
+    def from_hugging_face(cls, config: Mapping[str, Any]) -> "Config":
+        """Reads a `config.json`, refusing by name whatever the decoder would get wrong."""
+        family = one_of("model_type", config.get("model_type"), _FAMILIES)
+        rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        expect_type("rope_scaling", rope, Mapping, "an object")
+        merged = {**config, **rope}
+        for name, value in _FIXED.items():
+            if merged.get(name) not in (None, value):
+                raise KVCacheError(f"{name}={merged[name]!r:.80} is not supported", name)
+        scaling = one_of("rope_scaling", rope.get("rope_type", rope.get("type", "default")), ("default", "llama3"))
+        heads, kv_heads, dim = attention_dims(config)
+        if heads % kv_heads or dim % 2:
+            raise KVCacheError(f"{heads} heads of dim {dim} on {kv_heads} KV heads are not supported", "head_dim")
+        local = tuple(local_retentions(config))
+        if len(local) != config.get("num_hidden_layers"):
+            raise KVCacheError("layers without attention are not supported", "layer_types")
+        bias = family in ("llama", "qwen3") and bool(config.get("attention_bias"))
+        return cls(
+            vocab_size=first_of(config, "vocab_size"),
+            hidden_size=first_of(config, "hidden_size"),
+            intermediate_size=first_of(config, "intermediate_size"),
+            num_layers=len(local),
+            num_heads=heads,
+            num_kv_heads=kv_heads,
+            head_dim=dim,
+            local=local,
+            norm_eps=_positive(config, "rms_norm_eps", 1e-6),
+            rope_theta=_positive(merged, "rope_theta", 10_000.0),
+            llama3_rope=tuple(_positive(rope, name) for name in _LLAMA3_ROPE) if scaling == "llama3" else None,
+            qkv_bias=bias or family == "qwen2",
+            out_bias=bias,
+            mlp_bias=family == "llama" and bool(config.get("mlp_bias")),
+            qk_norm=family == "qwen3",
+            tie_embeddings=bool(config.get("tie_word_embeddings")),
+            max_positions=first_of(config, "max_position_embeddings", default=2048, most=2**30),
+        )
+
+
+def _positive(config: Mapping[str, Any], name: str, default: float | None = None) -> float:
+    value: Any = config.get(name, default)
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise KVCacheError(f"{name} must be a positive number, got {value!r:.80}", name)
+    return float(value)
+
+
+def rope_frequencies(config: Config) -> np.ndarray:
+    frequencies = config.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
+    if config.llama3_rope:
+        factor, low, high, trained = config.llama3_rope
+        # Waves that turned often in training stay, slow ones are stretched, and those between blend.
+        kept = np.clip((trained * frequencies / (2 * np.pi) - low) / (high - low), 0, 1)
+        frequencies *= kept + (1 - kept) / factor
+    return frequencies.astype(np.float32)

@@ -1,0 +1,152 @@
+"""The network. Its parameters bear the names that Hugging Face checkpoints give them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+import jkv
+from jkv.arrays import booleans, integers
+from jkv.errors import KVCacheError
+from jkv.models.config import Config, rope_frequencies
+from jkv.models.shapes import fitted
+from jkv.operations.chunks import next_positions
+
+
+class Linear(nnx.Module):
+    """The weight is `[out, in]`, as in a checkpoint."""
+
+    def __init__(self, inputs: int, outputs: int, bias: bool, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.weight = nnx.Param(jax.random.normal(rngs.params(), (outputs, inputs), dtype) * inputs**-0.5)
+        self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
+
+    def __call__(self, x: Array) -> Array:
+        y = jnp.einsum("...i,oi->...o", x, self.weight[...])
+        return y if self.bias is None else y + self.bias[...]
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, size: int, eps: float, dtype: DTypeLike) -> None:
+        self.weight, self.eps = nnx.Param(jnp.ones(size, dtype)), eps
+
+    def __call__(self, x: Array) -> Array:
+        wide = x.astype(jnp.float32)
+        normed = wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
+        return normed.astype(x.dtype) * self.weight[...]
+
+
+class Block(nnx.Module):
+    def __init__(self, config: Config, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.config = c = config
+        self.input_layernorm = RMSNorm(c.hidden_size, c.norm_eps, dtype)
+        self.q_proj = Linear(c.hidden_size, c.num_heads * c.head_dim, c.qkv_bias, dtype, rngs)
+        self.k_proj = Linear(c.hidden_size, c.num_kv_heads * c.head_dim, c.qkv_bias, dtype, rngs)
+        self.v_proj = Linear(c.hidden_size, c.num_kv_heads * c.head_dim, c.qkv_bias, dtype, rngs)
+        self.o_proj = Linear(c.num_heads * c.head_dim, c.hidden_size, c.out_bias, dtype, rngs)
+        self.q_norm = RMSNorm(c.head_dim, c.norm_eps, dtype) if c.qk_norm else None
+        self.k_norm = RMSNorm(c.head_dim, c.norm_eps, dtype) if c.qk_norm else None
+        self.post_attention_layernorm = RMSNorm(c.hidden_size, c.norm_eps, dtype)
+        self.gate_proj = Linear(c.hidden_size, c.intermediate_size, c.mlp_bias, dtype, rngs)
+        self.up_proj = Linear(c.hidden_size, c.intermediate_size, c.mlp_bias, dtype, rngs)
+        self.down_proj = Linear(c.intermediate_size, c.hidden_size, c.mlp_bias, dtype, rngs)
+
+    def __call__(self, x: Array, cache: jkv.KVCache, valid: Array | None = None) -> tuple[Array, jkv.KVCache]:
+        q, k, v = self.project(x, next_positions(cache, x.shape[1], valid))
+        attended, cache = jkv.attend(cache, q, k, v, valid=valid)
+        return self.finish(x, attended), cache
+
+    def project(self, x: Array, positions: Array) -> tuple[Array, Array, Array]:
+        """Queries, keys and values `[batch, tokens, heads, dim]`, after RoPE."""
+        x = self.input_layernorm(x)
+        shape = (*x.shape[:2], -1, self.config.head_dim)
+        q, k, v = (linear(x).reshape(shape) for linear in (self.q_proj, self.k_proj, self.v_proj))
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
+        angles = positions[..., None, None].astype(jnp.float32) * rope_frequencies(self.config)
+        return _rotate(q, angles), _rotate(k, angles), v
+
+    def finish(self, x: Array, attended: Array) -> Array:
+        x += self.o_proj(attended.reshape(*x.shape[:2], -1))
+        normed = self.post_attention_layernorm(x)
+        return x + self.down_proj(jax.nn.silu(self.gate_proj(normed)) * self.up_proj(normed))
+
+
+def _rotate(x: Array, angles: Array) -> Array:
+    (a, b), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
+
+
+# Layers that look alike share one trace and, when the model is called outside jit, one compilation.
+_run_block = jax.jit(Block.__call__)
+
+
+class Decoder(nnx.Module):
+    """`logits, caches = model(tokens, caches)`, for prefill and decoding alike. A pytree, so `jax.jit` takes it."""
+
+    def __init__(self, config: Config, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
+        self.config = c = config
+        self.embed_tokens = Linear(c.hidden_size, c.vocab_size, False, dtype, rngs)
+        self.layers = nnx.List([Block(c, dtype, rngs) for _ in range(c.num_layers)])
+        self.norm = RMSNorm(c.hidden_size, c.norm_eps, dtype)
+        self.lm_head = None if c.tie_embeddings else Linear(c.hidden_size, c.vocab_size, False, dtype, rngs)
+
+    def cache_specs(
+        self, capacity: int, preset: str = "dense", *, dtype: DTypeLike | None = None, rollback: int = 0
+    ) -> list[jkv.CacheSpec]:
+        """Each layer's spec for texts of up to `capacity` tokens. The dtype defaults to the model's."""
+        c = self.config
+        spec = jkv.CacheSpec(
+            num_kv_heads=c.num_kv_heads, head_dim=c.head_dim, retention=jkv.Full(capacity), rollback=rollback
+        ).with_preset(preset, self.norm.weight.dtype if dtype is None else dtype)
+        return [dataclasses.replace(spec, retention=fitted(w, capacity)) for w in c.local or [None] * c.num_layers]
+
+    def init_caches(
+        self,
+        batch_size: int,
+        capacity: int,
+        preset: str = "dense",
+        *,
+        dtype: DTypeLike | None = None,
+        rollback: int = 0,
+        backend: str = "auto",
+        calibration: Sequence[jkv.Calibration] | None = None,
+    ) -> list[jkv.KVCache]:
+        specs = self.cache_specs(capacity, preset, dtype=dtype, rollback=rollback)
+        calibrations = self._one_a_layer("calibration", calibration or [None] * len(specs))
+        return [jkv.init(s, batch_size, backend=backend, calibration=c) for s, c in zip(specs, calibrations)]
+
+    def __call__(
+        self, tokens: Any, caches: Sequence[jkv.KVCache], valid: Any = None
+    ) -> tuple[Array, list[jkv.KVCache]]:
+        """float32 logits `[batch, tokens, vocab]`. A row that overflows gives NaN, and `jkv.check` says why."""
+        hidden, caches = self.hidden(tokens, caches, valid)
+        return self.logits(hidden), caches
+
+    def hidden(
+        self, tokens: Any, caches: Sequence[jkv.KVCache], valid: Any = None
+    ) -> tuple[Array, list[jkv.KVCache]]:
+        """The last layer's output, for callers that want the `logits` of a few positions only."""
+        x, updated = self.embed(tokens), []
+        valid = None if valid is None else booleans("valid", valid, x.shape[:2])
+        for block, cache in zip(self.layers, self._one_a_layer("caches", caches)):
+            x, cache = _run_block(block, x, cache, valid)
+            updated.append(cache)
+        return x, updated
+
+    def embed(self, tokens: Any) -> Array:
+        """A token outside the vocabulary becomes NaN."""
+        table = self.embed_tokens.weight[...]
+        return table.at[integers("tokens", tokens, ("batch", "tokens"))].get(mode="fill", wrap_negative_indices=False)
+
+    def logits(self, hidden: Array) -> Array:
+        return (self.lm_head or self.embed_tokens)(self.norm(hidden)).astype(jnp.float32)
+
+    def _one_a_layer(self, field: str, items: Any) -> Sequence[Any]:
+        if not isinstance(items, Sequence) or len(items) != len(self.layers):
+            raise KVCacheError(f"{field} must be a list with an entry for each of {len(self.layers)} layers", field)
+        return items

@@ -1,0 +1,88 @@
+"""How far a cache format moves a model's predictions."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import jkv
+from jkv.errors import KVCacheError
+from jkv.models.decoder import Decoder
+from jkv.models.generation import hidden_chunks
+
+_FIRST_SCORED = 256
+_BLOCK = 64  # neighbouring tokens err together, so the standard error is taken over blocks of them
+_LOGIT_ROWS = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Fidelity:
+    """Against the model with an unquantized float32 cache."""
+
+    bits_per_element: float  # everything that the caches allocate
+    kl: float  # mean divergence of the next-token distribution, in nats
+    kl_standard_error: float
+    top_token_agreement: float
+    perplexity_ratio: float
+    scored_tokens: int
+
+
+def evaluate(
+    model: Decoder,
+    texts: Any,
+    caches: Mapping[str, Sequence[jkv.KVCache]],
+    *,
+    progress: Callable[[int], object] | None = None,
+) -> dict[str, Fidelity]:
+    """Scores each named list of empty batch-1 caches on the tokens `texts`, `[texts, length]`.
+
+    Positions from 256 on are scored, or the second half of a shorter text.
+    """
+    texts = np.asarray(texts)
+    if texts.ndim != 2 or not texts.size or texts.shape[1] < 4:
+        raise KVCacheError(f"texts must be tokens [texts, length of 4 or more], got {texts.shape}", "texts")
+
+    def run(tokens: np.ndarray, empty: Sequence[jkv.KVCache]) -> Array:
+        chunks = []
+        for hidden, _ in hidden_chunks(model, tokens, empty):
+            chunks.append(hidden)
+            if progress:
+                progress(len(hidden))
+        return jnp.concatenate(chunks)
+
+    scores: dict[str, list[np.ndarray]] = {name: [] for name in caches}
+    for tokens in texts:
+        reference = run(tokens, model.init_caches(1, len(tokens), dtype="float32", backend="xla"))
+        for name, empty in caches.items():
+            scores[name].append(token_scores(model, tokens, reference, run(tokens, empty)))
+    return {name: summarize(scores[name], _bits(caches[name])) for name in caches}
+
+
+def _bits(caches: Sequence[jkv.KVCache]) -> float:
+    plan, dtype = jkv.plan(caches), caches[0].key_format.dtype
+    return 8 * dtype.itemsize * plan.total_bytes / plan.logical_bytes
+
+
+def token_scores(model: Decoder, tokens: np.ndarray, reference: Array, hidden: Array) -> np.ndarray:
+    """`[3, scored]`: the divergence, the agreement, and the loss in log-likelihood."""
+    first, end = min(_FIRST_SCORED, len(tokens) // 2), len(tokens) - 1
+    runs = (slice(i, min(i + _LOGIT_ROWS, end)) for i in range(first, end, _LOGIT_ROWS))
+    return np.concatenate([_compare(model, reference[run], hidden[run], tokens[1:][run]) for run in runs], 1)
+
+
+@jax.jit
+def _compare(model: Decoder, reference: Array, hidden: Array, targets: Array) -> Array:
+    p, q = (jax.nn.log_softmax(model.logits(x)) for x in (reference, hidden))
+    loss = jnp.take_along_axis(p - q, targets[:, None], 1)[:, 0]
+    return jnp.stack([(jnp.exp(p) * (p - q)).sum(-1), p.argmax(-1) == q.argmax(-1), loss])
+
+
+def summarize(scores: list[np.ndarray], bits: float) -> Fidelity:
+    kl, agreement, loss = np.concatenate(scores, 1).astype(np.float64)
+    blocks = [block.mean() for block in np.array_split(kl, min(len(kl), max(2, len(kl) // _BLOCK)))]
+    error = np.std(blocks) / max(len(blocks) - 1, 1) ** 0.5
+    return Fidelity(bits, *map(float, (kl.mean(), error, agreement.mean(), np.exp(loss.mean()))), len(kl))
