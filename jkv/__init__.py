@@ -1,21 +1,80 @@
 """jkv: the KV cache for JAX."""
 
+import importlib
+from types import ModuleType
+
 from jkv.calibration import Calibration, calibrate, roundtrip
 from jkv.encodings import Affine, Dense, Fp8, RotatedInt, TurboQuantPolar
 from jkv.errors import KVCacheError
 from jkv.format import Format
 from jkv.operations.attend import attend
+from jkv.operations.convert import convert, maybe_quantize
 from jkv.operations.create import init
 from jkv.operations.faults import check
 from jkv.operations.read import read
 from jkv.operations.rewind import reset, trim
 from jkv.operations.rows import insert, take
 from jkv.operations.update import update
-from jkv.placement import Placement
-from jkv.retention import Chunked, Full, Window
-from jkv.spec import PRESETS, CacheSpec, Exact
-from jkv.state.cache import KVCache
-from jkv.operations.convert import convert, maybe_quantize
 from jkv.paging.pool import PagePool
 from jkv.paging.tables import copy_pages, init_paged, set_pages
+from jkv.placement import Placement
 from jkv.planning import MemoryPlan, kv_bytes_for, plan
+from jkv.retention import Chunked, Full, Window
+from jkv.saving.checkpoints import load_sharded, save_sharded
+from jkv.saving.files import load, restore, save, to_payload
+from jkv.saving.limits import Limits
+from jkv.spec import PRESETS, CacheSpec, Exact
+from jkv.state.cache import KVCache
+
+__all__ = [
+    "PRESETS",
+    "Affine",
+    "CacheSpec",
+    "Calibration",
+    "Chunked",
+    "Dense",
+    "Exact",
+    "Format",
+    "Fp8",
+    "Full",
+    "KVCache",
+    "KVCacheError",
+    "Limits",
+    "MemoryPlan",
+    "PagePool",
+    "Placement",
+    "RotatedInt",
+    "TurboQuantPolar",
+    "Window",
+    "attend",
+    "calibrate",
+    "check",
+    "convert",
+    "copy_pages",
+    "init",
+    "init_paged",
+    "insert",
+    "kv_bytes_for",
+    "load",
+    "load_sharded",
+    "maybe_quantize",
+    "plan",
+    "read",
+    "reset",
+    "restore",
+    "roundtrip",
+    "save",
+    "save_sharded",
+    "set_pages",
+    "take",
+    "to_payload",
+    "trim",
+    "update",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The subpackages load on first use, so that `import jkv` needs neither Flax nor a tokenizer."""
+    if name not in ("flax", "mlx", "models"):
+        raise AttributeError(f"module 'jkv' has no attribute {name!r}")
+    return importlib.import_module(f"jkv.{name}")

@@ -32,6 +32,7 @@ class Fault(enum.IntEnum):
     SHARED_PAGE = enum.auto()
     BAD_PAGE = enum.auto()
     BAD_LENGTH = enum.auto()
+    MASK = enum.auto()
 
     def error(self, where: str) -> KVCacheError:
         field, cause = _CAUSES[self]
@@ -49,6 +50,7 @@ _CAUSES = {
     Fault.SHARED_PAGE: ("table", "the row would write a shared page; give it its own with copy_pages"),
     Fault.BAD_PAGE: ("table", "page id out of range, or a page of another batch shard"),
     Fault.BAD_LENGTH: ("lengths", "the length is negative or past the capacity"),
+    Fault.MASK: ("mask", "the mask is not causal, so a cache cannot honour it; see jkv.flax.padding"),
 }
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import html
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +16,7 @@ from jkv.retention import Full
 from jkv.spec import CacheSpec
 from jkv.state.cache import KVCache, describe, is_cache, leaf_sharding, num_pages
 from jkv.state.layout import Layout, ceil_div
-from jkv.units import parse_bytes, size_text, table_text
+from jkv.units import parse_bytes, size_text, table_html, table_text
 
 
 def kv_bytes_for(format: Format, shape: Sequence[int]) -> int:
@@ -99,7 +98,9 @@ class MemoryPlan:
 
     def _largest(self, budget: int | str, most: int, resize: Callable[[_Layer, int], _Layer]) -> int:
         budget = parse_bytes(budget) if isinstance(budget, str) else budget
-        budget = integer("budget", int(budget) if isinstance(budget, float) and 0 <= budget < 2**63 else budget, 0, 2**63)
+        budget = integer(
+            "budget", int(budget) if isinstance(budget, float) and 0 <= budget < 2**63 else budget, 0, 2**63
+        )
         kinds, least = {layer: self._layers.count(layer) for layer in set(self._layers)}, 0
         while least < most:
             n = (least + most + 1) // 2
@@ -133,18 +134,11 @@ class MemoryPlan:
         return "\n".join([table_text(self._rows(), left=3), *self._notes()])
 
     def _repr_html_(self) -> str:
-        tags = itertools.chain(["th"], itertools.repeat("td"))
-        rows = ("".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) for tag, row in zip(tags, self._rows()))
-        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
-        return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>{notes}"
+        return table_html(self._rows()) + "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
 
 
 def plan(
-    specs_or_caches: Any,
-    batch_size: int | None = None,
-    *,
-    backend: str = "auto",
-    placement: Placement | None = None,
+    specs_or_caches: Any, batch_size: int | None = None, *, backend: str = "auto", placement: Placement | None = None
 ) -> MemoryPlan:
     """Plans a pytree of specs, as `init` would make them, or of caches, real or from `eval_shape`.
 

@@ -1,5 +1,6 @@
 """Sizes and tables as people read and type them."""
 
+import html
 import re
 
 from jkv.errors import KVCacheError
@@ -42,3 +43,12 @@ def table_text(rows: list[list[str]], left: int = 1) -> str:
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = ([(c.ljust if i < left else c.rjust)(widths[i]) for i, c in enumerate(row)] for row in rows)
     return "\n".join("  ".join(line).rstrip() for line in lines)
+
+
+def table_html(rows: list[list[str]]) -> str:
+    """The first row is the header. Every cell is escaped."""
+
+    def line(tag: str, cells: list[str]) -> str:
+        return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    return f"<table>{line('th', rows[0])}{''.join(line('td', row) for row in rows[1:])}</table>"

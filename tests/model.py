@@ -47,7 +47,7 @@ class Model:
     def update(self, k, v, valid=None):
         spec = self.spec
         k, v = np.asarray(k).astype(spec.key_format.dtype), np.asarray(v).astype(spec.value_format.dtype)
-        decoded = jkv.roundtrip(k, spec.key_format, calibration=self.calibration), jkv.roundtrip(v, spec.value_format)
+        decoded = (jkv.roundtrip(k, spec.key_format, calibration=self.calibration), jkv.roundtrip(v, spec.value_format))
         arrays = [np.asarray(x).astype(np.float64) for x in (k, v, *decoded)]
         for b, row in enumerate(self.rows):
             row.tokens += [[x[b, i] for x in arrays] for i in range(k.shape[1]) if valid is None or valid[b][i]]

@@ -45,7 +45,7 @@ class Visits(NamedTuple):
     """The tiles that a row's queries need: its kept tiles, then those from `skip` tiles further on."""
 
     tiles: Array  # [batch, most visits], all in bounds
-    count: Array  # [batch]
+    needed: Array  # [batch]: how many of them
     skip: Array
     low: Array  # the range that any of the row's queries sees
     high: Array

@@ -1,18 +1,12 @@
 """The back end in plain JAX. Attention decodes one small block of tiles at a time."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkv.backends.interface import (
-    MASKED,
-    Partial,
-    Queries,
-    Visits,
-    Writes,
-    capped,
-    is_coded,
-)
+from jkv.backends.interface import MASKED, Partial, Queries, Visits, Writes, capped, is_coded
 from jkv.encodings.base import Encoded
 from jkv.format import decode
 from jkv.state.cache import Tokens
@@ -52,8 +46,9 @@ def attend(layout: Layout, codes: Array, queries: Queries, visits: Visits) -> Pa
     tiles = jnp.pad(visits.tiles, ((0, 0), (0, -visits.tiles.shape[1] % block)))
 
     def row(arguments: tuple) -> Partial:
-        *own, visits = arguments
-        return _attend_row(layout, codes, Queries(*own, queries.softcap, queries.tokens), visits, block)
+        vectors, bias, low, high, visits = arguments
+        own = dataclasses.replace(queries, vectors=vectors, bias=bias, low=low, high=high)
+        return _attend_row(layout, codes, own, visits, block)
 
     rows = (queries.vectors, queries.bias, queries.low, queries.high, visits._replace(tiles=tiles))
     return lax.map(row, rows) if on_cpu else jax.vmap(row)(rows)
@@ -107,5 +102,5 @@ def _attend_row(layout: Layout, codes: Array, queries: Queries, visits: Visits, 
     heads, count = queries.bias.shape
     zeros = jnp.zeros((heads, count), jnp.float32)
     nothing = Partial(jnp.zeros((heads, values.dim, count), jnp.float32), zeros, zeros + MASKED)
-    result = lax.fori_loop(0, ceil_div(visits.count, block), step, nothing)
+    result = lax.fori_loop(0, ceil_div(visits.needed, block), step, nothing)
     return result._replace(weighted=result.weighted.swapaxes(1, 2))

@@ -67,9 +67,7 @@ class Affine(Encoding):
         product = floats.round_to(encoded.codes.astype(jnp.float32) * step, dtype)
         return floats.round_to(product + bias, dtype)
 
-    def _per_element(
-        self, scales: list[Array], like: Array, dtype: np.dtype, axis: int
-    ) -> tuple[Array, Array]:
+    def _per_element(self, scales: list[Array], like: Array, dtype: np.dtype, axis: int) -> tuple[Array, Array]:
         if dtype.itemsize == 4:
             scales = [(low & 0xFFFF) | (high << 16) for low, high in zip(scales[::2], scales[1::2])]
         numbers = [spread(floats.from_bits(bits, dtype), like, axis) for bits in scales]

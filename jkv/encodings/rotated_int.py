@@ -48,7 +48,7 @@ class RotatedInt(Encoding):
 
         unit, rms = unit_rms(x)
         dim, top = x.shape[-1], 2 ** (self.bits - 1)
-        wanted = None if direction is None else jnp.sum(unit * direction, axis=-1)
+        wanted = 0.0 if direction is None else jnp.sum(unit * direction, axis=-1)
 
         def grid(trial: Array) -> tuple[Array, Array]:
             """One trial's grid points, and the gain that leaves their error orthogonal to the vector."""

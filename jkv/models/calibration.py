@@ -14,14 +14,20 @@ from jkv.models.tokenizer import Tokenizer
 DEFAULT_TOKENS = 2048
 
 
-def builtin_text(start: int = 0) -> str:
-    """Prose that every Python install has: topics of the language reference, from the `start`-th on."""
+def _prose(*names: str) -> str:
+    """Topics of the language reference, which every Python install has, without their hard wrapping."""
     from pydoc_data.topics import topics
 
-    names = ("objects", "execmodel", "exceptions", "types", "customization", "attribute-access", "compound")
-    # Joined into paragraphs: the source is hard-wrapped, as few texts are.
-    paragraphs = (" ".join(block.split()) for name in names[start:] for block in topics[name].split("\n\n"))
-    return "\n\n".join(paragraphs)
+    return "\n\n".join(" ".join(block.split()) for name in names for block in topics[name].split("\n\n"))
+
+
+def builtin_text() -> str:
+    return _prose("objects", "execmodel", "types")
+
+
+def held_out_text() -> str:
+    """Prose to score that `builtin_text` does not contain."""
+    return _prose("customization", "compound", "debugger")
 
 
 def gains_from_calibration(preset: str) -> bool:

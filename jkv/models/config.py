@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jkv import rope
 from jkv.errors import KVCacheError, expect_type, one_of
 from jkv.models.shapes import attention_dims, first_of, local_retentions
 from jkv.retention import Retention
@@ -43,13 +44,13 @@ class Config:
     def from_hugging_face(cls, config: Mapping[str, Any]) -> "Config":
         """Reads a `config.json`, refusing by name whatever the decoder would get wrong."""
         family = one_of("model_type", config.get("model_type"), _FAMILIES)
-        rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        expect_type("rope_scaling", rope, Mapping, "an object")
-        merged = {**config, **rope}
+        rotary = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        expect_type("rope_scaling", rotary, Mapping, "an object")
+        merged = {**config, **rotary}
         for name, value in _FIXED.items():
             if merged.get(name) not in (None, value):
                 raise KVCacheError(f"{name}={merged[name]!r:.80} is not supported", name)
-        scaling = one_of("rope_scaling", rope.get("rope_type", rope.get("type", "default")), ("default", "llama3"))
+        scaling = one_of("rope_scaling", rotary.get("rope_type", rotary.get("type", "default")), ("default", "llama3"))
         heads, kv_heads, dim = attention_dims(config)
         if heads % kv_heads or dim % 2:
             raise KVCacheError(f"{heads} heads of dim {dim} on {kv_heads} KV heads are not supported", "head_dim")
@@ -68,7 +69,7 @@ class Config:
             local=local,
             norm_eps=_positive(config, "rms_norm_eps", 1e-6),
             rope_theta=_positive(merged, "rope_theta", 10_000.0),
-            llama3_rope=tuple(_positive(rope, name) for name in _LLAMA3_ROPE) if scaling == "llama3" else None,
+            llama3_rope=tuple(_positive(rotary, name) for name in _LLAMA3_ROPE) if scaling == "llama3" else None,
             qkv_bias=bias or family == "qwen2",
             out_bias=bias,
             mlp_bias=family == "llama" and bool(config.get("mlp_bias")),
@@ -86,10 +87,10 @@ def _positive(config: Mapping[str, Any], name: str, default: float | None = None
 
 
 def rope_frequencies(config: Config) -> np.ndarray:
-    frequencies = config.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
+    frequencies = rope.frequencies(config.head_dim, config.rope_theta)
     if config.llama3_rope:
         factor, low, high, trained = config.llama3_rope
         # Waves that turned often in training stay, slow ones are stretched, and those between blend.
         kept = np.clip((trained * frequencies / (2 * np.pi) - low) / (high - low), 0, 1)
         frequencies *= kept + (1 - kept) / factor
-    return frequencies.astype(np.float32)
+    return frequencies

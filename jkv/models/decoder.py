@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 import jkv
+from jkv import rope
 from jkv.arrays import booleans, integers
 from jkv.errors import KVCacheError
 from jkv.models.config import Config, rope_frequencies
@@ -67,18 +68,13 @@ class Block(nnx.Module):
         q, k, v = (linear(x).reshape(shape) for linear in (self.q_proj, self.k_proj, self.v_proj))
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        angles = positions[..., None, None].astype(jnp.float32) * rope_frequencies(self.config)
-        return _rotate(q, angles), _rotate(k, angles), v
+        frequencies = rope_frequencies(self.config)
+        return rope.rotate(q, positions, frequencies), rope.rotate(k, positions, frequencies), v
 
     def finish(self, x: Array, attended: Array) -> Array:
         x += self.o_proj(attended.reshape(*x.shape[:2], -1))
         normed = self.post_attention_layernorm(x)
         return x + self.down_proj(jax.nn.silu(self.gate_proj(normed)) * self.up_proj(normed))
-
-
-def _rotate(x: Array, angles: Array) -> Array:
-    (a, b), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
 
 
 # Layers that look alike share one trace and, when the model is called outside jit, one compilation.
@@ -127,9 +123,7 @@ class Decoder(nnx.Module):
         hidden, caches = self.hidden(tokens, caches, valid)
         return self.logits(hidden), caches
 
-    def hidden(
-        self, tokens: Any, caches: Sequence[jkv.KVCache], valid: Any = None
-    ) -> tuple[Array, list[jkv.KVCache]]:
+    def hidden(self, tokens: Any, caches: Sequence[jkv.KVCache], valid: Any = None) -> tuple[Array, list[jkv.KVCache]]:
         """The last layer's output, for callers that want the `logits` of a few positions only."""
         x, updated = self.embed(tokens), []
         valid = None if valid is None else booleans("valid", valid, x.shape[:2])

@@ -85,4 +85,5 @@ def summarize(scores: list[np.ndarray], bits: float) -> Fidelity:
     kl, agreement, loss = np.concatenate(scores, 1).astype(np.float64)
     blocks = [block.mean() for block in np.array_split(kl, min(len(kl), max(2, len(kl) // _BLOCK)))]
     error = np.std(blocks) / max(len(blocks) - 1, 1) ** 0.5
-    return Fidelity(bits, *map(float, (kl.mean(), error, agreement.mean(), np.exp(loss.mean()))), len(kl))
+    ratio = np.exp(loss.mean())
+    return Fidelity(bits, float(kl.mean()), float(error), float(agreement.mean()), float(ratio), len(kl))

@@ -66,6 +66,12 @@ def _step(structure: Any, weights: list[Array], caches: Any, token: Array, key: 
     return *_sample(logits[0, 0], key, temperature), caches
 
 
+def check_sampling(temperature: float, seed: int) -> None:
+    integer("seed", seed, 0, 2**32 - 1)
+    if not 0 <= temperature < math.inf:
+        raise KVCacheError(f"temperature must be finite and not negative, got {temperature}", "temperature")
+
+
 def generate(
     model: Decoder,
     logits: Array,
@@ -80,12 +86,11 @@ def generate(
 
     The caches passed in stay usable; the loop works in place on a copy.
     """
-    if not 0 <= temperature < math.inf:
-        raise KVCacheError(f"temperature must be finite and not negative, got {temperature}", "temperature")
+    check_sampling(temperature, seed)
     # Flattening a module costs milliseconds, which every step would pay.
     weights, structure = jax.tree.flatten(model)
     caches, heat = jax.tree.map(jnp.copy, list(caches)), jnp.float32(temperature)
-    token, key = _sample(logits, jax.random.key(integer("seed", seed)), heat)
+    token, key = _sample(logits, jax.random.key(seed), heat)
     for i in range(integer("max_new_tokens", max_new_tokens)):
         if i:
             token, key, caches = _step(structure, weights, caches, token, key, heat)

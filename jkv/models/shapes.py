@@ -44,7 +44,9 @@ def local_retentions(config: Mapping[str, Any]) -> list[Retention | None]:
         raise KVCacheError(f"layer_types has {len(kinds)} entries for {count} layers", "layer_types")
     retentions: list[Retention | None] = []
     for kind in kinds[: count - integer("num_kv_shared_layers", config.get("num_kv_shared_layers") or 0, 0, count)]:
-        one_of("layer_types", kind, ("full_attention", "attention", "sliding_attention", "chunked_attention", *_STATELESS))
+        one_of(
+            "layer_types", kind, ("full_attention", "attention", "sliding_attention", "chunked_attention", *_STATELESS)
+        )
         if kind == "sliding_attention":
             retentions.append(Window(first_of(config, "sliding_window", most=2**30)))
         elif kind == "chunked_attention":

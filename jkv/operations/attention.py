@@ -27,9 +27,7 @@ class Options(NamedTuple):
     sinks: Array | None
 
 
-def attend_chunk(
-    cache: KVCache, q: Array, fresh: Tokens | None, start: Array, count: Array, options: Options
-) -> Array:
+def attend_chunk(cache: KVCache, q: Array, fresh: Tokens | None, start: Array, count: Array, options: Options) -> Array:
     """The first `count` queries of each row stand at `start` onwards; the others see nothing."""
     batch, tokens, query_heads, dim = q.shape
     heads = cache._codes.shape[1]

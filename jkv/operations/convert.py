@@ -112,7 +112,9 @@ def _recode(source: KVCache, target: KVCache, same: Tokens, tile: Array, row: Ar
     old, new = source._layout.record, target._layout.record
     tokens = logical(target, _best_known(gather_rows(source, row[None]), tile[None], positions[None]))
     encoded = []
-    for was, part, basis, x, unchanged in zip((old.keys, old.values), (new.keys, new.values), bases(target), tokens, same):
+    for was, part, basis, x, unchanged in zip(
+        (old.keys, old.values), (new.keys, new.values), bases(target), tokens, same
+    ):
         if unchanged:
             encoded.append(jax.tree.map(lambda y: jnp.moveaxis(y, -1, 0), was.unpack(tile[:, :, 0])))
         else:

@@ -15,7 +15,7 @@ from jkv.state.cache import KVCache, is_cache
 
 def named_layers(caches: Any) -> dict[str, KVCache]:
     """Each cache of a pytree, under a name such as `layer 3` or `layer local.0`."""
-    layers = {}
+    layers: dict[str, KVCache] = {}
     for path, leaf in jax.tree.leaves_with_path(caches, is_leaf=is_cache):
         name = f"layer {jax.tree_util.keystr(path, simple=True, separator='.') or 0}"
         if not is_cache(leaf):
@@ -29,8 +29,7 @@ def batch_size(cache: KVCache) -> int:
     expect_type("cache", cache, KVCache, "one layer's KVCache")
     if cache.lengths.ndim != 1:
         raise KVCacheError(
-            f"this cache is a stack of {cache.lengths.shape[:-1]} layers; map the call over it with jax.vmap",
-            "cache",
+            f"this cache is a stack of {cache.lengths.shape[:-1]} layers; map the call over it with jax.vmap", "cache"
         )
     return cache.lengths.shape[0]
 

@@ -36,7 +36,7 @@ def take(caches: Any, rows: Any) -> Any:
 
 
 def _batch_axes(layout: Layout) -> tuple[str, ...]:
-    return names(layout.placement and layout.placement.batch)
+    return names(layout.placement.batch) if layout.placement else ()
 
 
 def _first_row(cache: KVCache) -> Any:

@@ -17,9 +17,7 @@ def gather_rows(cache: KVCache, rows: Array) -> KVCache:
     if cache._table is not None:
         pooled = dataclasses.replace(cache, _codes=None, _first=None, _calibration=None)  # type: ignore[arg-type]
         gathered = jax.tree.map(lambda x: x[rows], pooled)
-        return dataclasses.replace(
-            gathered, _codes=cache._codes, _first=cache._first, _calibration=cache._calibration
-        )
+        return dataclasses.replace(gathered, _codes=cache._codes, _first=cache._first, _calibration=cache._calibration)
     codes = cache._codes.reshape(len(cache.lengths), -1, *cache._codes.shape[1:])
     gathered = jax.tree.map(lambda x: x[rows], dataclasses.replace(cache, _codes=codes, _calibration=None))
     codes = gathered._codes.reshape(-1, *codes.shape[2:])

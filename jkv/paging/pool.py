@@ -31,7 +31,7 @@ class PagePool:
     """
 
     def __init__(self, num_pages: int, page_size: int, *, spec: CacheSpec | None = None) -> None:
-        self.num_pages, self.page_size = integer("num_pages", num_pages, 1), integer("page_size", page_size, 1)
+        self.num_pages, self.page_size = (integer("num_pages", num_pages, 1), integer("page_size", page_size, 1))
         expect_type("spec", spec, CacheSpec | None, "a CacheSpec")
         self._layout = spec and Layout(spec, "xla")
         self._recomputed = max(1, self._layout.recent_slots if self._layout else Exact().recent)
@@ -95,8 +95,7 @@ class PagePool:
         shared = bool(filled) and self._users[state.pages[column]] > 1
         if missing + shared > self.free_pages:
             raise KVCacheError(
-                f"out of pages: {missing + shared} needed, {self.free_pages} of {self.num_pages} free",
-                "num_pages",
+                f"out of pages: {missing + shared} needed, {self.free_pages} of {self.num_pages} free", "num_pages"
             )
         if shared:
             self._release(state.pages[column])

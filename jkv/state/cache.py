@@ -14,7 +14,7 @@ from jkv.format import Format
 from jkv.placement import Placement, sharding
 from jkv.spec import CacheSpec
 from jkv.state.layout import Layout
-from jkv.units import size_text
+from jkv.units import size_text, table_html
 
 
 class Tokens(NamedTuple):
@@ -59,6 +59,11 @@ class KVCache:
         return self._layout.placement
 
     @property
+    def calibration(self) -> Calibration | None:
+        """Neutral if none was given; None if the keys' encoding has no use for one."""
+        return self._calibration
+
+    @property
     def key_format(self) -> Format:
         return self.spec.key_format
 
@@ -89,6 +94,10 @@ class KVCache:
             f"KVCache({spec.retention}, heads={spec.num_kv_heads}, dim={spec.head_dim}, "
             f"keys={spec.key_format}, values={spec.value_format}, {exact}{', '.join(facts)})"
         )
+
+    def _repr_html_(self) -> str:
+        facts = vars(self.spec) | {"backend": self.backend, "lengths": self.lengths, "size": size_text(self.nbytes)}
+        return table_html([["KVCache", ""], *([name, str(x)] for name, x in facts.items() if x is not None)])
 
 
 def bases(cache: KVCache) -> tuple[Basis, Basis]:

@@ -79,7 +79,7 @@ def _attend(layout: Layout, codes: Array, queries: Queries, visits: Visits) -> P
     # reduce_precision, unlike a cast down and up, is a rounding that XLA may not skip.
     high = lax.reduce_precision(pad(queries.vectors, _padded(keys) - keys.dim), 8, 7)
     vectors = [high, pad(queries.vectors, _padded(keys) - keys.dim) - high][: len(_terms(high, keys))]
-    per_query = (pad(queries.bias), sum(vectors).sum(-1), pad(queries.low), pad(queries.high))
+    per_query = (pad(queries.bias), jnp.stack(vectors).sum((0, -1)), pad(queries.low), pad(queries.high))
 
     def staged(part: Part, *shape: int) -> list[Any]:
         return [plgpu.SMEM(shape, jnp.bfloat16) for _ in _terms(high, part)]
@@ -136,7 +136,9 @@ class _Split:
 
         def fetch(step: Any) -> None:
             index = refs.visits.tiles[row, lax.div(first + step, 2)] * refs.total.shape[1] + head
-            shared(step).fetch(refs.codes, index, lax.rem(first + step, 2) * ROWS, refs.barriers.at[lax.rem(step, stages)])
+            shared(step).fetch(
+                refs.codes, index, lax.rem(first + step, 2) * ROWS, refs.barriers.at[lax.rem(step, stages)]
+            )
 
         for source, buffer in zip(refs.vectors, refs.staged_vectors):
             plgpu.copy_gmem_to_smem(source.at[row, head, own], buffer, refs.vectors_barrier)

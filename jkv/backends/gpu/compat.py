@@ -24,7 +24,7 @@ def matmul(pairs: list[tuple[Any, Any]]) -> Array:
     """The sum of the products, in float32 on the tensor cores."""
     if _BEFORE_0_12 and config.pallas_tpu_interpret_mode_context_manager.value is not None:
         # That interpreter has no wgmma with a register operand.
-        return sum(jnp.dot(a[...], b[...], preferred_element_type=jnp.float32) for a, b in pairs)
+        return jnp.stack([jnp.dot(a[...], b[...], preferred_element_type=jnp.float32) for a, b in pairs]).sum(0)
 
     def accumulate(acc: Any) -> Array:
         for a, b in pairs:

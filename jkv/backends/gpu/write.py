@@ -65,13 +65,13 @@ def _kernel(layout: Layout, codes: Any, targets: Any, inputs: list[Any], directi
             encoded.append(part.encode(plgpu.load(buffer, layout=MATRIX), along, in_kernel=True))
             for field in part.fields:
                 shared.store(field, encoded[-1].codes, fresh)
-        for index, words in record.scale_words(*encoded):
-            shared.set_row(index, words, fresh != 0)
+        for word, words in record.scale_words(*encoded):
+            shared.set_row(word, words, fresh != 0)
         shared.flush(codes, index, lane)
 
     # In order, since both landings may be the same tile of a short ring.
     @pl.loop(0, 4)
-    def _(i: Array) -> None:
+    def land(i: Array) -> None:
         tile, low, high = (targets[row, lax.div(i, 2), j] for j in range(3))
         lane = lax.rem(i, 2) * ROWS
         touched = jnp.maximum(low, lane) < jnp.minimum(high, lane + ROWS)

@@ -90,7 +90,7 @@ def attend(layout: Layout, codes: Array, queries: Queries, visits: Visits) -> Pa
         compiler_params=pltpu.CompilerParams(dimension_semantics=("arbitrary",) * 3, vmem_limit_bytes=2**25),
         name="jkv_attend",
     )(
-        jnp.stack([visits.count, visits.skip, visits.low, visits.high], 1).ravel(),
+        jnp.stack([visits.needed, visits.skip, visits.low, visits.high], 1).ravel(),
         jnp.reshape(jnp.float32(1) if queries.softcap is None else queries.softcap, 1),
         visits.tiles[:, None],
         visits.tiles[:, None],
@@ -124,7 +124,7 @@ class _Step:
         blocks = jnp.maximum(pl.cdiv(refs.rows[4 * row], refs.buffers.shape[1]), 1)
 
         @pl.when(sum(step) == 0)
-        def _() -> None:
+        def prime() -> None:
             refs.side[0] = 0
             self.copy("start", refs.tiles, row, group, 0, 0)
 
@@ -133,7 +133,7 @@ class _Step:
         refs.peak[...] = jnp.full_like(refs.peak, MASKED)
 
         @pl.loop(0, blocks)
-        def _(block: Array) -> None:
+        def turn(block: Array) -> None:
             side, last = refs.side[0], block == blocks - 1
             pl.when(~last)(lambda: self.copy("start", refs.tiles, row, group, block + 1, 1 - side))
             pl.when(last & (next_row < self.grid[0]))(

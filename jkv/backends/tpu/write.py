@@ -25,7 +25,7 @@ _BUFFER_BYTES = 4 * 2**20
 
 @one_by_one
 def write(layout: Layout, codes: Array, writes: Writes) -> Array:
-    batch, tokens, heads, _ = writes.keys.shape
+    batch, tokens = writes.keys.shape[:2]
     run = pl.next_power_of_2(tokens)
 
     def vectors(x: Array) -> Array:
@@ -62,7 +62,7 @@ def write(layout: Layout, codes: Array, writes: Writes) -> Array:
 def _encode(layout: Layout, inputs: list[Any], records: Any) -> None:
     record = layout.record
     keys, values, *direction = (ref[...] for ref in inputs)
-    encoded = record.keys.encode(keys, *direction, in_kernel=True), record.values.encode(values, in_kernel=True)
+    encoded = (record.keys.encode(keys, *direction, in_kernel=True), record.values.encode(values, in_kernel=True))
     for field, codes in record.fields(*encoded):
         records[field.rows, :] = pack(field, codes.T)
     for row, words in record.scale_words(*encoded):

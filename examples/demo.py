@@ -1,0 +1,31 @@
+"""One prompt through a dense cache and a 4-bit one, side by side."""
+
+import itertools
+import textwrap
+
+import jkv
+from jkv import models
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = "Why is the sky blue?"
+CAPACITY = 2048
+
+
+def main() -> None:
+    print(f"Loading and calibrating {MODEL} ...", flush=True)
+    model, tokenizer = models.load(MODEL), models.Tokenizer(MODEL)
+    calibration, columns = models.calibrate(model, tokenizer), []
+    for preset in ("dense", "4bit"):
+        print(f"Generating with the {preset} cache ...", flush=True)
+        caches = model.init_caches(1, CAPACITY, preset, dtype="bfloat16", calibration=calibration)
+        title = f"{preset}: {jkv.plan(caches).total_bytes / 2**20:.1f} MiB for {CAPACITY} tokens"
+        logits, caches = models.prefill(model, tokenizer.chat(PROMPT), caches)
+        tokens = models.generate(model, logits, caches, max_new_tokens=80, stop_tokens=tokenizer.stop_tokens)
+        columns.append([title, "-" * 46, *textwrap.wrap(tokenizer.decode(list(tokens)), 46)])
+    print(f"\n{PROMPT}\n")
+    for left, right in itertools.zip_longest(*columns, fillvalue=""):
+        print(f"{left:46}   {right}")
+
+
+if __name__ == "__main__":
+    main()

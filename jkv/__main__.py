@@ -1,0 +1,3 @@
+from jkv.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,86 @@
+"""Arguments and reporting that several subcommands share."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jkv import backends
+from jkv.errors import KVCacheError, integer
+from jkv.retention import Full
+from jkv.spec import PRESETS, CacheSpec
+from jkv.state.layout import Layout
+from jkv.units import parse_count
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def argument(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Lets argparse show a parser's own message."""
+
+    def parse_or_explain(text: str) -> Any:
+        try:
+            return parse(text)
+        except KVCacheError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return parse_or_explain
+
+
+positive = argument(lambda text: integer("it", parse_count(text), 1))
+
+
+def add_model(parser: argparse.ArgumentParser, what: str = "a hub name or a folder") -> None:
+    parser.add_argument("--model", default=DEFAULT_MODEL, help=f"{what} (default: %(default)s)")
+
+
+def add_presets(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--preset", nargs="+", action="extend", choices=list(PRESETS), help="default: all")
+
+
+def presets(options: argparse.Namespace) -> list[str]:
+    return list(dict.fromkeys(options.preset or PRESETS))
+
+
+def add_backend(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--backend", choices=["auto", *backends.BACKENDS], default="auto")
+    parser.add_argument("--interpret", action="store_true", help="run the tpu or gpu kernels without the device")
+
+
+def check_device(options: argparse.Namespace) -> None:
+    is_pallas = options.backend in ("tpu", "gpu")
+    if options.interpret and not is_pallas:
+        raise KVCacheError("--interpret needs --backend tpu or --backend gpu", "interpret")
+    backends.resolve(Layout(CacheSpec(num_kv_heads=1, head_dim=64, retention=Full(1)), options.backend))
+    if is_pallas and not options.interpret and jax.default_backend() != options.backend:
+        raise KVCacheError(f"JAX sees no {options.backend.upper()}; add --interpret to run its kernels", "backend")
+
+
+def execution_mode(options: argparse.Namespace) -> contextlib.AbstractContextManager:
+    return backends.interpreted(options.backend) if options.interpret else contextlib.nullcontext()
+
+
+def read_text(path: Path, most: int) -> str:
+    """Up to `most` characters of a UTF-8 file."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(most)
+    except UnicodeDecodeError as error:
+        raise KVCacheError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8", "text") from None
+    if "\0" in text:
+        raise KVCacheError(f"{path} holds NUL bytes, so it is not UTF-8 text; save it as UTF-8", "text")
+    return text
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def progress_bar(description: str, total: int) -> Any:
+    from tqdm import tqdm
+
+    return tqdm(desc=description, total=total, unit="token", leave=False, mininterval=0.5)

@@ -1,0 +1,118 @@
+"""Generate text from a model with a jkv cache."""
+
+import argparse
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jkv
+from jkv.cli import common, prompt_cache
+from jkv.cli.calibrations import calibration_for
+from jkv.cli.common import say
+from jkv.errors import KVCacheError
+from jkv.format import DTYPES
+from jkv.units import parse_count, size_text
+
+_PROMPT_CHARACTERS = 2**24
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    common.add_model(parser)
+    prompt = parser.add_mutually_exclusive_group()
+    prompt.add_argument("--prompt", default="What is the capital of France?")
+    prompt.add_argument("--prompt-file", type=Path, metavar="FILE", help="a prompt too long to type, in UTF-8")
+    parser.add_argument("--raw", action="store_true", help="continue the prompt, with no chat template")
+    parser.add_argument("--preset", choices=list(jkv.PRESETS), help="default: 4bit, or the prompt cache's")
+    parser.add_argument("--dtype", choices=DTYPES, help="default: float32 on a CPU, else bfloat16")
+    count = common.argument(parse_count)
+    parser.add_argument("--max-new-tokens", type=count, metavar="N", help="default: 128, or 4 with --interpret")
+    parser.add_argument("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
+    parser.add_argument("--seed", type=int, default=0)
+    common.add_backend(parser)
+    parser.add_argument("--no-calibration", action="store_true")
+    parser.add_argument("--prompt-cache", type=Path, metavar="FILE", help="skip the prefix that this file holds")
+    parser.add_argument("--save-prompt-cache", type=Path, metavar="FILE", help="save the cache of the prompt")
+
+
+def run(options: argparse.Namespace) -> None:
+    from jkv import models
+
+    _check(options)
+    new_tokens = (4 if options.interpret else 128) if options.max_new_tokens is None else options.max_new_tokens
+    text = common.read_text(options.prompt_file, _PROMPT_CHARACTERS + 1) if options.prompt_file else options.prompt
+    if not text.strip() or len(text) > _PROMPT_CHARACTERS:
+        raise KVCacheError(f"the prompt must have between 1 and {_PROMPT_CHARACTERS} characters", "prompt")
+    model, tokenizer = models.load(options.model, dtype=options.dtype), models.Tokenizer(options.model)
+    tokens = tokenizer.encode(text) if options.raw else tokenizer.chat(text)
+    if (capacity := len(tokens) + new_tokens) > model.config.max_positions:
+        raise KVCacheError(
+            f"{len(tokens)} prompt tokens and {new_tokens} new ones exceed the model's context of "
+            f"{model.config.max_positions}",
+            "max_new_tokens",
+        )
+
+    with common.execution_mode(options):
+        caches, done = _caches(options, model, tokenizer, tokens, capacity)
+        plan = jkv.plan(caches)
+        say(
+            f"cache: {caches[0].key_format} on {caches[0].backend}, {size_text(plan.total_bytes)} for "
+            f"{capacity} tokens, {plan.total_bytes / plan.logical_bytes:.2f} of their logical size"
+        )
+        start = time.perf_counter()
+        with common.progress_bar("prefill", len(tokens) - done) as bar:
+            logits, caches = models.prefill(model, tokens[done:], caches, progress=bar.update)
+        say(f"prefill: {len(tokens) - done} tokens in {time.perf_counter() - start:.1f} s, compilation included")
+        if options.save_prompt_cache:
+            prompt_cache.save(options, model, tokens, caches)
+        settings = {"temperature": options.temperature, "seed": options.seed, "stop_tokens": tokenizer.stop_tokens}
+        _stream(tokenizer, models.generate(model, logits, caches, max_new_tokens=new_tokens, **settings))
+
+
+def _check(options: argparse.Namespace) -> None:
+    """What can be refused before a model loads."""
+    from jkv.models.generation import check_sampling
+
+    check_sampling(options.temperature, options.seed)
+    common.check_device(options)
+    if options.prompt_cache:
+        options.prompt_cache.stat()
+    if options.save_prompt_cache:
+        options.save_prompt_cache.parent.stat()
+
+
+def _caches(
+    options: argparse.Namespace, model: Any, tokenizer: Any, tokens: list[int], capacity: int
+) -> tuple[Any, int]:
+    """Caches with room for the run, and how many of the prompt's tokens they already hold."""
+    from jkv.models.calibration import gains_from_calibration
+
+    if options.prompt_cache:
+        return prompt_cache.load(options, model, tokens, capacity)
+    options.preset = options.preset or "4bit"
+    calibrated = gains_from_calibration(options.preset) and not options.no_calibration
+    caches = model.init_caches(
+        1,
+        capacity,
+        options.preset,
+        rollback=prompt_cache.ROLLBACK if options.save_prompt_cache else 0,
+        backend=options.backend,
+        calibration=calibration_for(model, tokenizer) if calibrated else None,
+    )
+    return caches, 0
+
+
+def _stream(tokenizer: Any, tokens: Iterator[int]) -> None:
+    times = []
+
+    def timed() -> Iterator[int]:
+        for token in tokens:
+            times.append(time.perf_counter())
+            yield token
+
+    for piece in tokenizer.stream(timed()):
+        print(piece, end="", flush=True)
+    print(flush=True)
+    # The second token waits for the step to compile.
+    speed = f"{(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s" if len(times) > 2 else "too few for tokens/s"
+    say(f"decode: {len(times)} tokens, {speed}")

@@ -1,0 +1,44 @@
+"""Validate a saved cache, jkv's or MLX's, and show what it holds."""
+
+import argparse
+import json
+from pathlib import Path
+
+from jkv.mlx import layouts, reading
+from jkv.saving import files
+from jkv.saving.container import Reader
+from jkv.saving.limits import Limits
+from jkv.units import size_text, table_text
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path)
+
+
+def run(options: argparse.Namespace) -> None:
+    with options.file.open("rb") as file:
+        reader = Reader(file, Limits())
+        if "2.0" in reader.metadata:
+            entries, metadata = layouts.parse(reader, Limits())
+            layers = [layer for layer, _ in reading.examine(reader, entries).values()]
+            kind = f"MLX prompt cache, without checksums; {len(entries)} layers, {len(entries) - len(layers)} empty"
+        else:
+            description = files.examine(reader, Limits())
+            files.verify(reader)
+            layers, metadata = description.layers, description.metadata
+            kind = f"jkv cache, version {reader.metadata['version']}, checksums correct; {len(layers)} layers"
+    rows = [["layer", "retention", "keys", "values", "heads x dim", "lengths", "bytes"]]
+    for layer in layers:
+        spec, nbytes = layer.spec, sum(tensor.nbytes for tensor in layer.tensors().values())
+        cells = (spec.retention, spec.key_format, spec.value_format, f"{spec.num_kv_heads} x {spec.head_dim}")
+        rows.append([_shown(layer.name)[1:-1], *map(str, cells), _shown(layer.lengths), size_text(nbytes)])
+    print(f"{options.file}: {kind}; {size_text(reader.size)}\n{table_text(rows, left=4)}")
+    for key, value in metadata.items():
+        print(f"{_shown(key)}: {_shown(value)}")
+
+
+def _shown(value: object) -> str:
+    """On one short line, and with nothing that a terminal would obey."""
+    text = json.dumps(value, ensure_ascii=False)
+    text = text if len(text) <= 100 else f"{text[:96]} ..."
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,50 @@
+"""The files of `jkv generate --save-prompt-cache`: caches, with the model and the tokens in the metadata."""
+
+import argparse
+import itertools
+import operator
+from typing import Any
+
+import jkv
+from jkv.cli.common import say
+from jkv.errors import KVCacheError
+
+# The end of a chat template differs from what a longer prompt has there, and is trimmed off.
+ROLLBACK = 16
+
+
+def save(options: argparse.Namespace, model: Any, tokens: list[int], caches: Any) -> None:
+    from jkv.models.checkpoint import fingerprint
+
+    metadata = {"model": options.model, "fingerprint": fingerprint(model), "preset": options.preset, "tokens": tokens}
+    jkv.save(options.save_prompt_cache, caches, metadata=metadata)
+    say(f"saved {len(tokens)} tokens to {options.save_prompt_cache}")
+
+
+def load(options: argparse.Namespace, model: Any, tokens: list[int], capacity: int) -> tuple[Any, int]:
+    """The file's caches, cut to the prefix that they share with `tokens`, and that prefix's length."""
+    from jkv.models.checkpoint import fingerprint
+
+    path = options.prompt_cache
+    caches, metadata = jkv.load(path, backend=options.backend)
+    saved = metadata.get("tokens")
+    if not isinstance(saved, list) or not isinstance(caches, list) or "fingerprint" not in metadata:
+        raise KVCacheError(f"{path} records no model and tokens; make it with --save-prompt-cache", "metadata")
+    if metadata["fingerprint"] != fingerprint(model):
+        raise KVCacheError(f"{path} was made for another model, {metadata.get('model')!r:.100}", "model")
+    if options.preset not in (None, metadata.get("preset")):
+        raise KVCacheError(f"{path} holds the preset {metadata.get('preset')!r:.20}, not {options.preset}", "preset")
+    options.preset = metadata.get("preset")
+    if len(caches) != len(model.layers) or any(cache.lengths.tolist() != [len(saved)] for cache in caches):
+        raise KVCacheError(f"{path} does not hold the {len(saved)} tokens that it lists", "tokens")
+
+    # The last token always runs, for its logits.
+    shared = sum(itertools.takewhile(bool, map(operator.eq, saved, tokens[:-1])))
+    try:
+        caches = jkv.trim(caches, len(saved) - shared)
+        say(f"prompt cache: {shared} of {len(tokens)} tokens reused")
+    except KVCacheError:
+        caches, shared = jkv.reset(caches, [True]), 0
+        say("prompt cache: not reused, since its sliding windows have moved past the shared prefix")
+    specs = model.cache_specs(capacity, options.preset, dtype=caches[0].key_format.dtype, rollback=ROLLBACK)
+    return list(map(jkv.convert, caches, specs)), shared

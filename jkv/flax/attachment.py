@@ -1,0 +1,124 @@
+"""Giving an existing NNX model jkv caches, in place."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+import jkv
+from jkv.arrays import booleans
+from jkv.errors import KVCacheError, expect_type
+from jkv.flax.cached import CachedAttentionFn, CachedMultiHeadAttention, cached_class, rope_of
+from jkv.retention import Retention
+
+
+def attach(
+    model: nnx.Module,
+    *,
+    batch_size: int,
+    retention: Retention,
+    preset: str = "dense",
+    dtype: DTypeLike | None = None,
+    rollback: int = 0,
+    backend: str = "auto",
+    skip: Callable[[str], bool] | None = None,
+) -> None:
+    """Gives every `nnx.MultiHeadAttention` an empty cache, replacing any that `attach` gave before.
+
+    Calls then append their tokens and attend causally. `skip` gets each module's dotted path, and leaves
+    out those it returns true for, such as cross-attention. The dtype defaults to the module's own.
+    """
+    chosen = {path: module for path, module in _attentions(model).items() if not (skip and skip(path))}
+    if not chosen:
+        raise KVCacheError("the model has no nnx.MultiHeadAttention to attach a cache to", "model")
+    for paths in nnx.find_duplicates(model):
+        if (path := _dotted(paths[0])) in chosen or any(own.startswith(f"{path}.") for own in chosen):
+            raise KVCacheError(f"{path} is also {_dotted(paths[1])}, and two layers cannot share a cache", "model")
+    functions = []
+    for path, module in chosen.items():
+        original = _original_fn(module)
+        kernel = module.key.kernel
+        logical = dtype if dtype is not None else kernel.dtype if module.dtype is None else module.dtype
+        try:
+            rope_of(original)
+            spec = jkv.CacheSpec(
+                num_kv_heads=module.num_kv_heads, head_dim=module.head_dim, retention=retention, rollback=rollback
+            )
+            cache = jkv.init(spec.with_preset(preset, logical), batch_size, backend=backend)
+        except KVCacheError as error:
+            raise KVCacheError(f"{path or 'the model'}: {error}", error.field) from None
+        functions.append(CachedAttentionFn(_stacked(cache, kernel.shape[:-3]), original))
+    for module, function in zip(chosen.values(), functions):
+        module.attention_fn = nnx.data(function)
+        if not isinstance(module, CachedMultiHeadAttention):
+            object.__setattr__(module, "__class__", cached_class(module.__class__))
+
+
+def detach(model: nnx.Module) -> None:
+    """Drops the caches, leaving the model as it was before `attach`."""
+    for module in _attached(model):
+        module.attention_fn = nnx.static(_original_fn(module))
+        object.__setattr__(module, "__class__", type(module).__bases__[0])
+
+
+def caches(model: nnx.Module) -> list[jkv.KVCache]:
+    """The caches, in the order of the modules' paths. Layers stacked for `nnx.scan` have one stacked cache."""
+    return [module.attention_fn.cache.get_value() for module in _attached(model)]
+
+
+def set_caches(model: nnx.Module, caches: Sequence[jkv.KVCache]) -> None:
+    """Replaces the caches, for instance with trimmed, converted or loaded ones."""
+    modules = _attached(model)
+    if not isinstance(caches, Sequence) or len(caches) != len(modules):
+        raise KVCacheError(f"caches must be a list of {len(modules)}, got {caches!r:.80}", "caches")
+    for index, (module, cache) in enumerate(zip(modules, caches)):
+        expect_type("caches", cache, jkv.KVCache, "a list of caches")
+        expected = (module.key.kernel.shape[:-3], module.num_kv_heads, module.head_dim, None)
+        actual = (cache.lengths.shape[:-1], cache.spec.num_kv_heads, cache.spec.head_dim, cache.spec.value_dim)
+        if actual != expected:
+            raise KVCacheError(f"layer {index}: expected stack, heads and dims {expected}, got {actual}", "caches")
+    for module, cache in zip(modules, caches):
+        module.attention_fn.cache.set_value(cache)
+
+
+@contextlib.contextmanager
+def padding(model: nnx.Module, valid: Any) -> Iterator[None]:
+    """Within the block, calls store only the tokens where `valid`, `[batch, tokens]`, is true."""
+    valid, modules = booleans("valid", valid, ("batch", "tokens")), _attached(model)
+    previous = [module.attention_fn.valid for module in modules]
+    for module in modules:
+        # A copy each, since a donated step cannot take one array twice.
+        module.attention_fn.valid = nnx.Cache(_stacked(jnp.copy(valid), module.key.kernel.shape[:-3]))
+    try:
+        yield
+    finally:
+        for module, outer in zip(modules, previous):
+            module.attention_fn.valid = outer
+
+
+def _stacked(tree: Any, stack: tuple[int, ...]) -> Any:
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (*stack, *x.shape)), tree) if stack else tree
+
+
+def _dotted(path: Sequence[Any]) -> str:
+    return ".".join(map(str, path))
+
+
+def _attentions(model: nnx.Module) -> dict[str, Any]:
+    expect_type("model", model, nnx.Module, "an nnx.Module")
+    return {_dotted(path): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.MultiHeadAttention)}
+
+
+def _attached(model: nnx.Module) -> list[Any]:
+    if not (modules := [m for m in _attentions(model).values() if isinstance(m, CachedMultiHeadAttention)]):
+        raise KVCacheError("the model has no caches; call jkv.flax.attach first", "model")
+    return modules
+
+
+def _original_fn(module: Any) -> Any:
+    function = module.attention_fn
+    return function.original if isinstance(function, CachedAttentionFn) else function
