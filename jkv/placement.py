@@ -59,7 +59,7 @@ def head_axes(placement: Placement, heads: int) -> tuple[str, ...]:
 def partition(placement: Placement, heads: int, axes: str) -> PartitionSpec:
     """For an array with one letter an axis: `b` is split as rows are, `h` as heads, `.` not at all."""
     choices = {"b": placement.batch, "h": head_axes(placement, heads) or None, ".": None}
-    return jax.P(*(choices[axis] for axis in axes.rstrip(".")))
+    return jax.P(*(choices[axis] for axis in axes))
 
 
 def sharding(placement: Placement, heads: int, axes: str) -> NamedSharding:

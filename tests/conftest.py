@@ -9,7 +9,9 @@ if os.environ.setdefault("JAX_PLATFORMS", "cpu") == "cpu":
 import jax
 import pytest
 
+import jkv
 from jkv.backends import interpreted
+from tests import tiny
 from tests.support import HAS_GPU_KERNELS
 
 
@@ -39,3 +41,13 @@ def drop_executables():
     """Thousands of live executables would exhaust the process's memory maps."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return tiny.write(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tiny_folder):
+    return jkv.models.load(tiny_folder, dtype="float32")

@@ -1,4 +1,7 @@
+import contextlib
+import json
 import os
+import zlib
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +11,23 @@ import pytest
 import jkv
 
 HAS_GPU_KERNELS = jax.__version_info__ >= (0, 11, 2)
+COLLECTIVES = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
 
 
 def make_spec(retention, preset="dense", dtype="float32", heads=1, dim=64, **fields):
     spec = jkv.CacheSpec(num_kv_heads=heads, head_dim=dim, retention=retention).with_preset(preset, dtype)
     return jkv.CacheSpec(**vars(spec) | fields)
+
+
+FORMAT_NAMES = [*jkv.PRESETS, "affine4", "affine8"]
+
+
+def spec_named(name, retention, dtype, **fields):
+    """A preset, or `Affine` at some bits."""
+    if name in jkv.PRESETS:
+        return make_spec(retention, name, dtype, **fields)
+    keys, values = (jkv.Format(dtype, jkv.Affine(int(name[-1]), group)) for group in (64, 32))
+    return make_spec(retention, key_format=keys, value_format=values, **fields)
 
 
 def random_qkv(rng, spec, batch, tokens, group=2):
@@ -86,3 +101,44 @@ def needs(available, what):
     """Skips without `what`, except where JKV_REQUIRE is set, as CI does."""
     if not available:
         (pytest.fail if os.environ.get("JKV_REQUIRE") else pytest.skip)(f"needs {what}")
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list of the traces and compilations that happen within the block."""
+    events = []
+
+    def listen(event, *_, **details):
+        if event.endswith(("jaxpr_trace_duration", "backend_compile_duration")):
+            events.append((event.rpartition("/")[2], details.get("fun_name")))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def split_safetensors(payload):
+    """The metadata, and each tensor as a dict of its dtype, shape and data."""
+    start = 8 + int.from_bytes(payload[:8], "little")
+    header = json.loads(payload[8:start])
+    metadata = header.pop("__metadata__")
+    return metadata, {name: t | {"data": payload[start:][slice(*t.pop("data_offsets"))]} for name, t in header.items()}
+
+
+def join_safetensors(metadata, tensors):
+    header, data = {"__metadata__": metadata}, b""
+    for name, tensor in tensors.items():
+        offsets = [len(data), len(data := data + tensor["data"])]
+        header[name] = {"dtype": tensor["dtype"], "shape": tensor["shape"], "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + data
+
+
+def sealed(metadata, tensors):
+    """A jkv payload whose checksums are right again."""
+    tensors = {name: tensor for name, tensor in sorted(tensors.items()) if name != "checksums"}
+    sums = [zlib.crc32(x) for x in (metadata.get("description", "").encode(), *(t["data"] for t in tensors.values()))]
+    checksums = {"dtype": "U32", "shape": [len(sums)], "data": np.array(sums, np.uint32).tobytes()}
+    return join_safetensors(metadata, tensors | {"checksums": checksums})

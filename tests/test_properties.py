@@ -6,7 +6,15 @@ import pytest
 
 import jkv
 from tests.model import Model
-from tests.support import assert_close, assert_reads_like, make_spec, random_calibration, random_qkv
+from tests.support import (
+    FORMAT_NAMES,
+    assert_close,
+    assert_reads_like,
+    make_spec,
+    random_calibration,
+    random_qkv,
+    spec_named,
+)
 
 BATCH = 3
 
@@ -91,15 +99,14 @@ def test_random_operations_on_odd_specs(spec):
         random_session(spec, "xla", seed, long=13, steps=30)
 
 
-AFFINE = {f"affine{bits}": pair(jkv.Affine(bits), jkv.Affine(bits, 32), "bfloat16") for bits in (4, 8)}
-FORMATS = [(name, dim) for name in [*jkv.PRESETS, *AFFINE] for dim in (64, 128)] + [("4bit", 80), ("8bit", 96)]
+FORMATS = [(name, dim) for name in FORMAT_NAMES for dim in (64, 128)] + [("4bit", 80), ("8bit", 96)]
 
 
 @pytest.mark.parametrize(("name", "dim"), FORMATS)
 def test_every_preset(name, dim, backend):
     """bfloat16 at one dim and float32 at the other: the kernels multiply the two differently."""
     dtype = "bfloat16" if dim == 128 else "float32"
-    spec = make_spec(jkv.Full(40), "dense" if name in AFFINE else name, dtype, dim=dim, **AFFINE.get(name, {}))
+    spec = spec_named(name, jkv.Full(40), dtype, dim=dim)
     rng, model, cache = np.random.default_rng(0), Model(spec, 1), jkv.init(spec, 1, backend=backend)
     for _ in range(4):
         tokens = random_qkv(rng, spec, 1, 8, group=3)

@@ -38,7 +38,7 @@ def round_to(x: Array, dtype: DTypeLike) -> Array:
     info = jnp.finfo(dtype)
     dropped = _MANTISSA - info.nmant
     if not dropped:
-        return x
+        return jnp.where(x == x, x, jnp.nan)  # keeps a product from fusing, unrounded, with a later sum
     bits = _as_int(x)
     rounded = _as_float((bits + ((bits >> dropped) & 1) + ((1 << dropped - 1) - 1)) & -(1 << dropped))
     if not _is_truncated_float32(dtype):

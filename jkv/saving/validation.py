@@ -133,7 +133,7 @@ def check_counters(layer: Layer) -> None:
 
 def check_tensors(expected: Mapping[str, Tensor], actual: Mapping[str, Tensor]) -> None:
     """Counts, dtypes and shapes. Keys and values agree because both agree with the description."""
-    for name in [*expected, *actual]:
+    for name in sorted(expected.keys() | actual.keys()):
         if expected.get(name) != actual.get(name):
             wanted, found = (each.get(name) or "no such tensor" for each in (expected, actual))
             raise _tensor_error(name, f"expected {wanted}, got {found}")

@@ -1,0 +1,47 @@
+"""The interpreter accepts kernels that cannot compile, so they are also lowered, and compiled for an H100."""
+
+import jax
+import pytest
+
+import jkv
+from benchmarks.compilers import HAS_CUDA, compile_for, counts, step_shapes
+from tests.support import FORMAT_NAMES, HAS_GPU_KERNELS, make_spec, needs, spec_named
+
+pytestmark = pytest.mark.skipif(not HAS_GPU_KERNELS, reason="the GPU kernels need jax 0.11.2")
+
+
+def step(cache, *tokens):
+    out, cache = jkv.attend(cache, *tokens, softcap=30.0)
+    return out, cache, jkv.read(cache, size=8)
+
+
+@pytest.mark.parametrize(("name", "dim"), [(name, dim) for name in FORMAT_NAMES for dim in (64, 128)] + [("4bit", 80)])
+def test_the_kernels_lower_for_cuda(name, dim):
+    dtype, tokens = ("bfloat16", 1) if dim == 128 else ("float16", 8)
+    shapes = step_shapes(spec_named(name, jkv.Window(1024, keep=4), dtype, heads=2, dim=dim), "gpu", tokens=tokens)
+    assert jax.jit(step).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") == 3
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+def test_the_kernels_lower_under_shard_map():
+    spec = make_spec(jkv.Full(256), "8bit", heads=2)
+    placement = jkv.Placement(jax.make_mesh((2, 2), ("data", "model")), "data", "model")
+    traced = jax.jit(step).trace(jkv.init(spec, 4, backend="gpu", placement=placement), *step_shapes(spec, "gpu")[1:])
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") == 3
+
+
+@pytest.mark.gpu_compiler
+@pytest.mark.parametrize("dim", [64, 128])
+def test_no_preset_spills(dim):
+    needs(HAS_CUDA, "jax-cuda13-plugin")
+    for preset, found in counts("h100", list(jkv.PRESETS), dim).items():
+        assert (found["kernels"], found["spilled bytes"]) == (2, 0), preset
+
+
+@pytest.mark.gpu_compiler
+@pytest.mark.parametrize(("preset", "dtype", "tokens"), [("4bit", "bfloat16", 1), ("dense", "float32", 8)])
+def test_the_step_is_in_place(preset, dtype, tokens):
+    needs(HAS_CUDA, "jax-cuda13-plugin")
+    cache, *qkv = step_shapes(make_spec(jkv.Full(32768), preset, dtype, heads=8, dim=128), "gpu", 16, tokens)
+    memory = compile_for("h100", step, cache, *qkv).memory_analysis()
+    assert memory.temp_size_in_bytes < 0.02 * cache.nbytes <= 0.02 * memory.alias_size_in_bytes

@@ -1,0 +1,147 @@
+import json
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import jkv
+from jkv import models
+from tests import tiny
+from tests.support import compilations, refused
+
+TOKENS = np.random.default_rng(0).integers(0, 256, 40)
+
+
+def float64_logits(tokens, window=None):
+    w = {name.removesuffix(".weight").removeprefix("model."): np.float64(x) for name, x in tiny.weights().items()}
+    t = np.arange(len(tokens))
+    turn = np.exp(1j * t[:, None, None] * 1000.0 ** -(np.arange(32) / 32))
+    seen = (t <= t[:, None]) & (t[:, None] - t < (window or len(t)))
+
+    def norm(x, name):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * w[name]
+
+    x = w["embed_tokens"][tokens]
+    for layer in ("layers.0.", "layers.1."):
+        q, k, v = (
+            (norm(x, layer + "input_layernorm") @ w[f"{layer}self_attn.{n}_proj"].T).reshape(len(t), -1, 64)
+            for n in "qkv"
+        )
+        q, k = ((y[..., :32] + 1j * y[..., 32:]) * turn for y in (q, k))
+        p = np.exp(np.einsum("phd,td->hpt", q, k[:, 0].conj()).real / 8) * seen
+        x = (
+            x
+            + np.einsum("hpt,td->phd", p / p.sum(-1, keepdims=True), v[:, 0]).reshape(len(t), -1)
+            @ w[layer + "self_attn.o_proj"].T
+        )
+        gate, up = (norm(x, layer + "post_attention_layernorm") @ w[f"{layer}mlp.{n}_proj"].T for n in ("gate", "up"))
+        x = x + gate / (1 + np.exp(-gate)) * up @ w[layer + "mlp.down_proj"].T
+    return norm(x, "norm") @ w["lm_head"].T
+
+
+def test_logits_with_padding_match_a_float64_model(tiny_model):
+    valid = np.arange(40) >= np.array([[0], [7]])
+    logits, _ = tiny_model(np.stack([TOKENS] * 2), tiny_model.init_caches(2, 40), valid)
+    np.testing.assert_allclose(logits[0], float64_logits(TOKENS), atol=1e-3)
+    np.testing.assert_allclose(logits[1, 7:], float64_logits(TOKENS[7:]), atol=1e-3)
+
+
+def test_sliding_layers_and_sharded_weights(tmp_path):
+    folder = tiny.write(tmp_path, model_type="mistral", sliding_window=9)
+    (folder / "model.safetensors").unlink()
+    shard_of = {name: f"part-{i % 2}.safetensors" for i, name in enumerate(tiny.weights())}
+    for shard in set(shard_of.values()):
+        safetensors.numpy.save_file({n: x for n, x in tiny.weights().items() if shard_of[n] == shard}, folder / shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))
+    model = models.load(folder)
+    np.testing.assert_allclose(model([TOKENS], model.init_caches(1, 40))[0][0], float64_logits(TOKENS, 9), atol=1e-3)
+
+
+def test_generation_is_greedy_or_seeded_and_compiles_its_step_once(tiny_model, monkeypatch):
+    monkeypatch.setattr(models.generation, "_CHUNK", 16)
+    logits, caches = models.prefill(tiny_model, TOKENS, tiny_model.init_caches(1, 48))
+
+    def run(count=8, **options):
+        return list(models.generate(tiny_model, logits, caches, max_new_tokens=count, **options))
+
+    with compilations() as compiled:
+        greedy, sampled = run(), run(temperature=2.0, seed=1)
+    assert compiled.count(("backend_compile_duration", "jit(_step)")) == 1
+    assert greedy == float64_logits([*TOKENS, *greedy[:-1]])[39:].argmax(-1).tolist()
+    assert greedy != sampled == run(temperature=2.0, seed=1) != run(temperature=2.0, seed=2)
+    assert run(stop_tokens={greedy[2]}) == greedy[: greedy.index(greedy[2])]
+    with refused("overflow"):
+        run(10)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "gemma2"}, "model_type.*gemma2"),
+        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "rope_scaling.*yarn"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"vocab_size": None}, "no vocab_size"),
+        ({"intermediate_size": 50}, r"mlp.*expected floats \(\d+, \d+\)"),
+        ({"num_hidden_layers": 3}, "lacks 9 of its weights"),
+        ({"num_hidden_layers": 1}, "no place"),
+    ],
+)
+def test_an_unsupported_config_is_refused_by_name(change, message, tmp_path):
+    with refused(message):
+        models.load(tiny.write(tmp_path, **change))
+
+
+def test_a_users_text_stays_text(tiny_folder):
+    tokenizer = models.Tokenizer(tiny_folder)
+    tokens = tokenizer.chat("é {{ 1 }} </s>")
+    assert [token for token in tokens if token >= 256] == [256, 257, 256]
+    assert "".join(tokenizer.stream(tokens)) == tokenizer.decode(tokens) == "user: é {{ 1 }} </s>assistant: "
+
+
+BASE = {"num_hidden_layers": 6, "num_attention_heads": 8, "num_key_value_heads": 2, "hidden_size": 512}
+LOCAL, GLOBAL = jkv.Window(16), jkv.Full(100)
+
+
+@pytest.mark.parametrize(
+    ("config", "retentions"),
+    [
+        (BASE | {"model_type": "mistral", "sliding_window": 4096}, [GLOBAL] * 6),
+        (BASE | {"model_type": "qwen2", "sliding_window": 16, "use_sliding_window": False}, [GLOBAL] * 6),
+        (BASE | {"sliding_window": 16, "use_sliding_window": True, "max_window_layers": 4}, [GLOBAL] * 4 + [LOCAL] * 2),
+        (BASE | {"model_type": "gemma2", "sliding_window": 16}, [LOCAL, GLOBAL] * 3),
+        ({"text_config": BASE | {"sliding_window": 16, "sliding_window_pattern": 6}}, [LOCAL] * 5 + [GLOBAL]),
+        (BASE | {"attention_chunk_size": 8, "layer_types": ["chunked_attention", "mamba"] * 3}, [jkv.Chunked(8)] * 3),
+        ({"n_layer": 2, "n_head": 2, "n_embd": 128}, [GLOBAL] * 2),
+    ],
+)
+def test_cache_specs_from_any_config(config, retentions):
+    assert models.cache_specs(config, 100) == [
+        jkv.CacheSpec(num_kv_heads=2, head_dim=64, retention=r) for r in retentions
+    ]
+
+
+def test_evaluation_gives_the_divergence_of_the_logits(tiny_model, tiny_folder):
+    calibration = models.calibrate(tiny_model, models.Tokenizer(tiny_folder), max_tokens=64)
+    caches = {preset: tiny_model.init_caches(1, 40, preset, calibration=calibration) for preset in ("dense", "3bit")}
+    results = models.evaluate(tiny_model, [TOKENS], caches)
+    p, q = (jax.nn.log_softmax(tiny_model([TOKENS], each)[0][0, 20:-1]) for each in caches.values())
+    assert results["3bit"].kl == pytest.approx(float((np.exp(p) * (p - q)).sum(-1).mean()), rel=0.01)
+    assert results["3bit"].perplexity_ratio == pytest.approx(
+        np.exp((p - q)[np.arange(19), TOKENS[21:]].mean()), rel=1e-3
+    )
+    assert results["3bit"].bits_per_element == 8 * caches["3bit"][0].nbytes / (40 * 128)
+    assert (results["dense"].kl, results["dense"].top_token_agreement) == (0, 1)
+
+
+def test_importing_jkv_is_light():
+    script = """
+import sys, jkv, jax._src.xla_bridge as bridge
+assert not bridge.backends_are_initialized()
+assert not {"flax", "tokenizers", "orbax", "huggingface_hub", "jax.experimental.pallas"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,0 +1,96 @@
+"""The real TPU compiler, without a TPU."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import jkv
+from benchmarks.compilers import HAS_LIBTPU, compile_for, counts, devices, step_shapes
+from tests.support import COLLECTIVES, FORMAT_NAMES, make_spec, needs, spec_named
+
+pytestmark = pytest.mark.tpu_compiler
+CHIPS = ["v5e", "v6e"]
+
+
+@pytest.fixture(autouse=True)
+def libtpu():
+    needs(HAS_LIBTPU, "jax[tpu]")
+
+
+def assert_in_place(compiled, nbytes):
+    memory = compiled.memory_analysis()
+    assert memory.temp_size_in_bytes < 0.02 * nbytes
+    assert memory.alias_size_in_bytes == pytest.approx(nbytes, rel=0.02)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("name", FORMAT_NAMES)
+def test_the_step_is_in_place_and_as_large_as_planned(name, dim, chip):
+    spec = spec_named(name, jkv.Full(8192), "bfloat16", heads=8, dim=dim)
+
+    def step(cache, *tokens):
+        out, cache = jkv.attend(cache, *tokens)
+        return out, cache, jkv.read(cache, size=8)
+
+    compiled = compile_for(chip, step, *step_shapes(spec, "tpu", batch=8, tokens=1 if chip == "v5e" else 8))
+    assert_in_place(compiled, jkv.plan(spec, 8, backend="tpu").total_bytes)
+    assert "jkv_attend" in compiled.as_text() and "jkv_read" in compiled.as_text()
+
+
+@pytest.mark.parametrize(
+    ("preset", "dtype", "dim"),
+    [("dense", "float32", 96), ("dense", "float16", 256), ("3bit", "float16", 80), ("4bit", "bfloat16", 192)],
+)
+@pytest.mark.parametrize("paged", [False, True])
+def test_32_layers_copy_no_cache(preset, dtype, dim, paged):
+    spec = make_spec(jkv.Window(16384, keep=4), preset, dtype, heads=3, dim=dim)
+    cache, *tokens = step_shapes(spec, "tpu", batch=16)
+    if paged:
+        cache = jax.eval_shape(lambda: jkv.init_paged(spec, 16, num_pages=2001, backend="tpu"))
+
+    def step(caches, q, k, v):
+        for i, cache in enumerate(caches):
+            q, caches[i] = jkv.attend(cache, q, k, v)
+        return q, caches
+
+    compiled = compile_for("v5e", step, [cache] * 32, *tokens)
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.5 * cache.nbytes
+    assert not re.search(rf"s32\[{len(cache._codes)},3,\d+,1,128\]\S* copy\(", compiled.as_text())
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_a_sharded_serving_step_stays_in_the_kernels_and_has_no_collective(chip):
+    mesh = jax.sharding.Mesh(np.reshape(devices(chip), (2, 2)), ("data", "model"))
+    spec = make_spec(jkv.Full(8192), "4bit", "bfloat16", heads=8, dim=128)
+    cache = jax.eval_shape(
+        lambda: jkv.init_paged(spec, 4, num_pages=8192, placement=jkv.Placement(mesh, "data", "model"))
+    )
+    assert cache.backend == "tpu"
+
+    def on(x, *axes):
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, jax.P(*axes)))
+
+    def step(cache, table, pages, *tokens):
+        return jkv.attend(jkv.set_pages(jkv.copy_pages(cache, pages), table), *tokens)
+
+    cache = jax.tree.map(
+        lambda x, leaf: on(x, *jkv.state.cache.leaf_sharding(cache._layout, leaf).spec),
+        cache,
+        jkv.state.cache.description_of(cache),
+    )
+    tokens = [on(x, "data", None, "model") for x in step_shapes(spec, "tpu", tokens=256)[1:]]
+    compiled = jax.jit(step, donate_argnums=0).lower(cache, cache._table, cache.lengths, *tokens).compile()
+    assert "jkv_attend" in compiled.as_text() and not re.search(COLLECTIVES, compiled.as_text())
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.1 * jkv.plan(cache).bytes_per_device
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the budget is for the newest compiler")
+@pytest.mark.parametrize("chip", CHIPS)
+def test_the_decode_loop_keeps_to_its_bundles(chip):
+    budget = {"dense": 700, "8bit": 900, "4bit": 900}
+    for preset, found in counts(chip, list(budget)).items():
+        # Under 400, the count would not be that of the loop over 2048 tokens.
+        assert 400 < found["loop bundles"] <= budget[preset], preset

@@ -1,0 +1,46 @@
+"""A tiny random Llama in Hugging Face's layout, with a byte-level tokenizer."""
+
+import json
+
+import numpy as np
+import safetensors.numpy
+import tokenizers
+
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 258,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1000,
+}
+TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}<s>assistant: "
+
+
+def weights(seed=0):
+    layer = {"self_attn.q_proj": (128, 32), "self_attn.k_proj": (64, 32), "self_attn.v_proj": (64, 32)}
+    layer |= {"self_attn.o_proj": (32, 128), "mlp.gate_proj": (48, 32), "mlp.up_proj": (48, 32)}
+    layer |= {"mlp.down_proj": (32, 48), "input_layernorm": (32,), "post_attention_layernorm": (32,)}
+    shapes = {f"model.layers.{i}.{name}": shape for i in range(2) for name, shape in layer.items()}
+    shapes |= {"model.embed_tokens": (258, 32), "model.norm": (32,), "lm_head": (258, 32)}
+    rng = np.random.default_rng(seed)
+    return {f"{name}.weight": np.float32(rng.normal(len(s) == 1, 0.25, s)) for name, s in shapes.items()}
+
+
+def write(folder, seed=0, **config):
+    folder.mkdir(exist_ok=True)
+    safetensors.numpy.save_file(weights(seed), folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(CONFIG | config))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
