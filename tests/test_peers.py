@@ -26,7 +26,6 @@ def assert_same_logits(source, tokens):
     np.testing.assert_allclose(np.concatenate([first, model([tokens[-1:]], caches)[0]], 1), expected, atol=1e-3)
 
 
-@pytest.mark.hub
 def test_smollm2_matches_transformers():
     theirs, prompt = peer("transformers").AutoTokenizer.from_pretrained(SMOL), "What is the capital of France?"
     text = theirs.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False)

@@ -92,5 +92,5 @@ def test_a_sharded_serving_step_stays_in_the_kernels_and_has_no_collective(chip)
 def test_the_decode_loop_keeps_to_its_bundles(chip):
     budget = {"dense": 700, "8bit": 900, "4bit": 900}
     for preset, found in counts(chip, list(budget)).items():
-        # Under 400, the count would not be that of the loop over 2048 tokens.
-        assert 400 < found["loop bundles"] <= budget[preset], preset
+        # Under 200, the count would not be that of the loop over 2048 tokens.
+        assert 200 < found["loop bundles"] <= budget[preset], preset

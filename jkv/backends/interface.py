@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax._src import config
 
 from jkv.state.cache import Tokens
 from jkv.state.layout import KERNEL_TILE, Layout
@@ -99,6 +100,11 @@ def landings(writes: Writes) -> Array:
     first_tile = [jnp.maximum(writes.tiles[:, 0], 0), start, jnp.minimum(start + count, KERNEL_TILE), start]
     second_tile = [jnp.maximum(last, 0), 0 * start, start + count - KERNEL_TILE, start]
     return jnp.stack(first_tile + second_tile, 1).reshape(-1, 2, 4)
+
+
+def is_interpreted() -> bool:
+    """Whether a kernel is being traced for an interpreter, TPU or GPU. JAX has no public way to ask."""
+    return config.pallas_tpu_interpret_mode_context_manager.value is not None
 
 
 def one_by_one(kernel: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jkv.backends.interface import MASKED, Partial, Queries, Visits, Writes, capped, is_coded
@@ -16,6 +17,10 @@ from jkv.state.record import Part
 # Decoded elements in one block. A CPU wants them to stay in its caches; an accelerator wants few steps.
 _CPU_BLOCK = 2**19
 _ACCELERATOR_BLOCK = 2**21
+# Tokens in one block on a CPU, so that a short text in a large cache does not pay for many more.
+_CPU_TOKENS = 1024
+# Slices fuse into the unpacking, as a gather does not, but each is an operation to compile.
+_MOST_SLICES = 4
 
 
 def unsupported(layout: Layout) -> None:
@@ -41,8 +46,9 @@ def read(layout: Layout, codes: Array, tiles: Array) -> Tokens:
 
 def attend(layout: Layout, codes: Array, queries: Queries, visits: Visits) -> Partial:
     on_cpu = layout.backend == "xla" and jax.default_backend() == "cpu"
-    per_tile = codes.shape[1] * layout.tile * layout.record.keys.dim
-    block = max(1, min((_CPU_BLOCK if on_cpu else _ACCELERATOR_BLOCK) // per_tile, visits.tiles.shape[1]))
+    per_token = codes.shape[1] * layout.record.keys.dim
+    tokens = min(_CPU_BLOCK // per_token, _CPU_TOKENS) if on_cpu else _ACCELERATOR_BLOCK // per_token
+    block = max(1, min(tokens // layout.tile, visits.tiles.shape[1]))
     tiles = jnp.pad(visits.tiles, ((0, 0), (0, -visits.tiles.shape[1] % block)))
 
     def row(arguments: tuple) -> Partial:
@@ -57,12 +63,19 @@ def attend(layout: Layout, codes: Array, queries: Queries, visits: Visits) -> Pa
 def _load(part: Part, codes: Array, tiles: Array, live: Array | None = None) -> Encoded:
     """Unpacks tiles to `[tiles, heads, dim, tile]`, with zeros in the lanes that are not `live`."""
 
+    zero = np.uint32(0)
+
     def rows(first: int, count: int) -> Array:
-        # One gather for each use, so that each fuses into its consumer.
-        corners = jnp.stack([tiles, jnp.zeros_like(tiles), jnp.full_like(tiles, first)], -1)
-        axes = lax.GatherDimensionNumbers((1, 2, 3), (0, 3), (0, 1, 2))
         sizes = (1, codes.shape[1], count, 1, codes.shape[-1])
-        words = lax.gather(codes, corners, axes, sizes, mode="promise_in_bounds")
+        if len(tiles) <= _MOST_SLICES:
+            pieces = [
+                lax.dynamic_slice(codes, (t, zero, zero + first, zero, zero), sizes) for t in tiles.view("uint32")
+            ]
+            words = jnp.concatenate(pieces)[:, :, :, 0]
+        else:
+            corners = jnp.stack([tiles, jnp.zeros_like(tiles), jnp.full_like(tiles, first)], -1)
+            axes = lax.GatherDimensionNumbers((1, 2, 3), (0, 3), (0, 1, 2))
+            words = lax.gather(codes, corners, axes, sizes, mode="promise_in_bounds")
         return words if live is None else jnp.where(live, words, 0)
 
     return part.load(lambda field: field.unpack(rows(field.row, field.words)), lambda i: rows(i, 1)[:, :, 0])
@@ -94,8 +107,10 @@ def _attend_row(layout: Layout, codes: Array, queries: Queries, visits: Visits, 
         encoded = _load(values, codes, tiles, layout.in_range(positions, visits.low, visits.high))
         if (gain := value_encoding.gain(encoded.scales)) is not None:
             weights *= gain[:, :, None]
-        levels = value_encoding.levels(encoded, values.format.dtype, -2) + value_encoding.offset
+        levels = value_encoding.levels(encoded, values.format.dtype, -2)
         weighted = jnp.einsum("nhdt,nhqt->nhdq", levels, weights, precision="highest").sum(0)
+        if value_encoding.offset:
+            weighted += value_encoding.offset * weights.sum(3).sum(0)[:, None]
         decay = jnp.exp(so_far.peak - peak)
         return Partial(so_far.weighted * decay[:, None] + weighted, so_far.total * decay + total, peak)
 

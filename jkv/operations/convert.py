@@ -99,18 +99,20 @@ def _page_owners(cache: KVCache) -> tuple[Array, Array]:
     return jnp.repeat(rows, layout.page_tiles), positions.reshape(-1, layout.tile)
 
 
-def _best_known(source: KVCache, tiles: Array, positions: Array) -> Tokens:
-    """One tile for each row as floats `[batch, tile, heads, dim]`, from exact copies where they exist."""
+def _best_known(source: KVCache, tiles: Array, positions: Array, recent: int) -> Tokens:
+    """One tile a row as floats `[batch, tile, heads, dim]`; the first and `recent` tokens are exact."""
     parts, decoded = (source._layout.record.keys, source._layout.record.values), []
     for part, basis in zip(parts, bases(source)):
         vectors = jnp.moveaxis(decode(part.format, part.unpack(tiles[..., 0, :]), -2), -1, 1)
         decoded.append(to_logical(basis.leave(vectors), part.format).astype(jnp.float32))
-    return exact.overlay(source, Tokens(*decoded), positions, source._layout.recent_slots)
+    return exact.overlay(source, Tokens(*decoded), positions, recent)
 
 
 def _recode(source: KVCache, target: KVCache, same: Tokens, tile: Array, row: Array, positions: Array) -> Array:
     old, new = source._layout.record, target._layout.record
-    tokens = logical(target, _best_known(gather_rows(source, row[None]), tile[None], positions[None]))
+    tokens = logical(
+        target, _best_known(gather_rows(source, row[None]), tile[None], positions[None], source._layout.exact.recent)
+    )
     encoded = []
     for was, part, basis, x, unchanged in zip(
         (old.keys, old.values), (new.keys, new.values), bases(target), tokens, same
@@ -126,7 +128,9 @@ def _with_exact_tokens(target: KVCache, source: KVCache) -> KVCache:
     layout, batch = target._layout, len(target.lengths)
 
     def bits(source: KVCache, tiles: Array, positions: Array) -> Tokens:
-        return exact.to_bits(target, logical(target, _best_known(source, tiles, positions)))
+        return exact.to_bits(
+            target, logical(target, _best_known(source, tiles, positions, source._layout.recent_slots))
+        )
 
     first = recent = None
     if layout.recent_slots:

@@ -5,9 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax._src import config
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jkv.backends.interface import is_interpreted
 
 _BEFORE_0_12 = jax.__version_info__ < (0, 12)
 
@@ -22,7 +23,7 @@ def store(ref: Any, x: Array) -> None:
 
 def matmul(pairs: list[tuple[Any, Any]]) -> Array:
     """The sum of the products, in float32 on the tensor cores."""
-    if _BEFORE_0_12 and config.pallas_tpu_interpret_mode_context_manager.value is not None:
+    if _BEFORE_0_12 and is_interpreted():
         # That interpreter has no wgmma with a register operand.
         return jnp.stack([jnp.dot(a[...], b[...], preferred_element_type=jnp.float32) for a, b in pairs]).sum(0)
 

@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jkv.backends.interface import MASKED, Partial, Queries, Visits, capped, is_coded, one_by_one
-from jkv.backends.tpu.tiles import SUBLANES, operand, to_operand_order
+from jkv.backends.tpu.tiles import SUBLANES, operand, to_operand_order, words_at
 from jkv.state.layout import KERNEL_TILE, Layout, ceil_div
 
 _MOST_TILES = 16  # in a block
@@ -162,7 +162,7 @@ class _Step:
         seen = is_coded(layout, positions, refs.low[...], refs.high[...])
 
         def words(rows: slice) -> Array:
-            return jnp.concatenate([refs.buffers[side, i, head, rows, 0, :] for i in range(size)], 1)
+            return jnp.concatenate([words_at(refs.buffers, side, i, head, rows) for i in range(size)], 1)
 
         levels, gain = operand(keys, words)
         vectors = refs.vectors[head].astype(levels.dtype)

@@ -10,10 +10,18 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental.pallas import tpu as pltpu
 
+from jkv.backends.interface import is_interpreted
 from jkv.encodings.base import Encoded
 from jkv.state.record import Field, Part
 
 SUBLANES = 8
+
+
+def words_at(tiles: Any, *index: Any) -> Array:
+    """`tiles[*index, 0, :]`. Without the unit axis a load takes eight rows at once, and not one."""
+    if is_interpreted():  # the interpreter cannot reshape a reference
+        return tiles[(*index, 0, slice(None))]
+    return tiles.reshape(*tiles.shape[:-2], tiles.shape[-1])[(*index, slice(None))]
 
 
 def unpack(field: Field, words: Array) -> Array:

@@ -1,0 +1,21 @@
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS ?= test
+BIN = $(VENV)/bin
+export TPU_SKIP_MDS_QUERY = 1
+
+.PHONY: demo test benchmark
+
+demo: $(VENV)/installed
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/installed
+	$(BIN)/python -m pytest -n 2 $(TESTS)
+
+benchmark: $(VENV)/installed
+	$(BIN)/python -m benchmarks
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS)]"
+	touch $@

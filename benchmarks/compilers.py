@@ -1,0 +1,146 @@
+"""What the TPU and GPU compilers make of the kernels. Needs no device, and gives counts, never timings.
+
+A compiler reads its dump settings once, so each count is taken in a process of its own.
+"""
+
+import argparse
+import importlib.util
+import itertools
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+
+import jkv
+from benchmarks.report import report
+
+HAS_LIBTPU = importlib.util.find_spec("libtpu") is not None
+HAS_CUDA = importlib.util.find_spec("jax_cuda13_plugin") is not None
+_H100 = {
+    "threads_per_block_limit": 1024,
+    "threads_per_warp": 32,
+    "threads_per_core_limit": 2048,
+    "shared_memory_per_block": 48 * 1024,
+    "shared_memory_per_block_optin": 227 * 1024,
+    "shared_memory_per_core": 228 * 1024,
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "registers_per_core_limit": 2**16,
+    "registers_per_block_limit": 2**16,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 2**16 - 1,
+    "block_dim_limit_z": 2**16 - 1,
+    "memory_bandwidth": 3_352_320_000_000,
+    "l2_cache_size": 50 * 2**20,
+    "clock_rate_ghz": 1.98,
+    "device_memory_size": 85 * 10**9,
+}
+
+
+def devices(chip: str) -> list[Any]:
+    """Four TPU chips such as `v5e`, or one `h100`, that can be compiled for but not run on."""
+    if chip == "h100":
+        fields = " ".join(f"{name}: {value}" for name, value in _H100.items())
+        config = f'gpu_device_info {{ {fields} cuda_compute_capability {{ major: 9 }} }} platform_name: "CUDA"'
+        config += ' device_description_str: "NVIDIA H100 80GB HBM3"'
+        return topologies.get_topology_desc(chip, "cuda", target_config=config, topology="1x1x1").devices
+    os.environ.update(
+        TPU_SKIP_MDS_QUERY="1",
+        TPU_WORKER_HOSTNAMES="localhost",
+        TPU_ACCELERATOR_TYPE="v5litepod-4",
+        ALLOW_MULTIPLE_LIBTPU_LOAD="1",
+    )
+    return topologies.get_topology_desc(f"{chip}:2x2", "tpu").devices
+
+
+def compile_for(chip: str, function: Callable, *arguments: Any) -> Any:
+    """Compiles for one chip, with the first argument donated."""
+    sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(devices(chip)[:1]), ("chip",)), jax.P())
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments)
+    return jax.jit(function, donate_argnums=0).lower(*shapes).compile()
+
+
+def step_shapes(spec: jkv.CacheSpec, backend: str, batch: int = 4, tokens: int = 1) -> tuple:
+    """A cache, and q, k and v, with four query heads for each KV head."""
+    heads = (4 * spec.num_kv_heads, spec.num_kv_heads, spec.num_kv_heads)
+    qkv = (jax.ShapeDtypeStruct((batch, tokens, n, spec.head_dim), spec.key_format.dtype) for n in heads)
+    return jax.eval_shape(lambda: jkv.init(spec, batch, backend=backend)), *qkv
+
+
+def counts(chip: str, presets: list[str], dim: int = 128) -> dict[str, dict[str, int]]:
+    """The counts of each preset's bfloat16 decode step."""
+    with tempfile.TemporaryDirectory() as folder:
+        dumps = {
+            "LIBTPU_INIT_ARGS": f"--xla_jf_dump_to={folder} --xla_jf_dump_llo_text=true",
+            "MOSAIC_GPU_DUMP_TO": folder,
+            "JAX_PLATFORMS": "cpu",
+            "XLA_FLAGS": "",
+        }
+        code = f"import benchmarks.compilers as c; c._print_counts({chip!r}, {presets!r}, {dim}, {folder!r})"
+        output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | dumps)
+    return json.loads(output.splitlines()[-1])
+
+
+def _print_counts(chip: str, presets: list[str], dim: int, folder: str) -> None:
+    results = {}
+    for preset in presets:
+        before = set(Path(folder).iterdir())
+        spec = jkv.CacheSpec(num_kv_heads=8, head_dim=dim, retention=jkv.Full(32768)).with_preset(preset, "bfloat16")
+        compile_for(chip, jkv.attend, *step_shapes(spec, "gpu" if chip == "h100" else "tpu", batch=16))
+        files = sorted(set(Path(folder).iterdir()) - before)
+        results[preset] = _gpu_counts(files) if chip == "h100" else _tpu_counts(files)
+    print(json.dumps(results))
+
+
+def _tpu_counts(files: list[Path]) -> dict[str, int]:
+    """The longest innermost loop is one KV head's work on a block of 2048 tokens."""
+    (listing,) = (file for file in files if re.search(r"jkv_attend.*\d-final_bundles.txt", file.name))
+    bundles = re.findall(r"^ *(?:0x[0-9a-f]+|\d+) +(\w*): *(>*)", listing.read_text(), re.MULTILINE)
+    depths = [len(arrows) for _, arrows in bundles]
+    loops = []
+    for start, (mark, _) in enumerate(bundles):
+        if mark == "LB":
+            body = list(itertools.takewhile(lambda depth, s=start: depth >= depths[s], depths[start:]))
+            loops += [len(body)] * (max(body) == depths[start])
+    return {"loop bundles": max(loops), "kernel bundles": len(bundles)}
+
+
+def _gpu_counts(files: list[Path]) -> dict[str, int]:
+    """The main loop is the backward branch that spans the tensor-core instructions; it covers 64 tokens."""
+    reports = [file.read_text() for file in files if file.suffix == ".ptxas"]
+    (own,) = (text for text in reports if "jkv_attend" in text)
+    result = {
+        "spilled bytes": sum(int(re.findall(r"(\d+) bytes spill stores", text)[0]) for text in reports),
+        "kernels": len(reports),
+        "registers": int(re.findall(r"Used (\d+) registers", own)[0]),
+    }
+    for listing in (file.read_text() for file in files if file.suffix == ".sass"):
+        lines = [line for line in listing.splitlines() if re.search(r"/\*[0-9a-f]{4,}\*/|^\.L_", line)]
+        products = [i for i, line in enumerate(lines) if "HGMMA" in line]
+        labels = {line.rstrip(":"): i for i, line in enumerate(lines) if line.startswith(".L_")}
+        jumps = [(labels[m[1]], i) for i, line in enumerate(lines) if (m := re.search(r"BRA.*`\((\S+)\)", line))]
+        if spans := [lines[a : b + 1] for a, b in jumps if products and a < products[0] and b > products[-1]]:
+            result["loop instructions"] = sum("/*" in line for line in min(spans, key=len))
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--chips", nargs="+", default=["v5e", "v6e"] * HAS_LIBTPU + ["h100"] * HAS_CUDA)
+    parser.add_argument("--presets", nargs="+", default=list(jkv.PRESETS))
+    options = parser.parse_args()
+    results = {chip: counts(chip, options.presets) for chip in options.chips}
+    report("compilers", [{"chip": c, "preset": p, **row} for c, rows in results.items() for p, row in rows.items()])
+
+
+if __name__ == "__main__":
+    main()

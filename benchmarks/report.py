@@ -1,0 +1,52 @@
+"""Timing, and writing results with the machine that gave them."""
+
+import json
+import os
+import platform
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jkv.units import table_text
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RESULTS = Path("results")
+
+
+def machine() -> str:
+    device = jax.devices()[0]
+    kind = f"{platform.machine()} CPU, {os.cpu_count()} cores" if device.platform == "cpu" else device.device_kind
+    peers = "".join(
+        f", {name} {sys.modules[name].__version__}" for name in ("torch", "transformers") if name in sys.modules
+    )
+    return f"{kind}; jax {jax.__version__}{peers}"
+
+
+def seconds(run: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(run())
+    return time.perf_counter() - start
+
+
+def in_turn(runs: dict[Any, Callable[[], Any]], rounds: int) -> dict[Any, float]:
+    """Each run's median seconds. They take turns, so a change in the machine's load hits all alike."""
+    for run in runs.values():
+        seconds(run)
+    times = [{name: seconds(run) for name, run in runs.items()} for _ in range(rounds)]
+    return {name: statistics.median(each[name] for each in times) for name in runs}
+
+
+def report(name: str, rows: list[dict[str, Any]]) -> None:
+    """Prints a table, and writes it to results/ as text and as JSON."""
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    cells = [[f"{x:.4g}" if isinstance(x := row.get(c, "-"), float) else str(x) for c in columns] for row in rows]
+    text = f"{name} ({machine()})\n{table_text([columns, *cells])}\n"
+    print(text, flush=True)
+    RESULTS.mkdir(exist_ok=True)
+    (RESULTS / f"{name}.txt").write_text(text)
+    (RESULTS / f"{name}.json").write_text(json.dumps({"machine": machine(), "rows": rows}, indent=1))
