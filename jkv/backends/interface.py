@@ -1,4 +1,4 @@
-"""What the operations ask of a back end. All vectors are float32, in the basis of the codes."""
+"""What the operations ask of a back end. Vectors are float32, and in the basis of the codes unless said."""
 
 import dataclasses
 import functools
@@ -52,18 +52,14 @@ class Visits(NamedTuple):
     high: Array
 
 
-class Partial(NamedTuple):
-    """Attention over some of the tokens: `weighted / total`, with weights `exp(score - peak)`."""
+class Floats(NamedTuple):
+    """What the queries see besides codes, in the true basis: exact tokens, their own chunk, and sinks."""
 
-    weighted: Array  # [..., dim]
-    total: Array
-    peak: Array
-
-    def merge(self, other: "Partial") -> "Partial":
-        peak = jnp.maximum(self.peak, other.peak)
-        mine, theirs = jnp.exp(self.peak - peak), jnp.exp(other.peak - peak)
-        weighted = self.weighted * mine[..., None] + other.weighted * theirs[..., None]
-        return Partial(weighted, self.total * mine + other.total * theirs, peak)
+    queries: Array  # [batch, heads, queries, dim], scaled
+    keys: Array  # [batch, heads, tokens, dim]
+    values: Array
+    seen: Array  # [batch, queries, tokens]
+    sinks: Array | None  # [batch, heads, queries]
 
 
 class Backend(Protocol):
@@ -76,8 +72,10 @@ class Backend(Protocol):
     def read(self, layout: Layout, codes: Array, tiles: Array) -> Tokens:
         """Decodes the listed tiles to `[tiles, heads, tile, dim]`."""
 
-    def attend(self, layout: Layout, codes: Array, queries: Queries, visits: Visits) -> Partial:
-        """Attends to the codes, giving `[batch, heads, queries, ...]`."""
+    def attend(
+        self, layout: Layout, codes: Array, queries: Queries, visits: Visits, floats: Floats, writes: Writes | None
+    ) -> tuple[Array, Array]:
+        """The output `[batch, heads, queries, dim]` in the true basis, and the codes with `writes` made afterwards."""
 
 
 def is_coded(layout: Layout, positions: Any, low: Any, high: Any) -> Any:
@@ -105,6 +103,14 @@ def landings(writes: Writes) -> Array:
 def is_interpreted() -> bool:
     """Whether a kernel is being traced for an interpreter, TPU or GPU. JAX has no public way to ask."""
     return config.pallas_tpu_interpret_mode_context_manager.value is not None
+
+
+def write_after(out: Array, write: Callable[..., Array], layout: Layout, codes: Array, writes: Writes | None) -> Any:
+    """`(out, codes)`. Unless XLA knows that the reads behind `out` come first, it writes into a copy."""
+    if writes is None:
+        return out, codes
+    out, codes = jax.lax.optimization_barrier((out, codes))
+    return out, write(layout, codes, writes)
 
 
 def one_by_one(kernel: Callable[..., Any]) -> Callable[..., Any]:

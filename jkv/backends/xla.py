@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jkv.backends.interface import MASKED, Partial, Queries, Visits, Writes, capped, is_coded
+from jkv.backends.interface import MASKED, Floats, Queries, Visits, Writes, capped, is_coded, write_after
+from jkv.backends.partial import Partial, finish
 from jkv.encodings.base import Encoded
 from jkv.format import decode
 from jkv.state.cache import Tokens
@@ -44,7 +45,17 @@ def read(layout: Layout, codes: Array, tiles: Array) -> Tokens:
     return Tokens(*(decode(part.format, _load(part, codes, tiles), -2).swapaxes(-1, -2) for part in parts))
 
 
-def attend(layout: Layout, codes: Array, queries: Queries, visits: Visits) -> Partial:
+def attend(
+    layout: Layout, codes: Array, queries: Queries, visits: Visits, floats: Floats, writes: Writes | None
+) -> tuple[Array, Array]:
+    out = finish(layout, attend_codes(layout, codes, queries, visits), floats, queries.softcap)
+    if writes is not None:
+        # Always 0. On CPU, jax 0.10 drops the barrier of `write_after` too early, so the order needs real data.
+        writes = writes._replace(start=writes.start + (out[:, 0, 0, 0] < -jnp.inf))
+    return write_after(out, write, layout, codes, writes)
+
+
+def attend_codes(layout: Layout, codes: Array, queries: Queries, visits: Visits) -> Partial:
     on_cpu = layout.backend == "xla" and jax.default_backend() == "cpu"
     per_token = codes.shape[1] * layout.record.keys.dim
     tokens = min(_CPU_BLOCK // per_token, _CPU_TOKENS) if on_cpu else _ACCELERATOR_BLOCK // per_token

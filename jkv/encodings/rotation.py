@@ -25,6 +25,11 @@ def _integer_matrix(dim: int) -> tuple[np.ndarray, float]:
     return (signs[:, None] * matrix).astype(np.float32), 1 / (odd * power**0.5)
 
 
+def rotation_matrix(dim: int) -> np.ndarray:
+    matrix, scale = _integer_matrix(dim)
+    return matrix * np.float32(scale)
+
+
 def rotate(x: Array) -> Array:
     matrix, scale = _integer_matrix(x.shape[-1])
     return jnp.matmul(x, matrix, precision="highest") * scale

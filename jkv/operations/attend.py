@@ -1,6 +1,5 @@
 """`attend`: its arguments, its faults and its sharding. The arithmetic is in `attention`."""
 
-import dataclasses
 import functools
 import math
 from typing import Any
@@ -10,12 +9,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jkv.arrays import booleans, floating, without_gradient
+from jkv.backends.interface import CHUNK
 from jkv.errors import KVCacheError, expect_type
 from jkv.operations.attention import Options, attend_chunk
 from jkv.operations.chunks import compact, expand, scan_chunks
 from jkv.operations.faults import batch_size, raise_if_concrete
 from jkv.operations.sharded import axes_of, per_shard
-from jkv.operations.update import admit, append, checked_tokens, logical
+from jkv.operations.update import admit, appended, checked_tokens, logical, writes_of
 from jkv.placement import head_axes
 from jkv.state.addressing import view_fault, write_fault
 from jkv.state.cache import KVCache, Tokens
@@ -118,16 +118,14 @@ def _attend_shard(
     if fresh is not None:
         faults = jnp.maximum(faults, write_fault(cache, start, start + count))
     cache, count, faults = admit(cache, count, faults)
+    stores = write or q.shape[1] > CHUNK  # a later chunk needs the earlier ones
 
     def step(cache: KVCache, chunk: Any, start: Array, count: Array) -> tuple[KVCache, Array]:
         q, fresh = chunk
         fresh = fresh and logical(cache, fresh)
-        out = attend_chunk(cache, q, fresh, start, count, options).astype(q.dtype)
-        if fresh is not None:
-            # Unless it knows that the reads come first, XLA writes into a copy.
-            codes, out = lax.optimization_barrier((cache._codes, out))
-            cache = append(dataclasses.replace(cache, _codes=codes), fresh, count)
-        return cache, out
+        writes = writes_of(cache, fresh, count) if fresh and stores else None
+        out, codes = attend_chunk(cache, q, fresh, start, count, options, writes)
+        return appended(cache, fresh, count, codes) if writes else cache, out.astype(q.dtype)
 
     cache, out = scan_chunks(step, cache, (q, fresh), start, count)
     out = jnp.where(cache._faults[:, None, None, None] != 0, jnp.nan, out)

@@ -1,8 +1,8 @@
 """Attention of one chunk of queries, before the chunk's own tokens are written.
 
-It has two parts that merge by log-sum-exp: the back end's, over the codes, and a small dense one over
-the exact tokens and the chunk itself. Writing afterwards means that a ring needs no room beyond its
-window, and that `write=False` copies nothing.
+The back end gets the tokens in two kinds: tiles of codes, and a few floats, which are the exact tokens and
+the chunk itself. Writing afterwards means that a ring needs no room beyond its window, and that
+`write=False` copies nothing.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jkv.backends import backend_of
-from jkv.backends.interface import MASKED, Partial, Queries, Visits, capped
+from jkv.backends.interface import Floats, Queries, Visits, Writes
 from jkv.encodings import Dense
 from jkv.errors import MAX_LENGTH
 from jkv.operations import exact
@@ -27,8 +27,10 @@ class Options(NamedTuple):
     sinks: Array | None
 
 
-def attend_chunk(cache: KVCache, q: Array, fresh: Tokens | None, start: Array, count: Array, options: Options) -> Array:
-    """The first `count` queries of each row stand at `start` onwards; the others see nothing."""
+def attend_chunk(
+    cache: KVCache, q: Array, fresh: Tokens | None, start: Array, count: Array, options: Options, writes: Writes | None
+) -> tuple[Array, Array]:
+    """The output, and the codes after `writes`. A row's first `count` queries stand at `start` onwards."""
     batch, tokens, query_heads, dim = q.shape
     heads = cache._codes.shape[1]
     # [batch, tokens * group, heads, dim]: the queries of a KV head, side by side.
@@ -37,19 +39,15 @@ def attend_chunk(cache: KVCache, q: Array, fresh: Tokens | None, start: Array, c
     token = jnp.arange(grouped.shape[1], dtype=jnp.int32) // (query_heads // heads)
     positions = jnp.where(token < count[:, None], start[:, None] + token, -1)
 
-    result = _over_codes(cache, grouped, positions, tokens, options.softcap)
-    if nearby := _nearby(cache, fresh, positions, start):
-        result = result.merge(_over_floats(grouped, nearby, options.softcap))
-    if options.sinks is not None:
-        sinks = jnp.tile(options.sinks.reshape(heads, -1), (batch, 1, tokens))
-        result = result.merge(Partial(jnp.zeros(1, jnp.float32), jnp.float32(1), sinks))
-    out = result.weighted / jnp.where(result.total == 0, 1, result.total)[..., None]
-    return out.reshape(batch, heads, tokens, -1, out.shape[-1]).swapaxes(1, 2).reshape(*q.shape[:3], -1)
+    sinks = None if options.sinks is None else jnp.tile(options.sinks.reshape(heads, -1), (batch, 1, tokens))
+    floats = _floats(cache, grouped, _nearby(cache, fresh, positions, start), sinks)
+    coded = _coded(cache, grouped, positions, tokens, options.softcap)
+    out, codes = backend_of(cache._layout).attend(cache._layout, cache._codes, *coded, floats, writes)
+    return out.reshape(batch, heads, tokens, -1, out.shape[-1]).swapaxes(1, 2).reshape(*q.shape[:3], -1), codes
 
 
-def _over_codes(cache: KVCache, q: Array, positions: Array, tokens: int, softcap: Array | None) -> Partial:
+def _coded(cache: KVCache, q: Array, positions: Array, tokens: int, softcap: Array | None) -> tuple[Queries, Visits]:
     layout = cache._layout
-    key_basis, value_basis = bases(cache)
     low = layout.spec.retention.first_visible(positions)
     high = jnp.maximum(positions + 1 - layout.exact.recent, cache._oldest_exact[:, None])
     high = jnp.clip(high, 0, jnp.minimum(positions + 1, cache.lengths[:, None]))
@@ -58,10 +56,8 @@ def _over_codes(cache: KVCache, q: Array, positions: Array, tokens: int, softcap
     tiles, skip = visited_tiles(cache, jnp.minimum(row_low, row_high), layout.most_visits)
     visits = Visits(jnp.maximum(tiles, 0), ceil_div(row_high, layout.tile) - skip, skip, row_low, row_high)
 
-    vectors, bias = key_basis.query(q)
-    queries = Queries(vectors.swapaxes(1, 2), bias.swapaxes(1, 2), low, high, softcap, tokens)
-    result = backend_of(layout).attend(layout, cache._codes, queries, visits)
-    return result._replace(weighted=value_basis.leave(result.weighted))
+    vectors, bias = bases(cache)[0].query(q)
+    return Queries(vectors.swapaxes(1, 2), bias.swapaxes(1, 2), low, high, softcap, tokens), visits
 
 
 def _nearby(cache: KVCache, fresh: Tokens | None, positions: Array, start: Array) -> list[tuple[Tokens, Array]]:
@@ -86,13 +82,12 @@ def _nearby(cache: KVCache, fresh: Tokens | None, positions: Array, start: Array
     return [*groups, (decoded, as_codes), *([(fresh, as_exact)] if first or recent else [])]
 
 
-def _over_floats(q: Array, groups: list[tuple[Tokens, Array]], softcap: Array | None) -> Partial:
+def _floats(cache: KVCache, q: Array, groups: list[tuple[Tokens, Array]], sinks: Array | None) -> Floats:
+    if not groups:  # one token that no query sees, so that back ends need no special case
+        nothing = jnp.zeros((len(q), 1, q.shape[2], cache._layout.record.values.dim), jnp.float32)
+        groups = [(Tokens(q[:, :1], nothing), jnp.zeros((*q.shape[:2], 1), bool))]
     keys, values = jax.tree.map(lambda *xs: jnp.concatenate(xs, 1), *(tokens for tokens, _ in groups))
     seen = jnp.concatenate([mask for _, mask in groups], 2)
     # A stale NaN would survive a weight of zero.
     values = jnp.where(seen.any(1)[..., None, None], values, 0)
-    scores = capped(jnp.einsum("bqhd,bthd->bhqt", q, keys, precision="highest"), softcap)
-    scores = jnp.where(seen[:, None], scores, MASKED)
-    peak = scores.max(-1)
-    weights = jnp.where(seen[:, None], jnp.exp(scores - peak[..., None]), 0)
-    return Partial(jnp.einsum("bhqt,bthd->bhqd", weights, values, precision="highest"), weights.sum(-1), peak)
+    return Floats(q.swapaxes(1, 2), keys.swapaxes(1, 2), values.swapaxes(1, 2), seen, sinks)

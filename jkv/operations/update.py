@@ -44,7 +44,9 @@ def _update(cache: KVCache, tokens: Tokens, valid: Array | None) -> tuple[KVCach
         cache, count, faults = admit(cache, count, write_fault(cache, cache.lengths, cache.lengths + count))
 
         def step(cache: KVCache, chunk: Tokens, _: Array, count: Array) -> tuple[KVCache, None]:
-            return append(cache, logical(cache, chunk), count), None
+            chunk = logical(cache, chunk)
+            codes = backend_of(cache._layout).write(cache._layout, cache._codes, writes_of(cache, chunk, count))
+            return appended(cache, chunk, count, codes), None
 
         return scan_chunks(step, cache, tokens, cache.lengths, count)[0], faults
 
@@ -71,8 +73,8 @@ def logical(cache: KVCache, tokens: Tokens) -> Tokens:
     return Tokens(cast(tokens.keys, cache.key_format.dtype), cast(tokens.values, cache.value_format.dtype))
 
 
-def append(cache: KVCache, tokens: Tokens, count: Array) -> KVCache:
-    """Stores the first `count` tokens of each row of one admitted chunk."""
+def writes_of(cache: KVCache, tokens: Tokens, count: Array) -> Writes:
+    """The back end's share of storing the first `count` tokens of each row of one admitted chunk."""
     layout, start = cache._layout, cache.lengths
     end = start + count
     positions = start[:, None] + jnp.arange(tokens.keys.shape[1], dtype=jnp.int32)
@@ -82,16 +84,21 @@ def append(cache: KVCache, tokens: Tokens, count: Array) -> KVCache:
         kept, slots = layout.keep_tiles * layout.tile, layout.row_tiles * layout.tile
         stored &= (positions < kept) | (positions >= end[:, None] - (slots - kept))
     key_basis, value_basis = bases(cache)
-    writes = Writes(
+    return Writes(
         key_basis.enter(tokens.keys),
         value_basis.enter(tokens.values),
         key_basis.direction,
         start,
         jnp.where(stored, tile_ids(cache, positions // layout.tile), -1),
     )
+
+
+def appended(cache: KVCache, tokens: Tokens, count: Array, codes: Array) -> KVCache:
+    """The cache once the back end has made those writes."""
+    layout, start, end = cache._layout, cache.lengths, cache.lengths + count
     return dataclasses.replace(
         exact.store(cache, tokens, start, end),
-        _codes=backend_of(layout).write(layout, cache._codes, writes),
+        _codes=codes,
         lengths=end,
         _oldest=jnp.maximum(cache._oldest, end - layout.span),
         _oldest_exact=jnp.maximum(cache._oldest_exact, end - layout.recent_slots),

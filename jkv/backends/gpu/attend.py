@@ -17,7 +17,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jkv.backends import xla
 from jkv.backends.gpu import compat, tiles
 from jkv.backends.gpu.tiles import COLUMNS, MATRIX, PER_COLUMN, ROWS, SharedTile, across, down
-from jkv.backends.interface import MASKED, Partial, Queries, Visits, capped, is_coded, one_by_one
+from jkv.backends.gpu.write import write
+from jkv.backends.interface import MASKED, Floats, Queries, Visits, Writes, capped, is_coded, one_by_one, write_after
+from jkv.backends.partial import Partial, finish
 from jkv.state.layout import KERNEL_TILE, Layout, ceil_div
 from jkv.state.record import Part
 
@@ -44,10 +46,12 @@ class _Refs(NamedTuple):
     vectors_barrier: Any
 
 
-def attend(layout: Layout, codes: Array, queries: Queries, visits: Visits) -> Partial:
-    if queries.tokens > MOST_TOKENS:
-        return xla.attend(layout, codes, queries, visits)
-    return _attend(layout, codes, queries, visits)
+def attend(
+    layout: Layout, codes: Array, queries: Queries, visits: Visits, floats: Floats, writes: Writes | None
+) -> tuple[Array, Array]:
+    over_codes = _attend if queries.tokens <= MOST_TOKENS else xla.attend_codes
+    out = finish(layout, over_codes(layout, codes, queries, visits), floats, queries.softcap)
+    return write_after(out, write, layout, codes, writes)
 
 
 def _terms(x: Array, part: Part) -> list[Array]:

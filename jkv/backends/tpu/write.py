@@ -23,9 +23,9 @@ from jkv.state.layout import KERNEL_TILE, Layout
 _BUFFER_BYTES = 4 * 2**20
 
 
-@one_by_one
-def write(layout: Layout, codes: Array, writes: Writes) -> Array:
-    batch, tokens = writes.keys.shape[:2]
+def prepare(codes: Array, writes: Writes) -> tuple[Array, list[Array], list[Any]]:
+    """The targets, the vectors and the scratch memory of `encode_and_store`."""
+    tokens = writes.keys.shape[1]
     run = pl.next_power_of_2(tokens)
 
     def vectors(x: Array) -> Array:
@@ -37,8 +37,21 @@ def write(layout: Layout, codes: Array, writes: Writes) -> Array:
         inputs.append(vectors(jnp.broadcast_to(writes.direction, writes.keys.shape)))
     tile_shape = codes.shape[2:]
     in_flight = max(1, min(KERNEL_TILE // run, _BUFFER_BYTES // (4 * tile_shape[0] * KERNEL_TILE)))
+    records, buffers = (tile_shape[0], KERNEL_TILE), (in_flight, *tile_shape)
+    scratch = [pltpu.VMEM(records, jnp.int32), pltpu.VMEM(buffers, jnp.int32), pltpu.SemaphoreType.DMA((in_flight,))]
+    return landings(writes).ravel(), inputs, scratch
+
+
+@one_by_one
+def write(layout: Layout, codes: Array, writes: Writes) -> Array:
+    targets, inputs, scratch = prepare(codes, writes)
+    run = pl.next_power_of_2(writes.keys.shape[1])
+
+    def kernel(targets: Any, _: Any, inputs: list[Any], codes: Any, *scratch: Any) -> None:
+        encode_and_store(layout, run, pl.program_id(0), targets, inputs, codes, scratch)
+
     return pl.pallas_call(
-        functools.partial(_kernel, layout, run, batch),
+        kernel,
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
             grid=(len(inputs[0]) // KERNEL_TILE,),
@@ -47,16 +60,12 @@ def write(layout: Layout, codes: Array, writes: Writes) -> Array:
                 [pl.BlockSpec((KERNEL_TILE, x.shape[1]), lambda i, _: (i, 0)) for x in inputs],
             ],
             out_specs=pl.BlockSpec(memory_space=pl.ANY),
-            scratch_shapes=[
-                pltpu.VMEM((tile_shape[0], KERNEL_TILE), jnp.int32),
-                pltpu.VMEM((in_flight, *tile_shape), jnp.int32),
-                pltpu.SemaphoreType.DMA((in_flight,)),
-            ],
+            scratch_shapes=scratch,
         ),
         out_shape=jax.ShapeDtypeStruct(codes.shape, codes.dtype),
         input_output_aliases={1: 0},
         name="jkv_write",
-    )(landings(writes).ravel(), codes, inputs)
+    )(targets, codes, inputs)
 
 
 def _encode(layout: Layout, inputs: list[Any], records: Any) -> None:
@@ -69,13 +78,15 @@ def _encode(layout: Layout, inputs: list[Any], records: Any) -> None:
         records[row : row + 1, :] = spread(words, jnp.empty((KERNEL_TILE, KERNEL_TILE))).T[:1]
 
 
-def _kernel(
-    layout: Layout, run: int, batch: int, targets: Any, _: Any, inputs: list[Any], codes: Any, *scratch: Any
+def encode_and_store(
+    layout: Layout, run: int, step: Array, targets: Any, inputs: list[Any], codes: Any, scratch: Any
 ) -> None:
+    """Writes the `step`-th 128 vectors, which come in runs of `run` for each row and head."""
+    batch = targets.shape[0] // 8
     records, buffers, semaphores = scratch
     _encode(layout, inputs, records)
     heads, in_flight = codes.shape[1], buffers.shape[0]
-    first = pl.program_id(0) * (KERNEL_TILE // run)
+    first = step * (KERNEL_TILE // run)
     end = jnp.minimum(first + KERNEL_TILE // run, batch * heads)
     lanes = lax.broadcasted_iota(jnp.int32, records.shape, 1)
 
