@@ -123,7 +123,7 @@ def _gpu_counts(files: list[Path]) -> dict[str, int]:
         "kernels": len(reports),
         "registers": int(re.findall(r"Used (\d+) registers", own)[0]),
     }
-    for listing in (file.read_text() for file in files if file.suffix == ".sass"):
+    for listing in (file.read_text() for file in files if file.suffix.startswith(".sass")):
         lines = [line for line in listing.splitlines() if re.search(r"/\*[0-9a-f]{4,}\*/|^\.L_", line)]
         products = [i for i, line in enumerate(lines) if "HGMMA" in line]
         labels = {line.rstrip(":"): i for i, line in enumerate(lines) if line.startswith(".L_")}

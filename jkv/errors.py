@@ -48,7 +48,7 @@ _CAUSES = {
     Fault.TOKENS_LOST: ("retention", "tokens that are needed have left the ring and are lost"),
     Fault.NO_PAGE: ("table", "the row needs a page that its table lacks"),
     Fault.SHARED_PAGE: ("table", "the row would write a shared page; give it its own with copy_pages"),
-    Fault.BAD_PAGE: ("table", "page id out of range, or a page of another batch shard"),
+    Fault.BAD_PAGE: ("table", "page id out of range, copied to twice, or of another batch shard"),
     Fault.BAD_LENGTH: ("lengths", "the length is negative or past the capacity"),
     Fault.MASK: ("mask", "the mask is not causal, so a cache cannot honour it; see jkv.flax.padding"),
 }

@@ -159,7 +159,11 @@ def plan(
             chosen = node.backend if backend == "auto" else backend
             layout = checked_layout(node.spec, chosen, placement or node.placement, layout.page_size)
         batch = divisible("batch_size", batch if batch_size is None else batch_size, layout.placement)
-        pages = () if node._table is None else (num_pages(node), node._table.shape[-1])
+        pages = (
+            ()
+            if node._table is None
+            else (divisible("num_pages", num_pages(node), layout.placement), node._table.shape[-1])
+        )
         layers += [_Layer(layout, batch, *pages)] * math.prod(stack)
     if not layers:
         raise KVCacheError("there is nothing to plan: no spec and no cache", "specs_or_caches")

@@ -50,7 +50,7 @@ PRESETS: Mapping[str, Preset] = types.MappingProxyType(
 class CacheSpec:
     """One layer's cache. An invalid spec cannot be built.
 
-    `value_dim=None` means `head_dim`. `rollback` is how many tokens `trim` can always take back.
+    `value_dim=None` means `head_dim`. `rollback` is how many tokens `trim` can take back from a ring.
     """
 
     num_kv_heads: int

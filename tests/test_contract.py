@@ -55,6 +55,7 @@ def cache():
         (lambda c: jkv.reset(c, [0, 1]), "mask", "booleans"),
         (lambda c: jkv.take(c, [0, 2]), "rows", "row 1.*out of range"),
         (lambda c: jkv.insert(c, -1, jkv.take(c, [0])), "rows", "out of range"),
+        (lambda c: jkv.insert(c, 0, jax.jit(jkv.trim)(jkv.take(c, [0]), 9)), "n", "trim refused"),
         (lambda c: jkv.insert(c, 0, c), "other", "batch size 1"),
         (lambda c: jkv.insert(c, 0, jkv.init(SPEC.with_preset("fp8"), 1)), "key_format", "Fp8"),
         (lambda c: jkv.read(jax.tree.map(lambda x: x[None], c)), "cache", "vmap"),

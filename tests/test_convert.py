@@ -57,7 +57,7 @@ def test_an_unchanged_side_keeps_its_codes():
 
 @pytest.mark.parametrize(
     ("after", "message"),
-    [(jkv.Full(64), "lost"), (jkv.Window(30), "lost"), (jkv.Window(8, keep=1), "lost"), (jkv.Full(10), "overflow")],
+    [(jkv.Full(64), "lost"), (jkv.Window(21), "lost"), (jkv.Window(8, keep=1), "lost"), (jkv.Full(10), "overflow")],
 )
 def test_losing_needed_tokens_is_refused(after, message):
     with refused(f"row 0.*{message}"):
@@ -65,7 +65,7 @@ def test_losing_needed_tokens_is_refused(after, message):
 
 
 def test_a_ring_that_has_not_wrapped_becomes_anything():
-    cache = jkv.update(jkv.init(make_spec(jkv.Window(8)), 1), *numbered([1, 2, 3])[1:])
+    cache = jkv.update(jkv.init(make_spec(jkv.Window(2, keep=2)), 1), *numbered([1, 2, 3])[1:])
     assert held(jkv.convert(cache, make_spec(jkv.Full(3)))) == [[1, 2, 3]]
     with refused("head_dim from 64 to 32"):
         jkv.convert(cache, make_spec(jkv.Full(3), dim=32))

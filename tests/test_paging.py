@@ -131,3 +131,31 @@ def test_one_table_for_each_retention():
 def test_bad_tables(call, message):
     with refused(message):
         call()
+
+
+def test_convert_leaves_an_idle_prefix_its_own_tokens():
+    cache = jkv.update(small([[0]], make_spec(jkv.Full(12), "4bit")), *numbered([1, 2, 3, 4])[1:])
+    cache = jkv.update(jkv.set_pages(cache, [[1]], [0]), *numbered([100, 200, 300, 400])[1:])
+    assert held(jkv.set_pages(jkv.convert(cache, cache.spec.with_preset("8bit")), [[0]], [4])) == [[1, 2, 3, 4]]
+
+
+def test_a_row_copied_out_has_nothing_from_pages_that_it_gave_up():
+    cache = small([[0, 1], [4, 5]], make_spec(jkv.Window(4), rollback=2))
+    cache = jkv.set_pages(jkv.update(cache, *numbered(range(8), range(100, 108))[1:]), [[-1, 1], [4, 5]])
+    row = jkv.take(cache, [0])
+    assert held(row) == [[4, 5, 6, 7]]
+    with refused("trim refused"):
+        jkv.trim(row, 2)
+
+
+def test_copying_over_a_live_page_is_not_silent():
+    cache = jkv.update(small([[0], [1]]), *numbered([1, 2], [8, 9])[1:])
+    with refused("row 1.*lacks"):
+        jkv.attend(jkv.copy_pages(cache, [1, -1]), *numbered([3], [3]))
+    with refused("twice"):
+        jkv.copy_pages(cache, [3, 3])
+
+
+def test_max_length_fixes_the_shape_of_a_ring():
+    cache = small([[0]], make_spec(jkv.Window(4)), max_length=400)
+    assert jkv.set_pages(cache, np.full((1, 100), -1)).nbytes == cache.nbytes

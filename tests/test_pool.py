@@ -109,3 +109,11 @@ def test_no_page_is_leaked_freed_twice_or_written_while_shared(retention, seed):
                 if t < retention.keep or t >= retention.first_visible(len(text) - 2):
                     assert row[t // size] >= 0 and memory[row[t // size]][t % size] == text[: t + 2]
     assert outcomes["hit"] and outcomes["copy"] and outcomes["num_pages"]
+
+
+def test_a_page_that_is_written_again_is_no_longer_its_old_prefix():
+    pool = jkv.PagePool(4, 4, spec=make_spec(jkv.Full(16)))
+    serve(pool, "r", [1, 2, 3, 4])
+    pool.trim("r", 2)
+    pool.advance("r", [9])
+    assert pool.match([1, 2, 3, 4, 5]) == 0

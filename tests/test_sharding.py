@@ -84,8 +84,8 @@ def test_a_sharded_step_is_right_keeps_its_sharding_and_has_no_collective(shape,
 
 def test_kernels_run_under_shard_map(backend):
     spec, rng = make_spec(jkv.Full(16), heads=2), np.random.default_rng(0)
-    # The GPU interpreter cannot run on several devices at once; test_gpu_compiler.py lowers for four.
-    shape = (1, 1) if backend == "gpu" and jax.default_backend() != "gpu" else (2, 2)
+    # On several devices the interpreters race or deadlock, so the compiler tests cover those meshes.
+    shape = (2, 2) if backend in ("xla", jax.default_backend()) else (1, 1)
     cache, model = jkv.init(spec, 2, backend=backend, placement=placement(shape)), Model(spec, 2)
     for _ in range(2):
         tokens = random_qkv(rng, spec, 2, 3)
@@ -103,6 +103,18 @@ def test_bad_placements():
         jkv.init(spec, 3, placement=placement())
     with refused("another batch shard"):
         jkv.take(jkv.init_paged(spec, 2, num_pages=2, placement=placement()), [1, 0])
+
+
+def test_placed_and_unplaced_together():
+    spec, placed = make_spec(jkv.Full(8)), placement(kind=AxisType.Explicit)
+    q, k, v = random_qkv(np.random.default_rng(0), spec, 2, 3)
+    row = jax.device_put(jkv.update(jkv.init(spec, 1), k[:1], v[:1]), jax.devices()[3])
+    assert jkv.insert(jkv.init(spec, 2, placement=placed), 1, row).lengths.tolist() == [0, 3]
+    with jax.set_mesh(placed.mesh):
+        cache = jkv.init(spec, 2)
+        assert jkv.restore(jkv.to_payload(cache))[0].lengths.sharding.mesh == cache.lengths.sharding.mesh
+        with refused("needs a placement"):
+            jkv.attend(cache, jax.device_put(q, jax.P("data")), k, v)
 
 
 def test_a_checkpoint_moves_to_another_mesh_through_the_validation_pass(tmp_path):

@@ -61,7 +61,7 @@ def test_the_helpers_here_make_a_valid_file_and_notice_a_trace(payload):
         ("layers/1/name", 1, "name", "layer 1"),
         ("layers/1/spec/rollback", GONE, "rollback", "layer 1"),
         ("layers/1/spec/head_dim", "8", "head_dim", "layer 1.*integer"),
-        ("layers/1/spec/head_dim", 16, "1.keys.codes", r"layer 1, keys.codes: expected uint32 \[1, 2, 46\]"),
+        ("layers/1/spec/head_dim", 16, "1.calibration.key_mean", r"layer 1, .*expected float32 \[1, 16\]"),
         ("layers/1/spec/value_dim", 16, "1.values.codes", "layer 1, values.codes"),
         ("layers/0/spec/num_kv_heads", 2, "0.keys.codes", "layer 0"),
         ("layers/1/spec/retention/kind", "Spiral", "retention", "layer 1.*Spiral"),

@@ -25,6 +25,7 @@ def attach(
     dtype: DTypeLike | None = None,
     rollback: int = 0,
     backend: str = "auto",
+    placement: jkv.Placement | None = None,
     skip: Callable[[str], bool] | None = None,
 ) -> None:
     """Gives every `nnx.MultiHeadAttention` an empty cache, replacing any that `attach` gave before.
@@ -48,7 +49,7 @@ def attach(
             spec = jkv.CacheSpec(
                 num_kv_heads=module.num_kv_heads, head_dim=module.head_dim, retention=retention, rollback=rollback
             )
-            cache = jkv.init(spec.with_preset(preset, logical), batch_size, backend=backend)
+            cache = jkv.init(spec.with_preset(preset, logical), batch_size, backend=backend, placement=placement)
         except KVCacheError as error:
             raise KVCacheError(f"{path or 'the model'}: {error}", error.field) from None
         functions.append(CachedAttentionFn(_stacked(cache, kernel.shape[:-3]), original))

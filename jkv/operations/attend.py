@@ -65,6 +65,8 @@ def attend(
         return jnp.zeros((*q.shape[:3], cache._layout.record.values.dim), q.dtype), cache
     out, updated, faults = _attend(cache, q, fresh, valid, options, write)
     raise_if_concrete(cache, [faults])
+    if cache.placement and not isinstance(out, jax.core.Tracer) and isinstance(q.sharding, jax.NamedSharding):
+        out = jax.device_put(out, q.sharding)
     return out, updated if write else cache
 
 
@@ -82,7 +84,8 @@ def _attend(
     q, fresh, options = without_gradient((q, fresh, options))
     placement, query_heads = cache.placement, q.shape[2]
     if placement is None:
-        return _attend_shard(cache, q, fresh, valid, options, write)
+        run = per_shard(cache._layout, functools.partial(_attend_shard, write=write), (), ())
+        return run(cache, q, fresh, valid, options)
 
     kv_axes = head_axes(placement, cache.spec.num_kv_heads)
     query_axes = head_axes(placement, query_heads)

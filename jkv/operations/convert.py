@@ -12,7 +12,7 @@ from jax import Array, lax
 from jkv.arrays import without_gradient
 from jkv.calibration import Calibration, checked_calibration, to_logical
 from jkv.encodings import Encoding
-from jkv.errors import Fault, KVCacheError, expect_type, integer, one_of
+from jkv.errors import MAX_LENGTH, Fault, KVCacheError, expect_type, integer, one_of
 from jkv.format import Format, decode
 from jkv.operations import exact
 from jkv.operations.create import checked_layout
@@ -56,11 +56,12 @@ def _convert_shard(source: KVCache, calibration: Calibration | None, layout: Lay
     if layout.spec.key_format.encoding.rotated:
         neutral: Any = allocate(describe(layout, 1)._calibration)
         calibration = calibration or source._calibration or jax.tree.map(lambda x: x[:heads], neutral)
+    oldest = jnp.where(source._oldest > source._layout.keep, source._oldest, 0)
     target = dataclasses.replace(
         source,
         _layout=layout,
         _calibration=calibration,
-        _oldest=jnp.maximum(source._oldest, jnp.minimum(lengths, layout.max_length) - layout.span),
+        _oldest=jnp.maximum(oldest, jnp.minimum(lengths, layout.max_length) - layout.span),
         _oldest_exact=jnp.maximum(lengths - layout.recent_slots, 0),
     )
     if source._table is None:
@@ -79,8 +80,9 @@ def _convert_shard(source: KVCache, calibration: Calibration | None, layout: Lay
     target = _with_exact_tokens(dataclasses.replace(target, _codes=codes), source)
 
     keeps_more = jnp.minimum(lengths, layout.keep) > source._layout.keep
-    lost = keeps_more & (source._oldest > source._layout.keep)
-    faults = when(lost, Fault.TOKENS_LOST, view_fault(target, lengths, lengths))
+    # Under a new retention the newest token's view must be whole too, and not only the next query's.
+    newest = lengths - (layout.spec.retention != source.spec.retention)
+    faults = when(keeps_more & (oldest > 0), Fault.TOKENS_LOST, view_fault(target, newest, lengths))
     faults = when(lengths > layout.max_length, Fault.OVERFLOW, faults)
     # A flagged row must still be consistent, so one that does not fit ends at the capacity.
     fitting = jnp.minimum(lengths, layout.max_length)
@@ -93,9 +95,11 @@ def _page_owners(cache: KVCache) -> tuple[Array, Array]:
     layout, table = cache._layout, cache._table
     assert table is not None and layout.page_size is not None
     entries = jnp.arange(table.size, dtype=jnp.int32).reshape(table.shape)
-    owners = jnp.zeros(num_pages(cache), jnp.int32).at[table].set(entries, mode="drop", wrap_negative_indices=False)
-    rows, columns = jnp.divmod(owners, table.shape[1])
+    owners = jnp.full(num_pages(cache), -1).at[table].set(entries, mode="drop", wrap_negative_indices=False)
+    rows, columns = jnp.divmod(jnp.maximum(owners, 0), table.shape[1])
     positions = columns[:, None] * layout.page_size + jnp.arange(layout.page_size, dtype=jnp.int32)
+    # A page that no row lists may hold a prefix, and must not get any row's exact tokens.
+    positions = jnp.where(owners[:, None] >= 0, positions, MAX_LENGTH)
     return jnp.repeat(rows, layout.page_tiles), positions.reshape(-1, layout.tile)
 
 
@@ -159,7 +163,7 @@ def maybe_quantize(caches: Any, to: str | Encoding, *, after: int = 0, calibrati
     if not isinstance(to, Encoding):
         one_of("to", to, PRESETS)
     after, layers = integer("after", after), named_layers(caches)
-    calibrations = jax.tree.leaves(calibration, is_leaf=lambda node: isinstance(node, Calibration))
+    calibrations = jax.tree.leaves(calibration, is_leaf=lambda node: isinstance(node, Calibration | None))
     if calibration is None or isinstance(calibration, Calibration):
         calibrations = [calibration] * len(layers)
     if len(calibrations) != len(layers):
@@ -167,7 +171,7 @@ def maybe_quantize(caches: Any, to: str | Encoding, *, after: int = 0, calibrati
     results = []
     for (name, cache), own in zip(layers.items(), calibrations):
         batch_size(cache)
-        if isinstance(cache.lengths, jax.core.Tracer):
+        if isinstance(cache.lengths, jax.core.Tracer | jax.ShapeDtypeStruct):
             raise KVCacheError("maybe_quantize runs on the host; use convert under jit", "caches")
         expect_type("calibration", own, Calibration | None, "a Calibration")
         spec = cache.spec

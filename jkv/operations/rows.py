@@ -14,7 +14,7 @@ from jkv.operations.faults import flag, flatten, raise_if_concrete
 from jkv.operations.sharded import axes_of, per_shard
 from jkv.operations.transfer import gather_rows, put_row, relayout
 from jkv.placement import batch_shards, names
-from jkv.state.addressing import view_fault, when, with_table, write_fault
+from jkv.state.addressing import view_fault, when, with_table, without_lost_pages, write_fault
 from jkv.state.cache import KVCache, describe
 from jkv.state.layout import Layout
 
@@ -87,7 +87,7 @@ def _copy_rows(cache: KVCache, rows: Array, faults: Array, target: Layout) -> tu
     taken = gather_rows(cache, jnp.clip(rows, 0, batch - 1))
     if cache._table is not None:
         faults = jnp.maximum(faults, view_fault(taken, taken.lengths, taken.lengths))
-        taken = relayout(taken, target)
+        taken = relayout(without_lost_pages(taken), target)
     taken = dataclasses.replace(flag(taken, faults), _layout=target, _calibration=None)
 
     def collect(x: Array) -> Array:
@@ -113,6 +113,7 @@ def insert(caches: Any, row: Any, other: Any) -> Any:
         raise KVCacheError(f"other must have batch size 1, got {other_batch}; take one row first", "other")
     for cache, source in zip(layers, others):
         _check_alike(cache, source)
+    others = list(map(_beside, layers, others))
     inserted, faults = _insert(layers, integers("row", row, ()), others)
     raise_if_concrete(caches, faults)
     return jax.tree.unflatten(structure, inserted)
@@ -124,6 +125,18 @@ def _check_alike(cache: KVCache, other: KVCache) -> None:
         actual = getattr(other.spec, field)
         if expected != actual and not (field == "retention" and both_full):
             raise KVCacheError(f"other must have {field} {expected}, got {actual}; convert it first", field)
+
+
+def _beside(cache: KVCache, other: KVCache) -> KVCache:
+    """`other` on the devices of `cache`, as when a prefill worker hands a row over."""
+    if cache.placement is None:
+        if other.placement is not None:
+            raise KVCacheError("other is placed and the cache is not; pass it through to_payload", "placement")
+        return other
+    is_there = other.placement is not None and other.placement.mesh == cache.placement.mesh
+    if is_there or isinstance(other.lengths, jax.core.Tracer):
+        return other
+    return jax.device_put(other, jax.NamedSharding(cache.placement.mesh, jax.P()))
 
 
 @jax.jit
@@ -148,11 +161,17 @@ def _mismatch(cache: KVCache, other: KVCache) -> Array:
 
 
 def _refusal(cache: KVCache, other: KVCache, chosen: Array, faults: Array) -> Array:
-    oldest, end = (jnp.broadcast_to(x, chosen.shape) for x in (other._oldest, other.lengths))
+    oldest, end = (jnp.broadcast_to(x, chosen.shape) for x in (without_lost_pages(other)._oldest, other.lengths))
     kept = write_fault(cache, end * 0, jnp.minimum(end, cache._layout.keep))
-    found = (faults, kept, write_fault(cache, oldest, end), view_fault(other, other.lengths, other.lengths))
+    found = (
+        faults,
+        other._faults,
+        kept,
+        write_fault(cache, oldest, end),
+        view_fault(other, other.lengths, other.lengths),
+    )
     return jnp.where(chosen, functools.reduce(jnp.maximum, found), 0)
 
 
 def _put(cache: KVCache, other: KVCache, chosen: Array, refusal: Array) -> KVCache:
-    return flag(put_row(cache, chosen & (refusal == 0), other), refusal)
+    return flag(put_row(cache, chosen & (refusal == 0), without_lost_pages(other)), refusal)

@@ -1,11 +1,13 @@
 """Runs an operation on each device's own shard, so that a step needs no collective."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.sharding import NamedSharding
 
+from jkv.errors import KVCacheError
 from jkv.placement import partition
 from jkv.state.cache import KVCache, description_of
 from jkv.state.layout import Layout
@@ -24,7 +26,7 @@ def per_shard(layout: Layout, body: Callable[..., Any], inputs: tuple, outputs: 
     """
     placement = layout.placement
     if placement is None:
-        return body
+        return functools.partial(_unplaced, body)
 
     def spec(axes: Any) -> jax.P:
         return partition(placement, layout.spec.num_kv_heads, axes) if isinstance(axes, str) else axes
@@ -41,6 +43,13 @@ def per_shard(layout: Layout, body: Callable[..., Any], inputs: tuple, outputs: 
         return mapped(*arguments)
 
     return run
+
+
+def _unplaced(body: Callable[..., Any], *arguments: Any) -> Any:
+    for array in jax.tree.leaves(arguments):
+        if any(spec := jax.typeof(array).sharding.spec):
+            raise KVCacheError(f"an input is sharded as {spec}, so the cache needs a placement", "placement")
+    return body(*arguments)
 
 
 def explicit_part(layout: Layout, spec: jax.P) -> jax.P:

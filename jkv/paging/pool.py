@@ -113,10 +113,11 @@ class PagePool:
         if any(i >= len(state.pages) or self._users[state.pages[i]] != 1 for i in columns):
             raise KVCacheError(f"request {request!r} has not reserved room for {len(tokens)} tokens", "tokens")
         state.tokens += tokens
+        for column in columns:
+            self._forget(state.pages[column])
         full = range(start // self.page_size, end // self.page_size)
         for column, digest in zip(full, self._chain(state.digests[-1], state.tokens, full)):
             state.digests.append(digest)
-            self._forget(state.pages[column])
             if self._page_of.setdefault(digest, state.pages[column]) == state.pages[column]:
                 self._digest_of[state.pages[column]] = digest
         self._leave_behind(state)
@@ -151,11 +152,13 @@ class PagePool:
         return table
 
     def _get(self, request: Hashable) -> _Request:
+        expect_type("request", request, Hashable, "a hashable name")
         if request not in self._requests:
             raise KVCacheError(f"no request {request!r} is open", "request")
         return self._requests[request]
 
     def _check_new(self, request: Hashable) -> None:
+        expect_type("request", request, Hashable, "a hashable name")
         if request is None or request in self._requests:
             raise KVCacheError(f"a request needs a name that is not in use, got {request!r}", "request")
 
@@ -213,7 +216,10 @@ class PagePool:
 
 
 def _checked(tokens: Any) -> list[int]:
-    array = np.asarray(tokens)
+    try:
+        array = np.asarray(tokens)
+    except ValueError:  # ragged
+        array = np.asarray(None)
     if array.ndim != 1 or (array.size and not np.can_cast(array.dtype, np.int64)):
-        raise KVCacheError(f"tokens must be a sequence of integers, got {array.dtype} {array.shape}", "tokens")
+        raise KVCacheError(f"tokens must be a sequence of integers, got {tokens!r:.80}", "tokens")
     return array.tolist()

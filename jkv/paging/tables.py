@@ -27,18 +27,23 @@ def init_paged(
     *,
     num_pages: int,
     page_size: int = 128,
+    max_length: int | None = None,
     backend: str = "auto",
     calibration: Calibration | None = None,
     placement: Placement | None = None,
 ) -> KVCache:
     """An empty cache whose rows share `num_pages` pages. No row has one until `set_pages`.
 
-    Each batch shard has an equal share of the pages, numbered from 0.
+    Each batch shard has an equal share of the pages, numbered from 0. `max_length` sizes the table
+    of a `Window` or `Chunked` cache; by default it covers a text as long as the shard's pages.
     """
     page_size = integer("page_size", page_size, 1)
     layout = checked_layout(spec, backend, placement, page_size)
     pages = divisible("num_pages", num_pages, placement)
-    row_pages = pages // batch_shards(placement) if layout.is_ring else ceil_div(layout.span, page_size)
+    longest = (
+        pages // batch_shards(placement) * page_size if max_length is None else integer("max_length", max_length, 1)
+    )
+    row_pages = ceil_div(longest if layout.is_ring else layout.span, page_size)
     return create(describe(layout, divisible("batch_size", batch_size, placement), pages, row_pages), calibration)
 
 
@@ -119,7 +124,8 @@ def _copy_pages(cache: KVCache, targets: Array) -> tuple[KVCache, Array]:
         column = cache.lengths[:, None] // layout.page_size
         sources = page_entries(table, column, -1)[:, 0]
         faults = when((targets >= 0) & (sources < 0), Fault.NO_PAGE)
-        faults = when((targets < -1) | (targets >= num_pages(cache)), Fault.BAD_PAGE, faults)
+        twice = (targets >= 0) & ((targets[:, None] == targets).sum(1) > 1)
+        faults = when((targets < -1) | (targets >= num_pages(cache)) | twice, Fault.BAD_PAGE, faults)
         targets = jnp.where(faults == 0, targets, -1)
 
         def copy(pool: Array) -> Array:
@@ -127,6 +133,8 @@ def _copy_pages(cache: KVCache, targets: Array) -> tuple[KVCache, Array]:
             copied = pages.at[targets].set(pages[sources], mode="drop", wrap_negative_indices=False)
             return copied.reshape(pool.shape)
 
+        # A row that still lists an overwritten page now lacks it, rather than read another row's tokens.
+        table = jnp.where(jnp.isin(table, targets), -1, table)
         moved = (jnp.arange(table.shape[1]) == column) & (targets[:, None] >= 0)
         cache = dataclasses.replace(cache, _codes=copy(cache._codes), _first=jax.tree.map(copy, cache._first))
         return flag(with_table(cache, jnp.where(moved, targets[:, None], table)), faults), faults

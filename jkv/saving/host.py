@@ -129,7 +129,7 @@ def _aligned_zeros(leaf: Leaf) -> np.ndarray:
 def upload(hosts: list[HostLayer], like: Any) -> Any:
     """The layers on the device, emptying `hosts` on the way: as a list, or arranged like `like`."""
     if like is None:
-        return [jax.device_put(hosts.pop(0).cache) for _ in range(len(hosts))]
+        return [jax.device_put(hosts.pop(0).cache, _ambient()) for _ in range(len(hosts))]
     caches = []
     for model in named_layers(like).values():
         stack = model.lengths.shape[:-1]
@@ -141,9 +141,15 @@ def upload(hosts: list[HostLayer], like: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(like, is_leaf=is_cache), caches)
 
 
+def _ambient() -> Any:
+    """Where `init` would put a cache with no placement: on the mesh of `jax.set_mesh`, if there is one."""
+    mesh = jax.sharding.get_mesh()
+    return None if mesh.empty else jax.NamedSharding(mesh, jax.P())
+
+
 def _place(model: KVCache, array: np.ndarray, like: Any, leaf: Leaf) -> jax.Array:
     if model.placement is None:
-        return jax.device_put(array, like.sharding if getattr(like, "committed", False) else None)
+        return jax.device_put(array, like.sharding if getattr(like, "committed", False) else _ambient())
     axes = "." * (array.ndim - len(leaf.shape)) + leaf.axes
     return jax.make_array_from_callback(
         array.shape, sharding(model.placement, model.spec.num_kv_heads, axes), array.__getitem__

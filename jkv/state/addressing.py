@@ -52,6 +52,15 @@ def pages_touched(cache: KVCache, low: Array, high: Array) -> Array:
     return (columns >= low[:, None] // size) & (columns <= (high[:, None] - 1) // size) & (low < high)[:, None]
 
 
+def without_lost_pages(cache: KVCache) -> KVCache:
+    """With `_oldest` past every page that a row has given up, for copying rows out of a pool."""
+    if cache._table is None:
+        return cache
+    missing = pages_touched(cache, cache._oldest, cache.lengths) & (cache._table < 0)
+    ends = jnp.arange(1, missing.shape[1] + 1, dtype=jnp.int32) * (cache._layout.page_size or 0)
+    return dataclasses.replace(cache, _oldest=jnp.clip((missing * ends).max(1), cache._oldest, cache.lengths))
+
+
 def when(condition: Array, fault: Fault, otherwise: Array | int = 0) -> Array:
     return jnp.where(condition, jnp.int32(fault), otherwise)
 
