@@ -43,5 +43,5 @@ def test_no_preset_spills(dim):
 def test_the_step_is_in_place(preset, dtype, tokens):
     needs(HAS_CUDA, "jax-cuda13-plugin")
     cache, *qkv = step_shapes(make_spec(jkv.Full(32768), preset, dtype, heads=8, dim=128), "gpu", 16, tokens)
-    memory = compile_for("h100", step, cache, *qkv).memory_analysis()
+    memory = compile_for("h100", jkv.attend, cache, *qkv).memory_analysis()
     assert memory.temp_size_in_bytes < 0.02 * cache.nbytes <= 0.02 * memory.alias_size_in_bytes

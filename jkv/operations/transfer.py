@@ -4,12 +4,27 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jkv.operations import exact
 from jkv.state.addressing import tile_ids, visited_tiles
 from jkv.state.cache import KVCache
 from jkv.state.layout import Layout, ceil_div
+
+
+def get_pages(pool: Array, ids: Array, size: int = 1) -> Array:
+    """Runs of `size` entries. In slices: around a gather or a scatter, the TPU compiler copies the whole pool."""
+    return lax.map(lambda i: lax.dynamic_slice_in_dim(pool, i * size, size), jnp.maximum(ids, 0))
+
+
+def put_pages(pool: Array, ids: Array, pages: Array) -> Array:
+    """The inverse of `get_pages`, leaving out those whose id is negative."""
+    order = jnp.argsort(ids < 0)
+
+    def put(i: Array, pool: Array) -> Array:
+        return lax.dynamic_update_slice_in_dim(pool, pages[order[i]], ids[order[i]] * pages.shape[1], 0)
+
+    return lax.fori_loop(0, (ids >= 0).sum(), put, pool)
 
 
 def gather_rows(cache: KVCache, rows: Array) -> KVCache:
@@ -29,7 +44,7 @@ def tiles_at(cache: KVCache, positions: Array, tile: int) -> Array:
     layout, batch = cache._layout, len(cache.lengths)
     # Whole tiles are gathered first: a gather of single records would make XLA transpose a whole pool.
     tiles, skip = visited_tiles(cache, cache._oldest, layout.most_visits)
-    own = cache._codes[tiles]
+    own = get_pages(cache._codes, tiles.ravel()).reshape(*tiles.shape, *cache._codes.shape[1:])
     records = jnp.moveaxis(own, -1, 2).reshape(batch, -1, *own.shape[2:-1])
     index = layout.visited_positions(positions, -skip[:, None])
     return jnp.moveaxis(exact.pick(records, index).reshape(-1, tile, *records.shape[2:]), 1, -1)
@@ -72,7 +87,7 @@ def put_row(cache: KVCache, chosen: Array, other: KVCache) -> KVCache:
     per_row = ("lengths", "_oldest", "_oldest_exact", "_faults", "_recent")
     return dataclasses.replace(
         cache,
-        _codes=cache._codes.at[tiles].set(fresh, mode="drop", wrap_negative_indices=False),
+        _codes=put_pages(cache._codes, tiles, fresh[:, None]),
         _first=first,
         **{name: jax.tree.map(choose, getattr(cache, name), getattr(other, name)) for name in per_row},
     )

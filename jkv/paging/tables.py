@@ -14,6 +14,7 @@ from jkv.errors import Fault, KVCacheError, integer
 from jkv.operations.create import checked_layout, create, divisible
 from jkv.operations.faults import flag, flatten, raise_if_concrete
 from jkv.operations.sharded import axes_of, per_shard
+from jkv.operations.transfer import get_pages, put_pages
 from jkv.placement import Placement, batch_shards
 from jkv.spec import CacheSpec
 from jkv.state.addressing import page_entries, when, with_table
@@ -129,9 +130,7 @@ def _copy_pages(cache: KVCache, targets: Array) -> tuple[KVCache, Array]:
         targets = jnp.where(faults == 0, targets, -1)
 
         def copy(pool: Array) -> Array:
-            pages = pool.reshape(num_pages(cache), -1, *pool.shape[1:])
-            copied = pages.at[targets].set(pages[sources], mode="drop", wrap_negative_indices=False)
-            return copied.reshape(pool.shape)
+            return put_pages(pool, targets, get_pages(pool, sources, len(pool) // num_pages(cache)))
 
         # A row that still lists an overwritten page now lacks it, rather than read another row's tokens.
         table = jnp.where(jnp.isin(table, targets), -1, table)

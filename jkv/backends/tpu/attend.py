@@ -112,7 +112,7 @@ def _launch(
     def kernel(targets: Any, *refs: Any) -> None:
         *own, vectors, (out, *stored), scratch, write_scratch = refs
         is_last = sum(pl.program_id(axis) for axis in range(3)) == sum(grid) - 3
-        Step(layout, grid, queries.softcap is not None, Refs(*own, out, *scratch)).run()
+        Step(layout, grid, queries.softcap is not None, Refs._make([*own, out, *scratch])).run()
 
         def store(i: Array) -> None:
             inputs = [ref.at[pl.ds(pl.multiple_of(i * KERNEL_TILE, KERNEL_TILE), KERNEL_TILE)] for ref in vectors]
