@@ -40,7 +40,7 @@ def prefix_hit() -> dict[str, Any]:
     cold, warm = (seconds(functools.partial(answer, text[:2048] + text[i : i + 32], 1)) for i in (2048, 3000))
     # A hit that leaves exactly the 16 exact tokens to compute again is the worst case.
     hit, miss = (answer(text[:1040], 32, namespace) for namespace in ("", "cold"))
-    agreeing = sum(itertools.takewhile(bool, np.equal(hit, miss)))
+    agreeing = int(np.cumprod(np.equal(hit, miss)).sum())
     return {
         "first token, cold, s": cold,
         "first token, prefix hit, s": warm,
