@@ -2,6 +2,7 @@
 
 import argparse
 
+import jax
 import numpy as np
 
 import jkv
@@ -10,39 +11,47 @@ from jkv import models
 from jkv.models.calibration import gains_from_calibration
 from jkv.models.generation import hidden_chunks, logits_of
 
+CONTEXT, CHUNK = 4096, 512
 FILLER = "The river runs past the mill. The baker opens at six. Clouds gather and pass. The road bends north. "
-QUESTION = "\nWhat is the pass key for the {} door? The pass key for the {} door is"
-DOORS = ("red", "blue", "green", "yellow")
+NEEDLE = " The pass key is {0}. Remember it. {0} is the pass key. "
+QUESTION = "\nWhat is the pass key? The pass key is"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--presets", nargs="+", default=["dense", "4bit", "3bit"], choices=list(jkv.PRESETS))
-    parser.add_argument("--texts", type=int, default=4, help=f"each hides {len(DOORS)} keys")
+    parser.add_argument("--keys", type=int, default=2, help=f"keys hidden in each stretch of {CHUNK} tokens")
     options = parser.parse_args()
     model, tokenizer = models.load(options.model), models.Tokenizer(options.model)
-    calibration, filler = models.calibrate(model, tokenizer), tokenizer.encode(FILLER)
-    rng, found = np.random.default_rng(0), dict.fromkeys(options.presets, 0)
+    calibration = models.calibrate(model, tokenizer)
+    filler = np.resize(tokenizer.encode(FILLER), CONTEXT).tolist()
+    sentence = len(tokenizer.encode(FILLER))
 
-    for _ in range(options.texts):
-        keys = dict(zip(DOORS, rng.integers(10_000, 100_000, len(DOORS))))
-        pieces = [filler] * (4000 // len(filler))
-        for door, key in keys.items():
-            needle = tokenizer.encode(f"The pass key for the {door} door is {key}. Remember it. ")
-            pieces.insert(rng.integers(len(pieces)), needle)
-        tokens = [token for piece in pieces for token in piece][:4096]
-        for preset in options.presets:
-            own = calibration if gains_from_calibration(preset) else None
-            empty = model.init_caches(1, 4096 + 64, preset, dtype="bfloat16", calibration=own)
-            _, caches = models.prefill(model, tokens, empty)
-            for door, key in keys.items():
-                # Greedy decoding gives the key if, and only if, each of its tokens is the top one.
-                question, answer = tokenizer.encode(QUESTION.format(door, door)), tokenizer.encode(f" {key}")
-                ((hidden, _),) = hidden_chunks(model, question + answer[:-1], caches)
-                found[preset] += logits_of(model, hidden[-len(answer) :]).argmax(-1).tolist() == answer
-    asked = options.texts * len(DOORS)
-    rows = [{"preset": preset, "retrieved": count, "of": asked} for preset, count in found.items()]
+    def answer_scores(caches: list[jkv.KVCache], rest: list[int], rng: np.random.Generator) -> tuple[bool, float]:
+        """Hides a key early in the `rest` of the text. Whether greedy decoding gives it, and its log-probability."""
+        key, held = rng.integers(10_000, 100_000), CONTEXT - len(rest)
+        at = -held % sentence + sentence * rng.integers(CHUNK // sentence - 4)
+        needle, question, answer = map(tokenizer.encode, (NEEDLE.format(key), QUESTION, f" {key}"))
+        ending = question + answer[:-1]
+        tokens = (rest[:at] + needle + rest[at:])[: len(rest) - len(ending)] + ending
+        for hidden, _ in hidden_chunks(model, tokens, caches):  # noqa: B007
+            pass
+        logits = jax.nn.log_softmax(logits_of(model, hidden[-len(answer) :]))
+        return logits.argmax(-1).tolist() == answer, float(logits[np.arange(len(answer)), np.array(answer)].sum())
+
+    rows = []
+    for preset in options.presets:
+        own = calibration if gains_from_calibration(preset) else None
+        caches = model.init_caches(1, CONTEXT, preset, dtype="bfloat16", calibration=own)
+        rng, scores = np.random.default_rng(0), []
+        for held in range(0, CONTEXT, CHUNK):
+            scores += [answer_scores(caches, filler[held:], rng) for _ in range(options.keys)]
+            _, caches = models.prefill(model, filler[held : held + CHUNK], caches)
+        found, log_probability = zip(*scores)
+        rows.append(
+            {"preset": preset, "retrieved": sum(found), "of": len(found), "mean log p": float(np.mean(log_probability))}
+        )
     report(f"retrieval-{options.model.split('/')[-1]}", rows)
 
 

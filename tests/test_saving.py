@@ -30,11 +30,14 @@ def test_decoding_goes_on_bit_for_bit_and_compiles_nothing(spec, backend):
     cache = jkv.init(spec, 2, backend=backend, calibration=random_calibration(rng, spec))
     cache = jkv.trim(jkv.update(cache, k, v, valid=np.arange(300) < np.array([[300], [9]])), 1)
     tokens = random_qkv(rng, spec, 2, 2)
-    expected = jax.block_until_ready(jkv.attend(jkv.trim(cache, 3), *tokens))
+    step = jax.jit(jkv.attend)
+    expected = jax.block_until_ready(step(jkv.trim(cache, 3), *tokens))
+    # The step runs outside the block, since an interpreter compiles operations of its own as it goes.
     with compilations() as compiled:
-        restored, _ = jkv.restore(jkv.to_payload(cache), backend=backend)
-        actual = jkv.attend(jkv.trim(restored, 3), *tokens)
+        restored = jkv.trim(jkv.restore(jkv.to_payload(cache), backend=backend)[0], 3)
+        ready = step.lower(restored, *tokens).compile()
     assert not compiled
+    actual = ready(restored, *tokens)
     assert_same(actual[0], expected[0])
     assert jkv.to_payload(actual[1]) == jkv.to_payload(expected[1])
     assert jkv.to_payload(jkv.restore(jkv.to_payload(cache), backend="xla")[0]) == jkv.to_payload(cache)
