@@ -1,5 +1,7 @@
 """What caches cost, to the byte, worked out from the description that `init` allocates from."""
 
+import bisect
+import collections
 import dataclasses
 import html
 import math
@@ -101,12 +103,12 @@ class MemoryPlan:
         budget = integer(
             "budget", int(budget) if isinstance(budget, float) and 0 <= budget < 2**63 else budget, 0, 2**63
         )
-        kinds, least = {layer: self._layers.count(layer) for layer in set(self._layers)}, 0
-        while least < most:
-            n = (least + most + 1) // 2
-            fits = sum(resize(layer, n).nbytes(per_device=True) * count for layer, count in kinds.items()) <= budget
-            least, most = (n, most) if fits else (least, n - 1)
-        return least
+        kinds = collections.Counter(self._layers)
+
+        def nbytes(n: int) -> int:
+            return sum(resize(layer, n).nbytes(per_device=True) * count for layer, count in kinds.items())
+
+        return bisect.bisect(range(1, most + 1), budget, key=nbytes)
 
     def _rows(self) -> list[list[str]]:
         def sizes(layers: Sequence[_Layer]) -> list[str]:
@@ -114,8 +116,8 @@ class MemoryPlan:
             return [*map(size_text, (keys, values, total - keys - values, total)), f"{total / logical:.3f}"]
 
         rows = [["layers", "retention", "formats", "keys", "values", "overhead", "total", "of logical"]]
-        for layer in dict.fromkeys(self._layers):
-            spec, count = layer.layout.spec, self._layers.count(layer)
+        for layer, count in collections.Counter(self._layers).items():
+            spec = layer.layout.spec
             formats = " / ".join(map(str, dict.fromkeys((spec.key_format, spec.value_format))))
             rows.append([str(count), str(spec.retention), formats, *sizes([layer] * count)])
         return [*rows, [str(len(self._layers)), "in all", "", *sizes(self._layers)]]

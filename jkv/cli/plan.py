@@ -1,6 +1,7 @@
 """Compare the presets' memory for a model, from its config.json alone."""
 
 import argparse
+import bisect
 import collections
 
 import jkv
@@ -34,11 +35,9 @@ def run(options: argparse.Namespace) -> None:
     def longest(preset: str) -> str:
         # Past every window, only the global layers grow. Short of that, the windows shrink too.
         tokens = plan(preset, MAX_LENGTH).max_tokens(options.budget)
-        low, high = (tokens, tokens) if tokens >= windows else (0, windows)
-        while low < high:
-            middle = (low + high + 1) // 2
-            low, high = (middle, high) if plan(preset, middle).total_bytes <= options.budget else (low, middle - 1)
-        return "any" if low == MAX_LENGTH else f"{low:,}"
+        if tokens < windows:
+            tokens = bisect.bisect(range(1, windows + 1), options.budget, key=lambda n: plan(preset, n).total_bytes)
+        return "any" if tokens == MAX_LENGTH else f"{tokens:,}"
 
     retentions = (spec.retention for spec in cache_specs(config, MAX_LENGTH))
     windows = max((each.span for each in retentions if not isinstance(each, jkv.Full)), default=0)

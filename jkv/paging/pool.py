@@ -113,7 +113,7 @@ class PagePool:
         if any(i >= len(state.pages) or self._users[state.pages[i]] != 1 for i in columns):
             raise KVCacheError(f"request {request!r} has not reserved room for {len(tokens)} tokens", "tokens")
         state.tokens += tokens
-        for column in columns:
+        for column in columns:  # after a trim, a request may write into its own pages with no `reserve`
             self._forget(state.pages[column])
         full = range(start // self.page_size, end // self.page_size)
         for column, digest in zip(full, self._chain(state.digests[-1], state.tokens, full)):

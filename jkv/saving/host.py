@@ -12,6 +12,7 @@ from jkv.operations.faults import check, named_layers, on_host
 from jkv.placement import batch_shards, sharding
 from jkv.saving.description import Layer
 from jkv.saving.validation import layers_of
+from jkv.state.addressing import oldest_paged
 from jkv.state.cache import KVCache, Leaf, describe, description_of, is_cache, num_pages
 from jkv.state.layout import Layout, ceil_div
 
@@ -95,11 +96,10 @@ def saved_layers(caches: Any) -> list[Layer]:
 
 def _oldest_with_pages(name: str, layout: Layout, table: Any, lengths: Any, oldest: Any) -> np.ndarray:
     """A row may have given up the pages of its rollback slack, but none that its next query needs."""
-    starts = np.arange(table.shape[1]) * layout.page_size
-    missing = (table < 0) & (starts < lengths[:, None])
-    oldest = np.maximum(oldest, np.minimum((missing * (starts + layout.page_size)).max(1), lengths))
+    oldest = oldest_paged(layout, table, lengths, oldest)
+    kept = np.arange(table.shape[1]) * layout.page_size < np.minimum(lengths, layout.keep)[:, None]
     needed = np.maximum(layout.spec.retention.first_visible(lengths), layout.keep)
-    if (lacking := (oldest > needed) | (missing & (starts < layout.keep)).any(1)).any():
+    if (lacking := (oldest > needed) | (kept & (table < 0)).any(1)).any():
         raise Fault.NO_PAGE.error(f"layer {name}, row {lacking.argmax()}")
     return oldest
 

@@ -1,12 +1,15 @@
 """Finds the tiles that hold a row's positions, in contiguous rows and pages alike."""
 
 import dataclasses
+from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jkv.errors import Fault
 from jkv.state.cache import KVCache, num_pages
+from jkv.state.layout import Layout
 
 
 def tile_ids(cache: KVCache, logical: Array) -> Array:
@@ -52,13 +55,19 @@ def pages_touched(cache: KVCache, low: Array, high: Array) -> Array:
     return (columns >= low[:, None] // size) & (columns <= (high[:, None] - 1) // size) & (low < high)[:, None]
 
 
+def oldest_paged(layout: Layout, table: Any, lengths: Any, oldest: Any) -> Any:
+    """`oldest`, moved past every page that a row has given up. Takes NumPy and JAX arrays."""
+    assert layout.page_size is not None
+    starts = np.arange(table.shape[1], dtype=np.int32) * layout.page_size
+    missing = (table < 0) & (lengths[:, None] > starts)
+    return (missing * (starts + layout.page_size)).max(1).clip(oldest, lengths)
+
+
 def without_lost_pages(cache: KVCache) -> KVCache:
-    """With `_oldest` past every page that a row has given up, for copying rows out of a pool."""
+    """For copying rows out of a pool."""
     if cache._table is None:
         return cache
-    missing = pages_touched(cache, cache._oldest, cache.lengths) & (cache._table < 0)
-    ends = jnp.arange(1, missing.shape[1] + 1, dtype=jnp.int32) * (cache._layout.page_size or 0)
-    return dataclasses.replace(cache, _oldest=jnp.clip((missing * ends).max(1), cache._oldest, cache.lengths))
+    return dataclasses.replace(cache, _oldest=oldest_paged(cache._layout, cache._table, cache.lengths, cache._oldest))
 
 
 def when(condition: Array, fault: Fault, otherwise: Array | int = 0) -> Array:
