@@ -14,12 +14,12 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jkv.backends import xla
 from jkv.backends.gpu import compat, tiles
 from jkv.backends.gpu.tiles import COLUMNS, MATRIX, PER_COLUMN, ROWS, SharedTile, across, down
 from jkv.backends.gpu.write import write
 from jkv.backends.interface import MASKED, Floats, Queries, Visits, Writes, capped, is_coded, one_by_one, write_after
 from jkv.backends.partial import Partial, finish
+from jkv.backends.xla.attend import attend_codes
 from jkv.state.layout import KERNEL_TILE, Layout, ceil_div
 from jkv.state.record import Part
 
@@ -49,7 +49,7 @@ class _Refs(NamedTuple):
 def attend(
     layout: Layout, codes: Array, queries: Queries, visits: Visits, floats: Floats, writes: Writes | None
 ) -> tuple[Array, Array]:
-    over_codes = _attend if queries.tokens <= MOST_TOKENS else xla.attend_codes
+    over_codes = _attend if queries.tokens <= MOST_TOKENS else attend_codes
     out = finish(layout, over_codes(layout, codes, queries, visits), floats, queries.softcap)
     return write_after(out, write, layout, codes, writes)
 
