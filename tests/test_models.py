@@ -60,7 +60,7 @@ def test_sliding_layers_and_sharded_weights(tmp_path):
     np.testing.assert_allclose(model([TOKENS], model.init_caches(1, 40))[0][0], float64_logits(TOKENS, 9), atol=1e-3)
 
 
-def test_generation_is_greedy_or_seeded_and_compiles_its_step_once(tiny_model, monkeypatch):
+def test_generation_is_greedy_or_seeded_and_compiles_each_kind_of_layer_once(tiny_model, monkeypatch):
     monkeypatch.setattr(models.generation, "_CHUNK", 16)
     logits, caches = models.prefill(tiny_model, TOKENS, tiny_model.init_caches(1, 48))
 
@@ -69,7 +69,7 @@ def test_generation_is_greedy_or_seeded_and_compiles_its_step_once(tiny_model, m
 
     with compilations() as compiled:
         greedy, sampled = run(), run(temperature=2.0, seed=1)
-    assert compiled.count(("backend_compile_duration", "jit(_step)")) == 1
+    assert compiled.count(("backend_compile_duration", "jit(_step)")) == 2 + len({c.spec for c in caches})
     assert greedy == float64_logits([*TOKENS, *greedy[:-1]])[39:].argmax(-1).tolist()
     assert greedy != sampled == run(temperature=2.0, seed=1) != run(temperature=2.0, seed=2)
     assert run(stop_tokens={greedy[2]}) == greedy[: greedy.index(greedy[2])]

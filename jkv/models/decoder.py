@@ -27,7 +27,8 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
 
     def __call__(self, x: Array) -> Array:
-        y = jnp.einsum("...i,oi->...o", x, self.weight[...])
+        # With the weight on the right, a CPU repacks it for every call, which halves the speed of decoding.
+        y = jnp.moveaxis(jnp.tensordot(self.weight[...], x, (1, -1)), 0, -1)
         return y if self.bias is None else y + self.bias[...]
 
 

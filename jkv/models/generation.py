@@ -1,4 +1,4 @@
-"""Chunked prefill, and the decode loop around one donated step."""
+"""Chunked prefill, and the decode loop."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from jax import Array
 
 import jkv
 from jkv.errors import KVCacheError, integer
-from jkv.models.decoder import Decoder
+from jkv.models.decoder import Block, Decoder
 
 _CHUNK = 512
 
@@ -60,10 +60,23 @@ def _sample(logits: Array, key: Array, temperature: Array) -> tuple[Array, Array
     return jnp.where(jnp.isnan(logits).any(), -1, token).astype(jnp.int32), key
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
-def _step(structure: Any, weights: list[Array], caches: Any, token: Array, key: Array, temperature: Array) -> Any:
-    logits, caches = jax.tree.unflatten(structure, weights)(token.reshape(1, 1), caches)
-    return *_sample(logits[0, 0], key, temperature), caches
+def _embed(model: Decoder, token: Array) -> Array:
+    return model.embed(token.reshape(1, 1))
+
+
+def _choose(model: Decoder, hidden: Array, key: Array, temperature: Array) -> tuple[Array, Array]:
+    return _sample(model.logits(hidden)[0, 0], key, temperature)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="cache")
+def _step(method: Callable, structure: Any, weights: list[Array], *arguments: Any, **donated: Any) -> Any:
+    return method(jax.tree.unflatten(structure, weights), *arguments, **donated)
+
+
+def _bound(method: Callable, module: Any) -> Callable:
+    """A jitted method, on a module that is flattened once: that costs milliseconds, which every step would pay."""
+    weights, structure = jax.tree.flatten(module)
+    return functools.partial(_step, method, structure, weights)
 
 
 def check_sampling(temperature: float, seed: int) -> None:
@@ -87,13 +100,17 @@ def generate(
     The caches passed in stay usable; the loop works in place on a copy.
     """
     check_sampling(temperature, seed)
-    # Flattening a module costs milliseconds, which every step would pay.
-    weights, structure = jax.tree.flatten(model)
-    caches, heat = jax.tree.map(jnp.copy, list(caches)), jnp.float32(temperature)
+    # A call for each layer, so that layers that look alike compile once between them.
+    blocks = [_bound(Block.__call__, block) for block in model.layers]
+    embed, choose = _bound(_embed, model), _bound(_choose, model)
+    caches, heat = jax.tree.map(jnp.copy, list(model._one_a_layer("caches", caches))), jnp.float32(temperature)
     token, key = _sample(logits, jax.random.key(seed), heat)
     for i in range(integer("max_new_tokens", max_new_tokens)):
         if i:
-            token, key, caches = _step(structure, weights, caches, token, key, heat)
+            x = embed(token)
+            for layer, block in enumerate(blocks):
+                x, caches[layer] = block(x, cache=caches[layer])
+            token, key = choose(x, key, heat)
         if (value := int(token)) < 0:
             jkv.check(caches)
             raise KVCacheError("the model's logits are NaN", "logits")
