@@ -1,4 +1,4 @@
-"""The loops that a CPU runs for a few queries on integer codes."""
+"""The loops that a CPU runs for a few queries."""
 
 import jax
 import numpy as np
@@ -29,8 +29,9 @@ def integer_spec(retention, key_bits, value_bits, **fields):
         (integer_spec(jkv.Full(700), 4, 8, dim=128, value_dim=21), None),
         (integer_spec(jkv.Window(300), 8, 2, dim=42, value_dim=80), None),
         (integer_spec(jkv.Full(1024), 2, 4, dim=24), 512),
+        (make_spec(jkv.Chunked(500), "dense", "bfloat16", dim=33, value_dim=15), None),
     ],
-    ids=["full", "window", "large pages"],
+    ids=["full", "window", "large pages", "bfloat16"],
 )
 def test_against_the_model(spec, page_size):
     rng, model, cache = np.random.default_rng(0), Model(spec, 2), jkv.init(spec, 2)
@@ -39,12 +40,13 @@ def test_against_the_model(spec, page_size):
     _, k, v = random_qkv(rng, spec, 2, 600)
     valid = np.arange(600) < np.array([[600], [5]])
     model.update(k, v, valid)
-    tokens = random_qkv(rng, spec, 2, 2, group=3)
+    tokens = random_qkv(rng, spec, 2, 2, group=2)
     assert_close(jkv.attend(jkv.update(cache, k, v, valid=valid), *tokens)[0], model.attend(*tokens), spec)
 
 
-def test_the_size_of_the_values_does_not_matter_nor_does_a_trimmed_nan():
-    spec, rng = integer_spec(jkv.Full(64), 4, 8), np.random.default_rng(0)
+@pytest.mark.parametrize("spec", [integer_spec(jkv.Full(64), 4, 8), make_spec(jkv.Full(64), "dense", "bfloat16")])
+def test_the_size_of_the_values_does_not_matter_nor_does_a_trimmed_nan(spec):
+    rng = np.random.default_rng(0)
     (_, k, v), q = random_qkv(rng, spec, 1, 60), random_qkv(rng, spec, 1, 1)[0]
     k[:, -1] = v[:, -1] = np.nan
     outputs = [

@@ -13,7 +13,7 @@ from jkv.backends.xla import matmul, unrolled
 from jkv.backends.xla.tiles import Block, write
 from jkv.state.layout import Layout, ceil_div
 
-# Decoded elements in one block. A CPU wants them to stay in its caches; an accelerator wants few steps.
+# Elements in one block. A CPU wants them to stay in its caches; an accelerator wants few steps.
 _CPU_BLOCK = 2**20
 _ACCELERATOR_BLOCK = 2**21
 # Tokens in one block on a CPU, so that a short text in a large cache does not pay for many more.
@@ -36,8 +36,6 @@ def attend_codes(layout: Layout, codes: Array, queries: Queries, visits: Visits)
     products = [unrolled if on_cpu and unrolled.suits(part, count, layout.tile) else matmul for part in parts]
     per_token = codes.shape[1] * layout.record.keys.dim
     tokens = min(_CPU_BLOCK // per_token, _CPU_TOKENS) if on_cpu else _ACCELERATOR_BLOCK // per_token
-    if matmul not in products:  # nothing is decoded, so a block has room for more
-        tokens *= 2
     block = max(1, min(tokens // layout.tile, visits.tiles.shape[1]))
     tiles = jnp.pad(visits.tiles, ((0, 0), (0, -visits.tiles.shape[1] % block)))
 

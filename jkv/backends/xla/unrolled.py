@@ -1,13 +1,14 @@
 """The products of `matmul` for a few queries on a CPU, with no decoded block.
 
 XLA cannot fuse unpacking into a matrix product, but it compiles a sum that is written out term by term into
-one vector loop. A term costs three instructions: mask a plane of the words where it lies, convert, and
-multiply-add. The plane's place value and its sign are settled afterwards, once for the whole sum.
+one vector loop, in which a plane of the words becomes floats in one or two instructions.
 """
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,27 +16,67 @@ import numpy as np
 from jax import Array, lax
 
 from jkv.backends.xla.tiles import Block
-from jkv.encodings import RotatedInt
-from jkv.state.record import Field, Part
+from jkv.encodings import RotatedInt, floats
+from jkv.format import DTYPES, Format
+from jkv.state.record import Part
 
 _LANES = 8
 # Terms in one chain of multiply-adds. Longer chains wait for their own results.
 _CHAIN = 8
-# Each query unpacks the codes anew, so for more of them a decoded block is cheaper.
-_MOST_QUERIES = 7
 # In a smaller tile the partial sums outweigh the terms.
 _LEAST_TILE = 64
 
 
+@dataclasses.dataclass(frozen=True)
+class _Planes:
+    """A level is `read(words ^ flips, selector) * step - bias`, with a selector, step and bias for each plane."""
+
+    read: Callable[[Array, Any], Array]
+    selectors: np.ndarray
+    steps: np.ndarray
+    biases: np.ndarray
+    flips: int
+    loops: int  # over values: one for all planes, unless `read` is cheaper with a constant selector
+    most_queries: int  # each unpacks the words anew, so for more of them a decoded block is cheaper
+
+
+def _integers(width: int) -> _Planes:
+    """Masked where they lie. The top plane has the word's own sign; the others get a bias in place of theirs."""
+    places = np.arange(0, 32, width)
+    return _Planes(
+        read=lambda words, mask: (words & mask).astype(jnp.float32),
+        selectors=((2**width - 1) << places).astype(np.int32),
+        steps=(0.5**places).astype(np.float32),
+        biases=(2 ** (width - 1) * (places < places[-1])).astype(np.float32),
+        flips=int((2 ** (places[1:] - 1)).sum()),
+        loops=1,
+        most_queries=7,
+    )
+
+
+_BFLOAT16 = _Planes(
+    read=lambda words, shift: floats.from_bits(words >> shift, jnp.bfloat16),
+    selectors=np.array([0, 16], np.int32),
+    steps=np.ones(2, np.float32),
+    biases=np.zeros(2, np.float32),
+    flips=0,
+    loops=2,
+    most_queries=4,
+)
+
+_PLANES = {Format(dtype, RotatedInt(bits)): _integers(bits) for dtype in DTYPES for bits in (2, 4, 8)}
+_PLANES[Format(jnp.bfloat16)] = _BFLOAT16
+
+
 def suits(part: Part, queries: int, tile: int) -> bool:
-    """Whether this is the faster way. It needs levels that are the signed numbers of one field."""
-    is_plain = isinstance(part.format.encoding, RotatedInt) and len(part.fields) == 1
-    return is_plain and queries <= _MOST_QUERIES and tile >= _LEAST_TILE and tile % _LANES == 0
+    """Whether this is the faster way."""
+    planes = _PLANES.get(part.format)
+    return planes is not None and queries <= planes.most_queries and tile >= _LEAST_TILE and tile % _LANES == 0
 
 
 def scores(keys: Block, vectors: Array) -> Array:
-    (field,) = keys.part.fields
-    (masks, steps, biases), rows = _planes(field), _divisor(field.words, _CHAIN)
+    (field,), planes = keys.part.fields, _PLANES[keys.part.format]
+    rows = _divisor(field.words, _CHAIN)
     vectors = jnp.pad(vectors, ((0, 0), (0, 0), (0, field.planes * field.words - field.dim)))
     vectors = vectors.reshape(*vectors.shape[:2], field.planes, -1, rows)
 
@@ -43,58 +84,44 @@ def scores(keys: Block, vectors: Array) -> Array:
         """`[tiles, heads, runs of rows, queries, tile]`."""
         words = words.reshape(*words.shape[:2], -1, 1, rows, words.shape[-1])
         return _add(
-            _add(_term(words[..., i, :], mask, factors[..., plane, i, None]) for i in range(rows)) * step
-            for plane, (mask, step) in enumerate(zip(masks, steps))
+            _add(planes.read(words[..., i, :], selector) * factors[..., plane, i, None] for i in range(rows)) * step
+            for plane, (selector, step) in enumerate(zip(planes.selectors, planes.steps))
         )
 
-    sums = _alone(loop, keys, jnp.moveaxis(vectors, 3, 1))
-    return _add(jnp.unstack(sums, axis=2)) - (vectors.sum((3, 4)) * biases).sum(2)[..., None]
+    sums = _alone(keys, loop, keys.words(field) ^ planes.flips, jnp.moveaxis(vectors, 3, 1))
+    return _add(jnp.unstack(sums, axis=2)) - (vectors.sum((3, 4)) * planes.biases).sum(2)[..., None]
 
 
 def weighted(values: Block, weights: Array) -> Array:
-    (field,) = values.part.fields
+    (field,), planes = values.part.fields, _PLANES[values.part.format]
     tiles, heads, queries, tile = weights.shape
-    (masks, steps, biases), terms = _planes(field), _divisor(tile // _LANES, 4 * _CHAIN)
+    terms = _divisor(tile // _LANES, 4 * _CHAIN)
 
     def loop(words: Array, factors: Array) -> Array:
         """`[tiles, heads, words, planes, queries, runs of tokens, lanes]`."""
         words = words.reshape(tiles, heads, field.words, 1, 1, -1, terms, _LANES)
         factors = factors.reshape(tiles, heads, 1, 1, queries, -1, terms, _LANES)
-        each = [_term(words[..., i, :], masks[:, None, None, None], factors[..., i, :]) for i in range(terms)]
-        return _add(_add(each[i : i + _CHAIN]) for i in range(0, terms, _CHAIN))
+
+        def over_tokens(selectors: np.ndarray) -> Array:
+            each = [planes.read(words[..., i, :], selectors) * factors[..., i, :] for i in range(terms)]
+            return _add(_add(each[i : i + _CHAIN]) for i in range(0, terms, _CHAIN))
+
+        return jnp.concatenate([over_tokens(some) for some in planes.selectors.reshape(planes.loops, -1, 1, 1, 1)], 3)
 
     # A masked word reaches 2**31, so huge values would overflow.
     shrink = jnp.maximum(weights.max(3).max(0) * 2.0**-64, 1)
-    sums = _alone(loop, values, weights / shrink[..., None])
+    sums = _alone(values, loop, values.words(field) ^ planes.flips, weights / shrink[..., None])
     # XLA's own reductions are slower than written-out sums over such short axes.
     sums = _add(jnp.unstack(_add(jnp.unstack(sums)).sum(4), axis=-1))
-    sums = sums * steps[:, None] * shrink[:, None, None] - weights.sum(3).sum(0)[:, None, None] * biases[:, None]
+    sums = sums * planes.steps[:, None] * shrink[:, None, None]
+    sums -= weights.sum(3).sum(0)[:, None, None] * planes.biases[:, None]
     return sums.swapaxes(1, 2).reshape(heads, -1, queries)[:, : field.dim]
 
 
-def _planes(field: Field) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each plane: its mask, and the step and the bias with which `masked * step - bias` is the level.
-
-    The top plane has the word's own sign. The others are biased, by flipping their sign bits.
-    """
-    places = np.arange(field.planes) * field.width
-    masks = ((2**field.width - 1) << places).astype(np.int32)
-    return masks, np.float32(0.5**places), np.float32(2 ** (field.width - 1) * (places < places[-1]))
-
-
-def _alone(loop: Callable[[Array, Array], Array], block: Block, factors: Array) -> Array:
-    """Runs `loop` on the block's biased words.
-
-    The condition always holds. It keeps XLA from merging the loop with its neighbours, which is ten times slower.
-    """
-    (field,) = block.part.fields
-    words = block.words(field) ^ sum(1 << plane * field.width - 1 for plane in range(1, field.planes))
-    result = jax.eval_shape(loop, words, factors)
-    return lax.cond(block.tiles[0] >= 0, loop, lambda *_: jnp.zeros(result.shape, result.dtype), words, factors)
-
-
-def _term(words: Array, mask: np.ndarray, factor: Array) -> Array:
-    return (words & mask).astype(jnp.float32) * factor
+def _alone(block: Block, loop: Callable[..., Array], *arrays: Array) -> Array:
+    """The condition always holds. It keeps XLA from merging the loop with its neighbours, at ten times the cost."""
+    result = jax.eval_shape(loop, *arrays)
+    return lax.cond(block.tiles[0] >= 0, loop, lambda *_: jnp.zeros(result.shape, result.dtype), *arrays)
 
 
 def _add(terms: Iterable[Array]) -> Array:
