@@ -76,8 +76,8 @@ def step_shapes(spec: jkv.CacheSpec, backend: str, batch: int = 4, tokens: int =
     return jax.eval_shape(lambda: jkv.init(spec, batch, backend=backend)), *qkv
 
 
-def counts(chip: str, presets: list[str], dim: int = 128) -> dict[str, dict[str, int]]:
-    """The counts of each preset's bfloat16 decode step."""
+def counts(chip: str, presets: list[str], dim: int = 128, dtype: str = "bfloat16") -> dict[str, dict[str, int]]:
+    """The counts of each preset's decode step."""
     with tempfile.TemporaryDirectory() as folder:
         dumps = {
             "LIBTPU_INIT_ARGS": f"--xla_jf_dump_to={folder} --xla_jf_dump_llo_text=true",
@@ -85,16 +85,16 @@ def counts(chip: str, presets: list[str], dim: int = 128) -> dict[str, dict[str,
             "JAX_PLATFORMS": "cpu",
             "XLA_FLAGS": "",
         }
-        code = f"import benchmarks.compilers as c; c._print_counts({chip!r}, {presets!r}, {dim}, {folder!r})"
+        code = f"import benchmarks.compilers as c; c._print_counts({chip!r}, {presets!r}, {dim}, {dtype!r}, {folder!r})"
         output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | dumps)
     return json.loads(output.splitlines()[-1])
 
 
-def _print_counts(chip: str, presets: list[str], dim: int, folder: str) -> None:
+def _print_counts(chip: str, presets: list[str], dim: int, dtype: str, folder: str) -> None:
     results = {}
     for preset in presets:
         before = set(Path(folder).iterdir())
-        spec = jkv.CacheSpec(num_kv_heads=8, head_dim=dim, retention=jkv.Full(32768)).with_preset(preset, "bfloat16")
+        spec = jkv.CacheSpec(num_kv_heads=8, head_dim=dim, retention=jkv.Full(32768)).with_preset(preset, dtype)
         compile_for(chip, jkv.attend, *step_shapes(spec, "gpu" if chip == "h100" else "tpu", batch=16))
         files = sorted(set(Path(folder).iterdir()) - before)
         results[preset] = _gpu_counts(files) if chip == "h100" else _tpu_counts(files)
@@ -137,8 +137,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chips", nargs="+", default=["v5e", "v6e"] * HAS_LIBTPU + ["h100"] * HAS_CUDA)
     parser.add_argument("--presets", nargs="+", default=list(jkv.PRESETS))
+    parser.add_argument("--dim", type=int, default=128)
+    parser.add_argument("--dtype", default="bfloat16")
     options = parser.parse_args()
-    results = {chip: counts(chip, options.presets) for chip in options.chips}
+    results = {chip: counts(chip, options.presets, options.dim, options.dtype) for chip in options.chips}
     report("compilers", [{"chip": c, "preset": p, **row} for c, rows in results.items() for p, row in rows.items()])
 
 

@@ -38,6 +38,9 @@ def test_the_table_of_back_ends():
         "`TurboQuantPolar(8)`": encoded(jkv.TurboQuantPolar(8)),
         "dims that are multiples of 16, up to 256": encoded(jkv.RotatedInt(4), dims=(16, 80, 96, 192, 256)),
         "other dims": encoded(jkv.RotatedInt(4), dims=(72, 512)),
+        "`Dense` in float32 at dims from 160 on, which outgrows shared memory": [
+            make_spec(jkv.Full(8), dim=dim) for dim in (160, 256)
+        ],
     }
     table = (ROOT / "docs/formats.md").read_text("utf-8")
     rows = {m[0]: m[1:] for m in re.findall(r"^\| (.+) \| (yes|no) \| (yes|no) \| (yes|no) \|$", table, re.MULTILINE)}

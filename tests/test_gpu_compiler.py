@@ -22,6 +22,12 @@ def test_the_kernels_lower_for_cuda(name, dim):
     assert jax.jit(step).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") == 3
 
 
+@pytest.mark.parametrize(("dtype", "dim"), [("float32", 144), ("float16", 256)])
+def test_the_widest_records_fit_shared_memory(dtype, dim):
+    shapes = step_shapes(make_spec(jkv.Full(1024), "dense", dtype, dim=dim), "gpu", tokens=8)
+    assert "@mosaic_gpu" in jax.jit(step).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()
+
+
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 def test_the_kernels_lower_under_shard_map():
     spec = make_spec(jkv.Full(256), "8bit", heads=2)

@@ -27,6 +27,7 @@ class Encoding(abc.ABC):
 
     rotated: ClassVar[bool] = False
     signed: ClassVar[bool] = False
+    levels_fit_bfloat16: ClassVar[bool] = False
 
     @abc.abstractmethod
     def code_bits(self, dtype: np.dtype) -> int: ...

@@ -15,6 +15,8 @@ _LARGEST = 448.0
 class Fp8(Encoding):
     """float8 e4m3, with a scale for each token and head."""
 
+    levels_fit_bfloat16 = True
+
     def code_bits(self, dtype: np.dtype) -> int:
         return 8
 

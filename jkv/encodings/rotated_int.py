@@ -24,6 +24,7 @@ class RotatedInt(Encoding):
 
     rotated = True
     signed = True
+    levels_fit_bfloat16 = True
 
     def __post_init__(self) -> None:
         freeze(self, bits=one_of("bits", self.bits, (2, 3, 4, 8)))

@@ -6,6 +6,8 @@ Tokens lie along wgmma's M axis and a few queries along N, so that a decode step
 
 import dataclasses
 import functools
+import itertools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +23,7 @@ from jkv.backends.interface import MASKED, Floats, Queries, Visits, Writes, capp
 from jkv.backends.partial import Partial, finish
 from jkv.backends.xla.attend import attend_codes
 from jkv.state.layout import KERNEL_TILE, Layout, ceil_div
-from jkv.state.record import Part
+from jkv.state.record import Part, Record
 
 MOST_TOKENS = 8  # query tokens in a row; longer chunks take the XLA path
 _THREAD_BLOCKS = 132 * 4  # enough to fill an H100
@@ -54,10 +56,18 @@ def attend(
     return write_after(out, write, layout, codes, writes)
 
 
-def _terms(x: Array, part: Part) -> list[Array]:
-    """`x` as a sum of bfloat16 terms: one for a bfloat16 cache, and two, or 16 bits, for wider ones."""
+def _factor_terms(part: Part) -> int:
+    """The bfloat16 terms of a query or a weight: one for a bfloat16 cache, and two, or 16 bits, for wider ones."""
+    return 1 if part.format.dtype == jnp.bfloat16 else 2
+
+
+def _level_terms(part: Part) -> int:
+    return 1 if part.format.encoding.levels_fit_bfloat16 else _factor_terms(part)
+
+
+def _terms(x: Array, count: int) -> list[Array]:
     high = x.astype(jnp.bfloat16)
-    return [high] if part.format.dtype == jnp.bfloat16 else [high, (x - high.astype(x.dtype)).astype(high.dtype)]
+    return [high] if count == 1 else [high, (x - high.astype(x.dtype)).astype(high.dtype)]
 
 
 def _products(left: list[Any], right: list[Any]) -> list[tuple[Any, Any]]:
@@ -68,6 +78,26 @@ def _padded(part: Part) -> int:
     return ceil_div(part.dim, ROWS) * ROWS
 
 
+def _stages(record: Record) -> int:
+    return max(2, min(6, _STAGE_BYTES // (4 * record.words * ROWS)))
+
+
+def _staged(record: Record, width: int) -> list[list[Any]]:
+    """Shared memory for each term of the queries, of the values' levels and of the weights."""
+    keys, values = record.keys, record.values
+    return [
+        [plgpu.SMEM((width, _padded(keys)), jnp.bfloat16)] * _factor_terms(keys),
+        [plgpu.SMEM((ROWS, _padded(values)), jnp.bfloat16)] * _level_terms(values),
+        [plgpu.SMEM((width, ROWS), jnp.bfloat16)] * _factor_terms(values),
+    ]
+
+
+def shared_bytes(record: Record) -> int:
+    """The most shared memory that a thread block asks for."""
+    buffers = itertools.chain(tiles.buffers(record, ROWS, _stages(record)), *_staged(record, 2 * COLUMNS))
+    return sum(math.prod(each.shape) * jnp.dtype(each.dtype).itemsize for each in buffers)
+
+
 @one_by_one
 def _attend(layout: Layout, codes: Array, queries: Queries, visits: Visits) -> Partial:
     record, (batch, heads, count, _) = layout.record, queries.vectors.shape
@@ -75,18 +105,14 @@ def _attend(layout: Layout, codes: Array, queries: Queries, visits: Visits) -> P
     width = COLUMNS if count <= COLUMNS else 2 * COLUMNS
     groups = ceil_div(count, width)
     splits = max(1, min(ceil_div(_THREAD_BLOCKS, batch * heads * groups), visits.tiles.shape[1] // _SPLIT_TILES))
-    stages = max(2, min(6, _STAGE_BYTES // (4 * record.words * ROWS)))
 
     def pad(x: Array, *more: int) -> Array:
         return jnp.pad(x, [(0, 0)] * (x.ndim - len(more) - 1) + [(0, n) for n in (-count % width, *more)])
 
     # reduce_precision, unlike a cast down and up, is a rounding that XLA may not skip.
     high = lax.reduce_precision(pad(queries.vectors, _padded(keys) - keys.dim), 8, 7)
-    vectors = [high, pad(queries.vectors, _padded(keys) - keys.dim) - high][: len(_terms(high, keys))]
+    vectors = [high, pad(queries.vectors, _padded(keys) - keys.dim) - high][: _factor_terms(keys)]
     per_query = (pad(queries.bias), jnp.stack(vectors).sum((0, -1)), pad(queries.low), pad(queries.high))
-
-    def staged(part: Part, *shape: int) -> list[Any]:
-        return [plgpu.SMEM(shape, jnp.bfloat16) for _ in _terms(high, part)]
 
     lead = (batch, heads, groups, splits)
     weighted, total, peak = tiles.kernel(
@@ -95,11 +121,9 @@ def _attend(layout: Layout, codes: Array, queries: Queries, visits: Visits) -> P
         {"group": groups, "split": splits, "head": heads, "row": batch},
         out_type=[jax.ShapeDtypeStruct((*lead, *shape, width), jnp.float32) for shape in ([_padded(values)], [], [])],
         scratch_types=[
-            tiles.buffers(record, ROWS, stages),
-            staged(keys, width, _padded(keys)),
-            staged(values, ROWS, _padded(values)),
-            staged(values, width, ROWS),
-            tiles.barrier(record, stages),
+            tiles.buffers(record, ROWS, _stages(record)),
+            *_staged(record, width),
+            tiles.barrier(record, _stages(record)),
             plgpu.Barrier(num_arrivals=len(vectors)),
         ],
     )(
@@ -197,7 +221,7 @@ class _Split:
 
         # A stale NaN would survive a weight of zero.
         levels, gain = _operand(shared, values, live)
-        terms = _terms(weights if gain is None else weights * across(gain, width), values)
+        terms = _terms(weights if gain is None else weights * across(gain, width), _factor_terms(values))
         if values.format.encoding.offset:
             scaled = scaled * down(decay, ROWS) + sum(term.astype(jnp.float32) for term in terms)
         for ref, term in zip(refs.staged_values, levels):
@@ -216,4 +240,4 @@ def _operand(shared: SharedTile, part: Part, live: Array | None = None) -> tuple
     levels = encoding.levels(encoded, part.format.dtype, 1)
     if missing := _padded(part) - part.dim:
         levels = tiles.join([levels, plgpu.layout_cast(jnp.zeros((ROWS, missing), jnp.float32), MATRIX)])
-    return _terms(levels, part), encoding.gain(encoded.scales)
+    return _terms(levels, _level_terms(part)), encoding.gain(encoded.scales)
