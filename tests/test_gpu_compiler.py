@@ -37,10 +37,10 @@ def test_the_kernels_lower_under_shard_map():
 
 
 @pytest.mark.gpu_compiler
-@pytest.mark.parametrize("dim", [64, 128])
-def test_no_preset_spills(dim):
+@pytest.mark.parametrize(("dim", "dtype"), [(64, "bfloat16"), (128, "bfloat16"), (128, "float32")])
+def test_no_preset_spills(dim, dtype):
     needs(HAS_CUDA, "jax-cuda13-plugin")
-    for preset, found in counts("h100", list(jkv.PRESETS), dim).items():
+    for preset, found in counts("h100", list(jkv.PRESETS), dim, dtype).items():
         assert (found["kernels"], found["spilled bytes"]) == (2, 0), preset
 
 

@@ -207,7 +207,17 @@ class _Split:
         keys, values, width = self.layout.record.keys, self.layout.record.values, len(peak)
 
         levels, gain = _operand(shared, keys)
-        scores = compat.matmul(_products(levels, [ref.transpose((1, 0)) for ref in refs.staged_vectors]))
+        # Two terms of a whole vector would not fit the registers.
+        size = _padded(keys) if len(levels) == 1 else ROWS
+        partial_scores = [
+            compat.matmul(
+                _products(
+                    [x[:, run] for x in levels], [ref.at[:, run].transpose((1, 0)) for ref in refs.staged_vectors]
+                )
+            )
+            for run in (slice(i, i + size) for i in range(0, _padded(keys), size))
+        ]
+        scores = sum(partial_scores[1:], partial_scores[0])
         if offset := keys.format.encoding.offset:
             scores += offset * sums
         if gain is not None:
