@@ -12,9 +12,10 @@ from jkv.models.calibration import gains_from_calibration
 from jkv.models.generation import hidden_chunks, logits_of
 
 CONTEXT, CHUNK = 4096, 512
-FILLER = "The river runs past the mill. The baker opens at six. Clouds gather and pass. The road bends north. "
-NEEDLE = " The pass key is {0}. Remember it. {0} is the pass key. "
-QUESTION = "\nWhat is the pass key? The pass key is"
+FILLER = " The river runs past the mill. The baker opens at six. Clouds gather and pass. The road bends north."
+NEEDLE = " The pass key is {0}. Remember it. {0} is the pass key."
+# It ends in a space, so that the digits are scored, and not a small model's choice between a number and a word.
+QUESTION = "\nWhat is the pass key? The pass key is "
 
 
 def main() -> None:
@@ -32,7 +33,7 @@ def main() -> None:
         """Hides a key early in the `rest` of the text. Whether greedy decoding gives it, and its log-probability."""
         key, held = rng.integers(10_000, 100_000), CONTEXT - len(rest)
         at = -held % sentence + sentence * rng.integers(CHUNK // sentence - 4)
-        needle, question, answer = map(tokenizer.encode, (NEEDLE.format(key), QUESTION, f" {key}"))
+        needle, question, answer = map(tokenizer.encode, (NEEDLE.format(key), QUESTION, str(key)))
         ending = question + answer[:-1]
         tokens = (rest[:at] + needle + rest[at:])[: len(rest) - len(ending)] + ending
         for hidden, _ in hidden_chunks(model, tokens, caches):  # noqa: B007
