@@ -82,3 +82,13 @@ def test_maybe_quantize_leaves_short_and_unfit_layers():
     assert quantized.spec.exact == jkv.Exact() and jkv.maybe_quantize(quantized, "4bit") is quantized
     with refused("dense, fp8"):
         jkv.maybe_quantize(caches, "4 bits")
+
+
+def test_maybe_quantize_pairs_calibrations_with_layers_by_name():
+    cache = written(make_spec(jkv.Full(60)))
+    calibration = random_calibration(np.random.default_rng(0), cache.spec)
+    result = jkv.maybe_quantize([None, cache, cache], "4bit", calibration=(None, calibration, None))
+    assert_same(result[1].calibration, calibration)
+    assert not result[2].calibration.key_mean.any()
+    with refused("no entry for layer l10", "calibration"):
+        jkv.maybe_quantize({"l2": cache, "l10": cache}, "4bit", calibration=[calibration, None])

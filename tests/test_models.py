@@ -75,6 +75,10 @@ def test_generation_is_greedy_or_seeded_and_compiles_each_kind_of_layer_once(tin
     assert run(stop_tokens={greedy[2]}) == greedy[: greedy.index(greedy[2])]
     with refused("overflow"):
         run(10)
+    with refused("shape", "logits"):
+        next(models.generate(tiny_model, logits[None], caches, max_new_tokens=2))
+    with refused("KVCache", "cache"):
+        list(models.generate(tiny_model, logits, [None] * len(caches), max_new_tokens=2))
 
 
 @pytest.mark.parametrize(

@@ -45,12 +45,12 @@ def test_against_the_model(spec, page_size):
 
 
 @pytest.mark.parametrize("spec", [integer_spec(jkv.Full(64), 4, 8), make_spec(jkv.Full(64), "dense", "bfloat16")])
-def test_the_size_of_the_values_does_not_matter_nor_does_a_trimmed_nan(spec):
+def test_magnitudes_do_not_matter_nor_does_a_trimmed_nan(spec):
     rng = np.random.default_rng(0)
     (_, k, v), q = random_qkv(rng, spec, 1, 60), random_qkv(rng, spec, 1, 1)[0]
     k[:, -1] = v[:, -1] = np.nan
     outputs = [
-        np.asarray(jkv.attend(jkv.trim(jkv.update(jkv.init(spec, 1), k, v * scale), 1), q)[0]) / scale
-        for scale in (1.0, 2.0**-90, 2.0**115)
+        np.asarray(jkv.attend(jkv.trim(jkv.update(jkv.init(spec, 1), k / scale, v * scale), 1), q * scale)[0]) / scale
+        for scale in (1.0, 2.0**-90, 2.0**105)
     ]
     assert_close(outputs[1:], [outputs[0]] * 2, spec)

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 import jkv
 from jkv import rope
 from jkv.arrays import booleans, integers
-from jkv.errors import KVCacheError
+from jkv.errors import KVCacheError, expect_type
 from jkv.models.config import Config, rope_frequencies
 from jkv.models.shapes import fitted
 from jkv.operations.chunks import next_positions
@@ -58,6 +58,7 @@ class Block(nnx.Module):
         self.down_proj = Linear(c.intermediate_size, c.hidden_size, c.mlp_bias, dtype, rngs)
 
     def __call__(self, x: Array, cache: jkv.KVCache, valid: Array | None = None) -> tuple[Array, jkv.KVCache]:
+        expect_type("cache", cache, jkv.KVCache, "one layer's KVCache")
         q, k, v = self.project(x, next_positions(cache, x.shape[1], valid))
         attended, cache = jkv.attend(cache, q, k, v, valid=valid)
         return self.finish(x, attended), cache

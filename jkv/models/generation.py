@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 import jkv
+from jkv.arrays import floating
 from jkv.errors import KVCacheError, integer
 from jkv.models.decoder import Block, Decoder
 
@@ -100,10 +101,11 @@ def generate(
     The caches passed in stay usable; the loop works in place on a copy.
     """
     check_sampling(temperature, seed)
+    logits, caches = floating("logits", logits, (model.config.vocab_size,)), model._one_a_layer("caches", caches)
     # A call for each layer, so that layers that look alike compile once between them.
     blocks = [_bound(Block.__call__, block) for block in model.layers]
     embed, choose = _bound(_embed, model), _bound(_choose, model)
-    caches, heat = jax.tree.map(jnp.copy, list(model._one_a_layer("caches", caches))), jnp.float32(temperature)
+    caches, heat = jax.tree.map(jnp.copy, list(caches)), jnp.float32(temperature)
     token, key = _sample(logits, jax.random.key(seed), heat)
     for i in range(integer("max_new_tokens", max_new_tokens)):
         if i:

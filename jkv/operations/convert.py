@@ -16,7 +16,7 @@ from jkv.errors import MAX_LENGTH, Fault, KVCacheError, expect_type, integer, on
 from jkv.format import Format, decode
 from jkv.operations import exact
 from jkv.operations.create import checked_layout
-from jkv.operations.faults import batch_size, flag, named_layers, on_host, raise_if_concrete
+from jkv.operations.faults import batch_size, flag, layer_name, named_layers, on_host, raise_if_concrete
 from jkv.operations.sharded import axes_of, per_shard
 from jkv.operations.transfer import gather_rows, tiles_at
 from jkv.operations.update import logical
@@ -29,7 +29,7 @@ from jkv.state.layout import Layout, ceil_div
 def convert(cache: KVCache, spec: CacheSpec, *, calibration: Calibration | None = None) -> KVCache:
     """The same tokens under another spec; raises if it needs tokens that the cache no longer holds.
 
-    Keys or values whose format stays keep their codes. So does the calibration, unless one is given.
+    Keys or values whose format stays keep their codes, but a new `calibration` encodes the keys again.
     """
     batch_size(cache)
     layout = checked_layout(spec, cache.backend, cache.placement, cache._layout.page_size)
@@ -157,23 +157,18 @@ def _with_exact_tokens(target: KVCache, source: KVCache) -> KVCache:
 def maybe_quantize(caches: Any, to: str | Encoding, *, after: int = 0, calibration: Any = None) -> Any:
     """Converts each layer whose longest row has at least `after` tokens to a preset or an encoding.
 
-    A layer that the format does not fit is left as it is, with a warning that says why.
-    `calibration` is one `Calibration`, or a pytree with one for each layer. Runs on the host.
+    A layer that the format does not fit is left as it is, with a warning that says why. So is one that has
+    the format already, without a warning. `calibration` is one `Calibration`, or a pytree like `caches`
+    with one, or None, for each layer. Runs on the host.
     """
     if not isinstance(to, Encoding):
         one_of("to", to, PRESETS)
     after, layers = integer("after", after), named_layers(caches)
-    calibrations = jax.tree.leaves(calibration, is_leaf=lambda node: isinstance(node, Calibration | None))
-    if calibration is None or isinstance(calibration, Calibration):
-        calibrations = [calibration] * len(layers)
-    if len(calibrations) != len(layers):
-        raise KVCacheError(f"expected {len(layers)} calibrations, got {len(calibrations)}", "calibration")
     results = []
-    for (name, cache), own in zip(layers.items(), calibrations):
+    for (name, cache), own in zip(layers.items(), _one_a_layer(calibration, list(layers))):
         batch_size(cache)
         if isinstance(cache.lengths, jax.core.Tracer | jax.ShapeDtypeStruct):
             raise KVCacheError("maybe_quantize runs on the host; use convert under jit", "caches")
-        expect_type("calibration", own, Calibration | None, "a Calibration")
         spec = cache.spec
         if on_host(cache.lengths).max() >= after:
             try:
@@ -183,6 +178,18 @@ def maybe_quantize(caches: Any, to: str | Encoding, *, after: int = 0, calibrati
                 warnings.warn(f"{name} is left as it is: {error}", stacklevel=2)
         results.append(cache if spec == cache.spec else convert(cache, spec, calibration=own))
     return jax.tree.unflatten(jax.tree.structure(caches, is_leaf=is_cache), results)
+
+
+def _one_a_layer(calibration: Any, names: list[str]) -> list[Calibration | None]:
+    if isinstance(calibration, Calibration | None):
+        return [calibration] * len(names)
+    leaves = jax.tree.leaves_with_path(calibration, is_leaf=lambda node: isinstance(node, Calibration | None))
+    given = {layer_name(path): leaf for path, leaf in leaves}
+    for name in names:
+        if name not in given:
+            raise KVCacheError(f"calibration has no entry for {name}; arrange it like the caches", "calibration")
+        expect_type("calibration", given[name], Calibration | None, "a Calibration")
+    return [given[name] for name in names]
 
 
 def _quantized(spec: CacheSpec, to: str | Encoding) -> CacheSpec:

@@ -13,11 +13,15 @@ from jkv.errors import Fault, KVCacheError, expect_type
 from jkv.state.cache import KVCache, is_cache
 
 
+def layer_name(path: jax.tree_util.KeyPath) -> str:
+    """Such as `layer 3` or `layer local.0`."""
+    return f"layer {jax.tree_util.keystr(path, simple=True, separator='.') or 0}"
+
+
 def named_layers(caches: Any) -> dict[str, KVCache]:
-    """Each cache of a pytree, under a name such as `layer 3` or `layer local.0`."""
     layers: dict[str, KVCache] = {}
     for path, leaf in jax.tree.leaves_with_path(caches, is_leaf=is_cache):
-        name = f"layer {jax.tree_util.keystr(path, simple=True, separator='.') or 0}"
+        name = layer_name(path)
         if not is_cache(leaf):
             raise KVCacheError(f"{name} must be a KVCache, got {type(leaf).__name__}", "caches")
         layers[name + "'" * len(layers) * (name in layers)] = leaf

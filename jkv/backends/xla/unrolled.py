@@ -76,8 +76,8 @@ def suits(part: Part, queries: int, tile: int) -> bool:
 
 def scores(keys: Block, vectors: Array) -> Array:
     (field,), planes = keys.part.fields, _PLANES[keys.part.format]
-    rows = _divisor(field.words, _CHAIN)
-    vectors = jnp.pad(vectors, ((0, 0), (0, 0), (0, field.planes * field.words - field.dim)))
+    rows, shrink = _divisor(field.words, _CHAIN), _shrink(jnp.abs(vectors).max(2, keepdims=True))
+    vectors = jnp.pad(vectors / shrink, ((0, 0), (0, 0), (0, field.planes * field.words - field.dim)))
     vectors = vectors.reshape(*vectors.shape[:2], field.planes, -1, rows)
 
     def loop(words: Array, factors: Array) -> Array:
@@ -89,7 +89,7 @@ def scores(keys: Block, vectors: Array) -> Array:
         )
 
     sums = _alone(keys, loop, keys.words(field) ^ planes.flips, jnp.moveaxis(vectors, 3, 1))
-    return _add(jnp.unstack(sums, axis=2)) - (vectors.sum((3, 4)) * planes.biases).sum(2)[..., None]
+    return (_add(jnp.unstack(sums, axis=2)) - (vectors.sum((3, 4)) * planes.biases).sum(2)[..., None]) * shrink
 
 
 def weighted(values: Block, weights: Array) -> Array:
@@ -108,14 +108,18 @@ def weighted(values: Block, weights: Array) -> Array:
 
         return jnp.concatenate([over_tokens(some) for some in planes.selectors.reshape(planes.loops, -1, 1, 1, 1)], 3)
 
-    # A masked word reaches 2**31, so huge values would overflow.
-    shrink = jnp.maximum(weights.max(3).max(0) * 2.0**-64, 1)
+    shrink = _shrink(weights.max(3).max(0))
     sums = _alone(values, loop, values.words(field) ^ planes.flips, weights / shrink[..., None])
     # XLA's own reductions are slower than written-out sums over such short axes.
     sums = _add(jnp.unstack(_add(jnp.unstack(sums)).sum(4), axis=-1))
     sums = sums * planes.steps[:, None] * shrink[:, None, None]
     sums -= weights.sum(3).sum(0)[:, None, None] * planes.biases[:, None]
     return sums.swapaxes(1, 2).reshape(heads, -1, queries)[:, : field.dim]
+
+
+def _shrink(largest: Array) -> Array:
+    """What to divide factors by, so that their products with a masked word, up to 2**31, cannot overflow."""
+    return jnp.maximum(largest * 2.0**-64, 1)
 
 
 def _alone(block: Block, loop: Callable[..., Array], *arrays: Array) -> Array:
