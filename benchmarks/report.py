@@ -1,8 +1,10 @@
 """Timing, and writing results with the machine that gave them."""
 
+import collections
 import json
 import os
 import platform
+import random
 import statistics
 import sys
 import time
@@ -34,11 +36,18 @@ def seconds(run: Callable[[], Any]) -> float:
 
 
 def in_turn(runs: dict[Any, Callable[[], Any]], rounds: int) -> dict[Any, float]:
-    """Each run's median seconds. They take turns, so a change in the machine's load hits all alike."""
+    """Each run's median seconds. They take turns, so a change in the machine's load hits all alike.
+
+    A run slows the next one while it frees its memory or its threads spin, so there is a pause, and the order varies.
+    """
     for run in runs.values():
         seconds(run)
-    times = [{name: seconds(run) for name, run in runs.items()} for _ in range(rounds)]
-    return {name: statistics.median(each[name] for each in times) for name in runs}
+    rng, times = random.Random(0), collections.defaultdict(list)
+    for _ in range(rounds):
+        for name in rng.sample(list(runs), len(runs)):
+            times[name].append(seconds(runs[name]))
+            time.sleep(min(times[name][-1] / 2, 0.1))
+    return {name: statistics.median(times[name]) for name in runs}
 
 
 def report(name: str, rows: list[dict[str, Any]]) -> None:

@@ -17,7 +17,7 @@ from benchmarks import peers
 from benchmarks.report import RESULTS, in_turn, machine, report
 from jkv import reference
 
-HEADS, GROUP, ROUNDS = 8, 4, 15
+HEADS, GROUP, ROUNDS = 8, 4, 31
 HEADLINE = ("dense", "8bit", "4bit")
 
 

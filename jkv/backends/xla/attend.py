@@ -13,11 +13,12 @@ from jkv.backends.xla import matmul, unrolled
 from jkv.backends.xla.tiles import Block, write
 from jkv.state.layout import Layout, ceil_div
 
-# Elements in one block. A CPU wants them to stay in its caches; an accelerator wants few steps.
-_CPU_BLOCK = 2**20
-_ACCELERATOR_BLOCK = 2**21
+# The bytes of a block's keys, as the products read them. A CPU wants them to stay in its caches; an accelerator
+# wants few steps.
+_CPU_BYTES = 2**21
+_ACCELERATOR_BYTES = 2**23
 # Tokens in one block on a CPU, so that a short text in a large cache does not pay for many more.
-_CPU_TOKENS = 1024
+_CPU_TOKENS = {matmul: 1024, unrolled: 2048}
 
 
 def attend(
@@ -34,8 +35,10 @@ def attend_codes(layout: Layout, codes: Array, queries: Queries, visits: Visits)
     on_cpu = layout.backend == "xla" and jax.default_backend() == "cpu"
     parts, count = (layout.record.keys, layout.record.values), queries.bias.shape[-1]
     products = [unrolled if on_cpu and unrolled.suits(part, count, layout.tile) else matmul for part in parts]
-    per_token = codes.shape[1] * layout.record.keys.dim
-    tokens = min(_CPU_BLOCK // per_token, _CPU_TOKENS) if on_cpu else _ACCELERATOR_BLOCK // per_token
+    per_token = 4 * codes.shape[1] * (parts[0].dim if matmul in products else parts[0].fields[0].words)
+    tokens = _ACCELERATOR_BYTES // per_token
+    if on_cpu:
+        tokens = min(_CPU_BYTES // per_token, *(_CPU_TOKENS[each] for each in products))
     block = max(1, min(tokens // layout.tile, visits.tiles.shape[1]))
     tiles = jnp.pad(visits.tiles, ((0, 0), (0, -visits.tiles.shape[1] % block)))
 
