@@ -40,7 +40,7 @@ def test_against_the_model(spec, page_size):
     _, k, v = random_qkv(rng, spec, 2, 600)
     valid = np.arange(600) < np.array([[600], [5]])
     model.update(k, v, valid)
-    tokens = random_qkv(rng, spec, 2, 2, group=2)
+    tokens = random_qkv(rng, spec, 2, 1, group=3)
     assert_close(jkv.attend(jkv.update(cache, k, v, valid=valid), *tokens)[0], model.attend(*tokens), spec)
 
 

@@ -61,7 +61,7 @@ _BFLOAT16 = _Planes(
     biases=np.zeros(2, np.float32),
     flips=0,
     loops=2,
-    most_queries=4,
+    most_queries=3 if jax.__version_info__ >= (0, 11) else 7,  # older matrix products are several times slower
 )
 
 _PLANES = {Format(dtype, RotatedInt(bits)): _integers(bits) for dtype in DTYPES for bits in (2, 4, 8)}
