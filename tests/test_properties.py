@@ -99,7 +99,7 @@ def test_random_operations_on_odd_specs(spec):
         random_session(spec, "xla", seed, long=13, steps=30)
 
 
-FORMATS = [(name, dim) for name in FORMAT_NAMES for dim in (64, 128)] + [("4bit", 80), ("8bit", 96)]
+FORMATS = [(name, dim) for name in FORMAT_NAMES for dim in (64, 128)] + [("4bit", 80), ("8bit", 96), ("dense", 96)]
 
 
 @pytest.mark.parametrize(("name", "dim"), FORMATS)
