@@ -27,7 +27,7 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
 
     def __call__(self, x: Array) -> Array:
-        # With the weight on the right, a CPU repacks it for every call, which halves the speed of decoding.
+        # With the weight on the right, a product with a few tokens takes up to twice as long on a CPU.
         y = jnp.moveaxis(jnp.tensordot(self.weight[...], x, (1, -1)), 0, -1)
         return y if self.bias is None else y + self.bias[...]
 

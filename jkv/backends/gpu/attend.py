@@ -207,17 +207,7 @@ class _Split:
         keys, values, width = self.layout.record.keys, self.layout.record.values, len(peak)
 
         levels, gain = _operand(shared, keys)
-        # Two terms of a whole vector would not fit the registers.
-        size = _padded(keys) if len(levels) == 1 else ROWS
-        partial_scores = [
-            compat.matmul(
-                _products(
-                    [x[:, run] for x in levels], [ref.at[:, run].transpose((1, 0)) for ref in refs.staged_vectors]
-                )
-            )
-            for run in (slice(i, i + size) for i in range(0, _padded(keys), size))
-        ]
-        scores = sum(partial_scores[1:], partial_scores[0])
+        scores = _scores(levels, refs.staged_vectors)
         if offset := keys.format.encoding.offset:
             scores += offset * sums
         if gain is not None:
@@ -242,6 +232,17 @@ class _Split:
         operands = ([ref.transpose((1, 0)) for ref in each] for each in (refs.staged_values, refs.staged_weights))
         weighted = weighted * down(decay, len(weighted)) + compat.matmul(_products(*operands))
         return weighted, total, scaled, new_peak
+
+
+def _scores(levels: list[Array], vectors: list[Any]) -> Array:
+    """In runs of the dim if there are two terms, which would not fit the registers whole."""
+    dim = levels[0].shape[1]
+    size, partials = dim if len(levels) == 1 else ROWS, []
+    for start in range(0, dim, size):
+        run = slice(start, start + size)
+        pairs = _products([x[:, run] for x in levels], [ref.at[:, run].transpose((1, 0)) for ref in vectors])
+        partials.append(compat.matmul(pairs))
+    return sum(partials[1:], partials[0])
 
 
 def _operand(shared: SharedTile, part: Part, live: Array | None = None) -> tuple[list[Array], Array | None]:

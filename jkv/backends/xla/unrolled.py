@@ -123,7 +123,7 @@ def _shrink(largest: Array) -> Array:
 
 
 def _alone(block: Block, loop: Callable[..., Array], *arrays: Array) -> Array:
-    """The condition always holds. It keeps XLA from merging the loop with its neighbours, at ten times the cost."""
+    """The condition always holds. Without it XLA merges the loop with its neighbours, and runs ten times slower."""
     result = jax.eval_shape(loop, *arrays)
     return lax.cond(block.tiles[0] >= 0, loop, lambda *_: jnp.zeros(result.shape, result.dtype), *arrays)
 
