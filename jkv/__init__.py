@@ -4,17 +4,18 @@ import importlib
 from types import ModuleType
 
 from jkv.calibration import Calibration, calibrate, roundtrip
-from jkv.encodings import Affine, Dense, Fp8, RotatedInt, TurboQuantPolar
+from jkv.encodings import Affine, Dense, Encoded, Encoding, Fp8, RotatedInt, TurboQuantPolar
 from jkv.errors import KVCacheError
 from jkv.format import Format
 from jkv.operations.attend import attend
 from jkv.operations.convert import convert, maybe_quantize
 from jkv.operations.create import init
 from jkv.operations.faults import check
+from jkv.operations.packed import attend_packed
 from jkv.operations.read import read
 from jkv.operations.rewind import reset, trim
 from jkv.operations.rows import insert, take
-from jkv.operations.update import update
+from jkv.operations.update import next_positions, update
 from jkv.paging.pool import PagePool
 from jkv.paging.tables import copy_pages, init_paged, set_pages
 from jkv.placement import Placement
@@ -22,7 +23,9 @@ from jkv.planning import MemoryPlan, kv_bytes_for, plan
 from jkv.retention import Chunked, Full, Window
 from jkv.saving.checkpoints import load_sharded, save_sharded
 from jkv.saving.files import load, restore, save, to_payload
+from jkv.saving.flax_state import register_with_flax
 from jkv.saving.limits import Limits
+from jkv.saving.registry import register_encoding
 from jkv.spec import PRESETS, CacheSpec, Exact
 from jkv.state.cache import KVCache
 
@@ -33,6 +36,8 @@ __all__ = [
     "Calibration",
     "Chunked",
     "Dense",
+    "Encoded",
+    "Encoding",
     "Exact",
     "Format",
     "Fp8",
@@ -47,6 +52,7 @@ __all__ = [
     "TurboQuantPolar",
     "Window",
     "attend",
+    "attend_packed",
     "calibrate",
     "check",
     "convert",
@@ -58,8 +64,10 @@ __all__ = [
     "load",
     "load_sharded",
     "maybe_quantize",
+    "next_positions",
     "plan",
     "read",
+    "register_encoding",
     "reset",
     "restore",
     "roundtrip",
@@ -71,6 +79,8 @@ __all__ = [
     "trim",
     "update",
 ]
+
+register_with_flax()
 
 
 def __getattr__(name: str) -> ModuleType:

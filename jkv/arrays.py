@@ -1,68 +1,151 @@
 """Checks of the arrays that callers pass. In an expected shape, a name stands for any size."""
 
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jkv.errors import KVCacheError
 
 Shape = tuple[int | str, ...]
+# An array, or nested lists of numbers.
+Numbers = ArrayLike | Sequence[Any]
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
-def _array(field: str, value: Any, shape: Shape | None) -> Any:
-    if not isinstance(value, Array):
-        try:
-            value = np.asarray(value)
-        except jax.errors.TracerArrayConversionError:
-            value = jnp.asarray(value)
-        except (TypeError, ValueError) as error:
-            raise KVCacheError(f"{field} must be an array: {error}", field) from None
+def is_traced(*trees: object) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def standard_promotion(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Runs `function` under JAX's default rules of promotion. A caller's strict modes are for the caller's code."""
+
+    @functools.wraps(function)
+    def run(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return function(*arguments, **keywords)
+
+    return run
+
+
+def _array(field: str, value: Numbers, shape: Shape | None) -> Array | np.ndarray:
+    try:
+        array = value if isinstance(value, Array) else np.asarray(value)
+    except jax.errors.TracerArrayConversionError:
+        array = jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise KVCacheError(f"{field} must be an array: {error}", field) from None
     if shape is not None and (
-        value.ndim != len(shape) or any(isinstance(n, int) and n != m for n, m in zip(shape, value.shape))
+        array.ndim != len(shape) or any(isinstance(n, int) and n != m for n, m in zip(shape, array.shape))
     ):
-        raise KVCacheError(f"{field} must have shape [{', '.join(map(str, shape))}], got {value.shape}", field)
-    return value
+        raise KVCacheError(f"{field} must have shape [{', '.join(map(str, shape))}], got {array.shape}", field)
+    return array
 
 
-def floating(field: str, value: Any, shape: Shape | None = None) -> Array:
-    value = _array(field, value, shape)
-    if not jnp.issubdtype(value.dtype, jnp.floating):
-        raise KVCacheError(f"{field} must have a float dtype, got {value.dtype}", field)
-    return jnp.asarray(value)
+def _on_device(array: Array | np.ndarray) -> Array:
+    """Unlike `jnp.asarray`, this compiles nothing for a new shape."""
+    return array if isinstance(array, Array) else jax.device_put(array)
 
 
-def integers(field: str, value: Any, shape: Shape | None = None) -> Array:
+def floating(field: str, value: Numbers, shape: Shape | None = None) -> Array:
+    array = _array(field, value, shape)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise KVCacheError(f"{field} must have a float dtype, got {array.dtype}", field)
+    if array.dtype != (narrowed := jax.dtypes.canonicalize_dtype(array.dtype)):
+        try:
+            with np.errstate(over="raise"):
+                array = array.astype(narrowed)
+        except FloatingPointError:
+            raise KVCacheError(f"{field} has a finite number that overflows {narrowed}", field) from None
+    return _on_device(array)
+
+
+def real(field: str, value: Numbers, shape: Shape) -> Array:
+    """Floats or integers, as float32."""
+    array = _array(field, float(value) if isinstance(value, int) else value, shape)
+    return floating(field, array.astype(np.float32) if jnp.issubdtype(array.dtype, jnp.integer) else array).astype(
+        "float32"
+    )
+
+
+def integers(field: str, value: Numbers, shape: Shape | None = None) -> Array:
     """As int32. A number beyond that saturates, where a cast could wrap it into the valid range."""
-    value = _array(field, value, shape)
-    if not jnp.issubdtype(value.dtype, jnp.integer):
-        raise KVCacheError(f"{field} must have an integer dtype, got {value.dtype}", field)
-    if value.dtype.itemsize == 8:
-        value = value.clip(max(np.iinfo(value.dtype).min, -(2**31)), 2**31 - 1)
-    return jnp.asarray(value, jnp.int32)
+    array = _array(field, value, shape)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise KVCacheError(f"{field} must have an integer dtype, got {array.dtype}", field)
+    if array.dtype.itemsize == 8:
+        array = array.clip(max(np.iinfo(array.dtype).min, -(2**31)), 2**31 - 1)
+    return _on_device(array.astype(np.int32))
 
 
-def booleans(field: str, value: Any, shape: Shape, *, strict: bool = False) -> Array:
-    """Unless `strict`, 0 and 1 are taken too."""
-    value = _array(field, value, shape)
-    if value.dtype == bool:
-        return jnp.asarray(value)
-    if strict or not jnp.issubdtype(value.dtype, jnp.number):
-        raise KVCacheError(f"{field} must hold booleans, got {value.dtype}", field)
-    binary = ((value == 0) | (value == 1)).all()
-    if not isinstance(binary, jax.core.Tracer) and not binary:
+def booleans(field: str, value: Numbers, shape: Shape) -> Array:
+    array = _array(field, value, shape)
+    if array.dtype != bool:
+        raise KVCacheError(f"{field} must hold booleans, got {array.dtype}", field)
+    return _on_device(array)
+
+
+def binary(field: str, value: Numbers, shape: Shape, *, floats: bool = True) -> Array:
+    """A mask of booleans, or of 0 and 1. Traced numbers stay numbers, for `not_binary` to find the bad rows."""
+    array = _array(field, value, shape)
+    if array.dtype != bool and not jnp.issubdtype(array.dtype, jnp.number if floats else jnp.integer):
+        raise KVCacheError(f"{field} must hold booleans, got {array.dtype}", field)
+    if array.dtype == bool or is_traced(array) or not getattr(array, "is_fully_addressable", True):
+        return _on_device(array)
+    if not_binary(array := np.asarray(array)).any():
         raise KVCacheError(f"{field} must hold booleans or 0 and 1, got other numbers", field)
-    return jnp.asarray(value != 0)
+    return _on_device(array != 0)
+
+
+def not_binary(mask: Any) -> Any:
+    """For each row, whether it has a number other than 0 and 1."""
+    return ((mask != 0) & (mask != 1)).any(tuple(range(1, mask.ndim)))
 
 
 @jax.custom_jvp
-def without_gradient(x: Any) -> Any:
+def without_gradient(x: Result) -> Result:
     """Marks what goes into a cache, where bitcasts would turn a gradient to zero without a word."""
     return x
 
 
 @without_gradient.defjvp
-def _refuse_gradient(primals: Any, tangents: Any) -> Any:
+def _refuse_gradient(primals: object, tangents: object) -> Any:
     raise KVCacheError("a cache has no gradient; train without one, on jkv.roundtrip(x, format)", "gradient")
+
+
+def pick(x: Array, index: Array) -> Array:
+    """`x[b, index[b]]` for each row `b`; an index out of range picks some entry."""
+    return jax.vmap(lambda row, i: row.at[i].get(mode="clip", wrap_negative_indices=False))(x, index)
+
+
+def where_rows(rows: Array, chosen: ArrayLike, other: Array) -> Array:
+    """`jnp.where` with a condition for each entry of the leading axes."""
+    return jnp.where(rows.reshape(rows.shape + (1,) * (other.ndim - rows.ndim)), chosen, other)
+
+
+def unraveled(index: Array, shape: Sequence[int]) -> list[Array]:
+    """A flat index as one for each axis. A negative one stays negative on some axis."""
+    inner = []
+    for size in shape[:0:-1]:
+        index, own = lax.div(index, np.int32(size)), lax.rem(index, np.int32(size))
+        inner.append(own)
+    return [index, *inner[::-1]]
+
+
+def ceil_div(a: Any, b: int) -> Any:
+    return (a + b - 1) // b
+
+
+def on_host(array: Any) -> np.ndarray:
+    """Also for an array that spans several processes, all of which must call this."""
+    if getattr(array, "is_fully_addressable", True):
+        return np.asarray(array)
+    from jax.experimental import multihost_utils
+
+    return np.asarray(multihost_utils.process_allgather(array, tiled=True))

@@ -2,16 +2,15 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkv.arrays import floating
+from jkv.arrays import Numbers, floating, is_traced, standard_promotion
 from jkv.encodings.rotation import rotate, unrotate
-from jkv.errors import KVCacheError, expect_type
-from jkv.format import Format, decode
+from jkv.errors import Fault, KVCacheError, expect_type
+from jkv.format import Format, decode, saturated
 
 
 @jax.tree_util.register_dataclass
@@ -28,8 +27,17 @@ class Calibration:
     query_mean: Array
 
 
-def calibrate(q: Any, k: Any) -> Calibration:
-    """Measures one layer's queries and keys, both `[batch, tokens, heads, dim]` and after RoPE."""
+@standard_promotion
+def calibrate(q: Numbers, k: Numbers) -> Calibration:
+    """Measures one layer's queries and keys, to make the rotated encodings more faithful.
+
+    Args:
+        q: Sample queries after RoPE, `[batch, tokens, query_heads, head_dim]`.
+        k: Sample keys after RoPE, `[batch, tokens, kv_heads, head_dim]`.
+
+    Returns:
+        The `calibration` to pass to `init`, `convert` or `roundtrip`.
+    """
     k = floating("k", k, ("batch", "tokens", "kv_heads", "head_dim"))
     q = floating("q", q, ("batch", "tokens", "query_heads", k.shape[3]))
     if min(q.shape[1], k.shape[1]) < 2 or not q.size or not k.size:
@@ -57,22 +65,27 @@ def _floored(std: Array) -> Array:
     return jnp.maximum(std, 0.1 * std.mean(-1, keepdims=True) + 1e-6)
 
 
-def checked_calibration(calibration: Any, heads: int, dim: int) -> Calibration:
-    """A caller's calibration in float32, or an error."""
+def checked_calibration(calibration: Calibration, heads: int, dim: int) -> Calibration:
+    """A caller's calibration in float32, or an error. Under a trace, the caller must ask `is_usable` itself."""
     expect_type("calibration", calibration, Calibration, "a Calibration")
     arrays = {
         name: floating(f"calibration.{name}", value, (heads, dim)).astype(jnp.float32)
         for name, value in vars(calibration).items()
     }
-    usable = jnp.isfinite(jnp.stack(list(arrays.values()))).all() & (arrays["key_scale"] > 0).all()
-    if not isinstance(usable, jax.core.Tracer) and not usable:
-        raise KVCacheError("calibration must be finite, with a positive key_scale", "calibration")
+    if not is_traced(usable := is_usable(Calibration(**arrays))) and not usable:
+        raise Fault.BAD_CALIBRATION.error()
     return Calibration(**arrays)
+
+
+def is_usable(calibration: Calibration) -> Array:
+    """One answer for all the heads, and so one for each entry of any axes before them."""
+    finite = functools.reduce(jnp.logical_and, map(jnp.isfinite, jax.tree.leaves(calibration)))
+    return (finite & (calibration.key_scale > 0)).all((-2, -1))
 
 
 @dataclasses.dataclass(frozen=True)
 class Basis:
-    """Maps float32 `[..., heads, dim]` vectors to and from the basis of a format's codes."""
+    """Maps float32 vectors to and from the basis of a format's codes. The calibration broadcasts against them."""
 
     format: Format
     calibration: Calibration | None = None
@@ -84,11 +97,12 @@ class Basis:
             x = (x - self.calibration.key_mean) / self.calibration.key_scale
         return rotate(x)
 
-    def leave(self, x: Array) -> Array:
+    def leave(self, x: Array, weight: Array | float = 1.0) -> Array:
+        """`x` may also be a sum of vectors under weights that add up to `weight`."""
         if not self.format.encoding.rotated:
             return x
         x = unrotate(x)
-        return x if self.calibration is None else x * self.calibration.key_scale + self.calibration.key_mean
+        return x if self.calibration is None else x * self.calibration.key_scale + weight * self.calibration.key_mean
 
     def query(self, q: Array) -> tuple[Array, Array]:
         """A vector and a bias with `vector . enter(k) + bias == q . k`."""
@@ -98,7 +112,7 @@ class Basis:
 
     @property
     def direction(self) -> Array | None:
-        """`[heads, dim]`: where an error in a key does the most harm."""
+        """Where an error in a key does the most harm."""
         return None if self.calibration is None else self.query(self.calibration.query_mean)[0]
 
     def roundtrip(self, x: Array) -> Array:
@@ -111,17 +125,18 @@ class Basis:
         return decode(self.format, encoded)
 
 
-def to_logical(x: Array, format: Format) -> Array:
-    """Decoded vectors in the logical dtype. Quantization error must not push a finite one out of range."""
-    largest = float(jnp.finfo(format.dtype).max)
-    return jnp.where(jnp.isinf(x), x, jnp.clip(x, -largest, largest)).astype(format.dtype)
+@standard_promotion
+def roundtrip(x: Numbers, format: Format, *, calibration: Calibration | None = None) -> Array:
+    """What a cache would give back for `x`, with a straight-through gradient, for training.
 
+    Args:
+        x: Vectors along the last axis. With a calibration they are keys, `[..., kv_heads, head_dim]`.
+        format: How they would be stored.
+        calibration: Its `key_mean` and `key_scale` get gradients too: they see how the size of the error
+            depends on them. A traced one that is not usable gives NaN.
 
-def roundtrip(x: Any, format: Format, *, calibration: Calibration | None = None) -> Array:
-    """`decode(encode(x))` along the last axis, with a straight-through gradient, for training.
-
-    With a calibration, `x` is `[..., kv_heads, head_dim]` keys, and `key_mean` and `key_scale` get
-    gradients too: they see how the size of the error depends on them.
+    Returns:
+        `decode(encode(x))`, in the shape of `x` and the format's dtype.
     """
     expect_type("format", format, Format, "a Format")
     x = floating("x", x)
@@ -142,8 +157,8 @@ def _straight_through(x: Array, format: Format, calibration: Calibration | None)
         # The error is modelled as fixed noise times the vector's norm.
         norm = jnp.sqrt(jnp.square(inside).sum(-1, keepdims=True) + 1e-30)
         moved = inside + lax.stop_gradient((quantized - inside) / norm) * norm
-        quantized = _with_gradient_of(moved, quantized)
-    return _with_gradient_of(logical, to_logical(basis.leave(quantized), format))
+        quantized = jnp.where(is_usable(calibration), _with_gradient_of(moved, quantized), jnp.nan)
+    return _with_gradient_of(logical, saturated(basis.leave(quantized), format).astype(format.dtype))
 
 
 @jax.custom_jvp

@@ -2,12 +2,17 @@
 
 import enum
 from collections.abc import Collection
-from typing import Any
+from typing import Any, TypeVar
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
 # Positions are int32; the margin lets a kernel look one block past the end without wrapping.
 MAX_LENGTH = 2**31 - 2**20
+
+Choice = TypeVar("Choice")
 
 
 class KVCacheError(ValueError):
@@ -33,10 +38,26 @@ class Fault(enum.IntEnum):
     BAD_PAGE = enum.auto()
     BAD_LENGTH = enum.auto()
     MASK = enum.auto()
+    UNWRITTEN_PAGE = enum.auto()
+    LATE_COPY = enum.auto()
+    BAD_VALID = enum.auto()
+    BAD_MASK = enum.auto()
+    BAD_DEPTHS = enum.auto()
+    BAD_SCALE = enum.auto()
+    BAD_SOFTCAP = enum.auto()
+    BAD_CALIBRATION = enum.auto()
+    KEY_RANGE = enum.auto()
+    VALUE_RANGE = enum.auto()
+    BAD_LAYER = enum.auto()
+    BAD_STARTS = enum.auto()
 
-    def error(self, where: str) -> KVCacheError:
+    def error(self, where: str = "") -> KVCacheError:
         field, cause = _CAUSES[self]
-        return KVCacheError(f"{where}: {cause}", field)
+        return KVCacheError(f"{where}: {cause}" if where else cause, field)
+
+    def where(self, condition: ArrayLike, otherwise: ArrayLike = 0) -> Array:
+        """Fault codes for rows: this one where `condition` holds."""
+        return jnp.where(condition, jnp.int32(self), otherwise)
 
 
 _CAUSES = {
@@ -51,10 +72,22 @@ _CAUSES = {
     Fault.BAD_PAGE: ("table", "page id out of range, copied to twice, or of another batch shard"),
     Fault.BAD_LENGTH: ("lengths", "the length is negative or past the capacity"),
     Fault.MASK: ("mask", "the mask is not causal, so a cache cannot honour it; see jkv.flax.padding"),
+    Fault.UNWRITTEN_PAGE: ("table", "a page does not hold the row's tokens; copy_pages comes before set_pages"),
+    Fault.LATE_COPY: ("pages", "a page would be copied onto itself; copy_pages comes before set_pages"),
+    Fault.BAD_VALID: ("valid", "valid must hold booleans or 0 and 1, got other numbers"),
+    Fault.BAD_MASK: ("mask", "mask must hold booleans or 0 and 1, got other numbers"),
+    Fault.BAD_DEPTHS: ("depths", "a depth is negative, or not below the call's number of tokens"),
+    Fault.BAD_SCALE: ("scale", "scale must be finite"),
+    Fault.BAD_SOFTCAP: ("softcap", "softcap must be finite and above 0"),
+    Fault.BAD_CALIBRATION: ("calibration", "calibration must be finite, with a positive key_scale"),
+    Fault.KEY_RANGE: ("k", "a finite key overflows the cache's dtype; use a wider one"),
+    Fault.VALUE_RANGE: ("v", "a finite value overflows the cache's dtype; use a wider one"),
+    Fault.BAD_LAYER: ("layer", "layer index out of range"),
+    Fault.BAD_STARTS: ("query_starts", "query_starts must not be negative, decrease, or pass the last token"),
 }
 
 
-def integer(field: str, value: Any, least: int = 0, most: int = MAX_LENGTH) -> int:
+def integer(field: str, value: object, least: int = 0, most: int = MAX_LENGTH) -> int:
     """`value` as a Python int within bounds."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise KVCacheError(f"{field} must be an integer, got {value!r:.80}", field)
@@ -63,7 +96,7 @@ def integer(field: str, value: Any, least: int = 0, most: int = MAX_LENGTH) -> i
     return int(value)
 
 
-def one_of(field: str, value: Any, choices: Collection[Any]) -> Any:
+def one_of(field: str, value: object, choices: Collection[Choice]) -> Choice:
     """The member of `choices` that equals `value`."""
     if isinstance(value, str | int | np.integer) and not isinstance(value, bool):
         for choice in choices:
@@ -72,12 +105,12 @@ def one_of(field: str, value: Any, choices: Collection[Any]) -> Any:
     raise KVCacheError(f"{field} must be one of {', '.join(map(str, choices))}; got {value!r:.80}", field)
 
 
-def expect_type(field: str, value: Any, kind: Any, description: str) -> None:
+def expect_type(field: str, value: object, kind: Any, description: str) -> None:
     if not isinstance(value, kind):
         raise KVCacheError(f"{field} must be {description}, got {value!r:.80}", field)
 
 
-def freeze(instance: Any, **fields: Any) -> None:
+def freeze(instance: object, **fields: object) -> None:
     """Stores checked values on a frozen dataclass that is being built."""
     for name, value in fields.items():
         object.__setattr__(instance, name, value)

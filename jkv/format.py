@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jkv.encodings import Dense, Encoding
+from jkv.encodings import Dense, Encoding, floats
 from jkv.encodings.base import Encoded, spread
 from jkv.errors import KVCacheError, expect_type, freeze, integer
 
@@ -18,7 +18,7 @@ WORD_BITS = 32
 class Format:
     """A logical dtype, which reads return, and the encoding that stores it."""
 
-    dtype: Any
+    dtype: Any  # given in any spelling that `jnp.dtype` takes, and kept as a `np.dtype`
     encoding: Encoding = Dense()  # noqa: RUF009
 
     def __post_init__(self) -> None:
@@ -66,3 +66,27 @@ def decode(format: Format, encoded: Encoded, axis: int = -1) -> Array:
         levels += encoding.offset
     gain = encoding.gain(encoded.scales)
     return levels if gain is None else levels * spread(gain, levels, axis)
+
+
+def saturated(x: Array, format: Format) -> Array:
+    """Clips finite numbers to the logical dtype's range, which a rounding error must not push them out of."""
+    largest = float(jnp.finfo(format.dtype).max)
+    return jnp.where(jnp.isinf(x), x, jnp.clip(x, -largest, largest))
+
+
+def rounded(x: Array, format: Format) -> Array:
+    """`x` in float32, rounded to the logical dtype.
+
+    The rounding is spelled out, also for an `x` of that dtype: XLA may skip a cast down and up, the caller's included.
+    """
+    x = x.astype(jnp.float32)
+    return x if format.dtype == jnp.float32 else floats.round_to(saturated(x, format), format.dtype)
+
+
+def overflows(x: Array, format: Format) -> Array | None:
+    """Which finite numbers of `x` the logical dtype cannot hold. None if `x`'s dtype has no such numbers."""
+    if jnp.finfo(x.dtype).maxexp <= jnp.finfo(format.dtype).maxexp:
+        return None
+    info = jnp.finfo(format.dtype)
+    rounds_to_infinity = (float(info.max) + 2.0**info.maxexp) / 2
+    return jnp.isfinite(x) & (jnp.abs(x.astype(jnp.promote_types(x.dtype, jnp.float32))) >= rounds_to_infinity)

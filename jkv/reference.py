@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jkv.arrays import standard_promotion
 from jkv.calibration import roundtrip
 from jkv.spec import CacheSpec
-from jkv.state.layout import Layout
+from jkv.state.reach import Reach
 
 
 def positions_of(valid: Array) -> Array:
@@ -15,10 +16,10 @@ def positions_of(valid: Array) -> Array:
 
 def visibility(spec: CacheSpec, queries: Array, keys: Array) -> Array:
     """`[batch, queries, keys]`, from the positions of each."""
-    queries = queries[:, :, None]
-    return Layout(spec, "xla").in_range(keys[:, None], spec.retention.first_visible(queries), queries + 1)
+    return Reach(spec).sees(queries[:, :, None], keys[:, None])
 
 
+@standard_promotion
 def attention(spec: CacheSpec, q: Array, k: Array, v: Array, valid: Array | None = None) -> Array:
     """What `attend` gives on an empty cache, but differentiable. With fewer queries than keys, they are the last."""
     valid = jnp.ones(k.shape[:2], bool) if valid is None else valid
@@ -34,7 +35,7 @@ def attention(spec: CacheSpec, q: Array, k: Array, v: Array, valid: Array | None
 
     logits, coded_values = scores(roundtrip(k, spec.key_format)), roundtrip(v, spec.value_format)
     if spec.exact:
-        is_exact = ((t[:, None] < spec.exact.first) | (p[..., None] - t[:, None] < spec.exact.recent))[:, None, None]
+        is_exact = Reach(spec).is_exact(p[..., None], t[:, None])[:, None, None]
         logits = jnp.where(is_exact, scores(k.astype(spec.key_format.dtype)), logits)
     weights = jax.nn.softmax(jnp.where(seen, logits, -1e30)) * seen
     out = _product("bhgpt,bthd->bphgd", weights * ~is_exact if spec.exact else weights, coded_values)

@@ -1,9 +1,19 @@
 """Which tokens a query sees: one at p sees t <= p if `t >= first_visible(p)` or `t < keep`."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import ClassVar, TypeVar
+
+import numpy as np
+from jax import Array
 
 from jkv.errors import freeze, integer
+
+# The rules about positions serve the host and the device alike.
+Integers = TypeVar("Integers", int, np.ndarray, Array)
+
+
+def at_least(x: Integers, least: int) -> Integers:
+    return max(x, least) if isinstance(x, int) else x.clip(least)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +30,7 @@ class Full:
     def span(self) -> int:
         return self.capacity
 
-    def first_visible(self, position: Any) -> Any:
+    def first_visible(self, position: Integers) -> Integers:
         return position * 0
 
 
@@ -38,8 +48,8 @@ class Window:
     def span(self) -> int:
         return self.size
 
-    def first_visible(self, position: Any) -> Any:
-        return (position - self.size + 1) * (position >= self.size)
+    def first_visible(self, position: Integers) -> Integers:
+        return at_least(position - self.size + 1, 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,12 +66,11 @@ class Chunked:
     def span(self) -> int:
         return self.size
 
-    def first_visible(self, position: Any) -> Any:
-        return position // self.size * self.size * (position >= 0)
+    def first_visible(self, position: Integers) -> Integers:
+        return at_least(position, 0) // self.size * self.size
 
 
-# Each has `span`, the most tokens that a query sees beyond the kept ones, and `first_visible`,
-# which takes Python, NumPy and JAX integers alike.
+# Each has `span`, the most tokens that a query sees beyond the kept ones, and `first_visible`.
 Retention = Full | Window | Chunked
 
 # Saved files name a retention by its key here.

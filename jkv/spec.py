@@ -50,7 +50,17 @@ PRESETS: Mapping[str, Preset] = types.MappingProxyType(
 class CacheSpec:
     """One layer's cache. An invalid spec cannot be built.
 
-    `value_dim=None` means `head_dim`. `rollback` is how many tokens `trim` can take back from a ring.
+    Attributes:
+        num_kv_heads: The number of key and value heads.
+        head_dim: The length of a key, and of a query.
+        retention: Which tokens a query sees: `Full`, `Window` or `Chunked`.
+        value_dim: The length of a value; None means `head_dim`.
+        key_format: The logical dtype of keys, and how they are stored.
+        value_format: The same for values.
+        exact: The tokens that are also kept unquantized, if any.
+        rollback: How many tokens `trim` can take back from a ring.
+        latent: Whether a token's value is the first `value_dim` elements of its key. It is then stored once,
+            in `key_format`, and calls pass no `v`.
     """
 
     num_kv_heads: int
@@ -61,6 +71,7 @@ class CacheSpec:
     value_format: Format = Format("float32")  # noqa: RUF009
     exact: Exact | None = None
     rollback: int = 0
+    latent: bool = False
 
     def __post_init__(self) -> None:
         freeze(
@@ -77,6 +88,10 @@ class CacheSpec:
         expect_type("exact", self.exact, Exact | None, "Exact or None")
         expect_type("key_format", self.key_format, Format, "a Format")
         expect_type("value_format", self.value_format, Format, "a Format")
+        expect_type("latent", self.latent, bool, "True or False")
+        if self.latent:
+            integer("value_dim", self.value_dim or self.head_dim, 1, self.head_dim)
+            freeze(self, value_format=self.key_format)
         self.key_format.encoding.check_dim("head_dim", self.head_dim)
         self.value_format.encoding.check_dim("value_dim", self.value_dim or self.head_dim)
 

@@ -10,17 +10,20 @@ import jax
 import pytest
 
 import jkv
-from jkv.backends import interpreted
+from jkv.backends import BACKENDS, interpreted
+from jkv.backends.cpu import library
 from tests import tiny
-from tests.support import HAS_GPU_KERNELS
+from tests.support import HAS_GPU_KERNELS, needs
 
 
-@pytest.fixture(params=["xla", "tpu", "gpu"])
+@pytest.fixture(params=BACKENDS)
 def backend(request):
     """Each back end in turn: on its device if that is present, else interpreted with race detection."""
     name = request.param
     if name == "gpu" and not HAS_GPU_KERNELS:
         pytest.skip("the GPU kernels need jax 0.11.2")
+    if name == "cpu":
+        needs(not library.missing(), "the CPU kernel")
     with contextlib.nullcontext() if name == jax.default_backend() else interpreted(name, detect_races=True):
         yield name
     if name == "tpu" and jax.default_backend() != "tpu":

@@ -12,7 +12,7 @@ def test_the_default_is_dense_float32():
     cache = jkv.init(jkv.CacheSpec(num_kv_heads=2, head_dim=64, retention=jkv.Full(256)), 1)
     assert cache.key_format == cache.value_format == jkv.Format(jnp.float32, jkv.Dense(4))
     assert cache.key_bytes_per_element == cache.value_bytes_per_element == 4.0
-    assert cache.backend == "xla" and "\n" not in repr(cache)
+    assert "\n" not in repr(cache)
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_a_ring_stores_the_width_that_it_declares(encoding, width):
     format = jkv.Format("bfloat16", encoding)
     cache = jkv.init(make_spec(jkv.Window(4096), dim=128, key_format=format, value_format=format), 2)
     assert cache.key_format.dtype == jnp.bfloat16 and cache.key_bytes_per_element == width
-    assert 0 <= cache.nbytes - 2 * 2 * 4096 * 128 * width < 2000
+    assert 0 <= cache.nbytes - 2 * 2 * 4096 * 128 * width < 3200  # each row has its counters and calibration
 
 
 @pytest.mark.parametrize("dim", [64, 128])
@@ -84,7 +84,7 @@ SPEC = make_spec(jkv.Full(8), dim=96)
             "64.*96.*32",
         ),
         (lambda: jkv.init(SPEC, 0), "batch_size", "got 0"),
-        (lambda: jkv.init(SPEC, 1, backend="cuda"), "backend", "auto, xla, tpu, gpu"),
+        (lambda: jkv.init(SPEC, 1, backend="cuda"), "backend", "auto, xla, cpu, tpu, gpu"),
     ],
 )
 def test_an_invalid_description_cannot_be_built(build, field, message):

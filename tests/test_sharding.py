@@ -147,7 +147,7 @@ def test_a_checkpoint_moves_to_another_mesh_through_the_validation_pass(tmp_path
     with refused("damaged"):
         jkv.load_sharded(path, like=like)
     header = json.loads((path / "header" / "metadata").read_text())
-    (path / "header" / "metadata").write_text(json.dumps(header | {"version": "2"}))
+    (path / "header" / "metadata").write_text(json.dumps(header | {"version": "3"}))
     with refused("upgrade"):
         jkv.load_sharded(path, like=like)
 

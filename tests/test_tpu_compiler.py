@@ -8,6 +8,7 @@ import pytest
 
 import jkv
 from benchmarks.compilers import HAS_LIBTPU, compile_for, counts, devices, step_shapes
+from jkv.state.description import shardings_of
 from tests.support import COLLECTIVES, FORMAT_NAMES, make_spec, needs, spec_named
 
 pytestmark = pytest.mark.tpu_compiler
@@ -58,7 +59,7 @@ def test_32_layers_copy_no_cache(preset, dtype, dim, paged):
 
     compiled = compile_for("v5e", step, [cache] * 32, *tokens)
     assert compiled.memory_analysis().temp_size_in_bytes < cache.nbytes
-    assert not re.search(rf"s32\[{len(cache._codes)},3,\d+,1,128\]\S* copy\(", compiled.as_text())
+    assert not re.search(r"s32\[[\d,]+,3,\d+,1,128\]\S* copy\(", compiled.as_text())
 
 
 @pytest.mark.parametrize("chip", CHIPS)
@@ -76,13 +77,9 @@ def test_a_sharded_serving_step_stays_in_the_kernels_and_has_no_collective(chip)
     def step(cache, table, pages, *tokens):
         return jkv.attend(jkv.set_pages(jkv.copy_pages(cache, pages), table), *tokens)
 
-    cache = jax.tree.map(
-        lambda x, leaf: on(x, *jkv.state.cache.leaf_sharding(cache._layout, leaf).spec),
-        cache,
-        jkv.state.cache.description_of(cache),
-    )
+    cache = jax.tree.map(lambda x, sharding: on(x, *sharding.spec), cache, shardings_of(cache))
     tokens = [on(x, "data", None, "model") for x in step_shapes(spec, "tpu", tokens=256)[1:]]
-    compiled = jax.jit(step, donate_argnums=0).lower(cache, cache._table, cache.lengths, *tokens).compile()
+    compiled = jax.jit(step, donate_argnums=0).lower(cache, cache._pages.table, cache.lengths, *tokens).compile()
     assert "jkv_attend" in compiled.as_text() and not re.search(COLLECTIVES, compiled.as_text())
     assert compiled.memory_analysis().temp_size_in_bytes < 0.1 * jkv.plan(cache).bytes_per_device
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 import jkv
-from jkv.operations.faults import on_host
+from jkv.arrays import on_host
 from tests.model import Model
 from tests.support import assert_close, make_spec, random_qkv, refused
 

@@ -1,31 +1,32 @@
-"""Attention over the floats in XLA, merged by log-sum-exp with a back end's attention over the codes."""
-
-from typing import NamedTuple
+"""Attention over floats in XLA, and the merging of attention over different tokens by log-sum-exp."""
 
 import jax.numpy as jnp
 from jax import Array
 
-from jkv.backends.interface import MASKED, Floats, capped
-from jkv.calibration import Basis
-from jkv.state.layout import Layout
+from jkv.backends.interface import Floats, Partial
+from jkv.backends.scores import final_scores, weights_of
 
 
-class Partial(NamedTuple):
-    """Attention over some of the tokens: `weighted / total`, with weights `exp(score - peak)`."""
-
-    weighted: Array  # [batch, heads, queries, dim]
-    total: Array
-    peak: Array
-
-
-def finish(layout: Layout, coded: Partial, floats: Floats, softcap: Array | None) -> Array:
+def with_floats(so_far: Partial, floats: Floats, softcap: Array | None) -> Partial:
+    """`so_far`, which is in the true basis, joined by the floats and the sinks."""
     seen = floats.seen[:, None]
-    scores = capped(jnp.einsum("bhqd,bhtd->bhqt", floats.queries, floats.keys, precision="highest"), softcap)
-    scores = jnp.where(seen, scores, MASKED)
-    peak = jnp.maximum(coded.peak, scores.max(-1))
+    products = jnp.einsum("bhqd,bhtd->bhqt", floats.queries, floats.keys, precision="highest")
+    scores = final_scores(products, softcap, seen)
+    peak = jnp.maximum(so_far.peak, scores.max(-1))
     peak = peak if floats.sinks is None else jnp.maximum(peak, floats.sinks)
-    decay, weights = jnp.exp(coded.peak - peak), jnp.where(seen, jnp.exp(scores - peak[..., None]), 0)
-    total = coded.total * decay + weights.sum(-1) + (0 if floats.sinks is None else jnp.exp(floats.sinks - peak))
-    weighted = Basis(layout.spec.value_format).leave(coded.weighted) * decay[..., None]
-    weighted += jnp.einsum("bhqt,bhtd->bhqd", weights, floats.values, precision="highest")
-    return weighted / jnp.where(total == 0, 1, total)[..., None]
+    decay, weights = jnp.exp(so_far.peak - peak), weights_of(scores, peak[..., None], seen)
+    total = so_far.total * decay + weights.sum(-1) + (0 if floats.sinks is None else jnp.exp(floats.sinks - peak))
+    weighted = jnp.einsum("bhqt,bhtd->bhqd", weights, floats.values, precision="highest")
+    return Partial(so_far.weighted * decay[..., None] + weighted, total, peak)
+
+
+def merged(splits: Partial, axis: int) -> Partial:
+    """Joins the attention over runs of the tokens that lie along `axis`."""
+    peak = splits.peak.max(axis, keepdims=True)
+    share = jnp.exp(splits.peak - peak)
+    return Partial((splits.weighted * share[..., None]).sum(axis), (splits.total * share).sum(axis), peak.squeeze(axis))
+
+
+def normalized(whole: Partial) -> tuple[Array, Array]:
+    """The output, and the log of the softmax's denominator."""
+    return whole.weighted / jnp.where(whole.total == 0, 1, whole.total)[..., None], whole.peak + jnp.log(whole.total)

@@ -16,9 +16,9 @@ import numpy as np
 
 import jkv
 from jkv import reference
+from jkv.arrays import ceil_div
 from jkv.cli import common
 from jkv.errors import KVCacheError
-from jkv.state.layout import ceil_div
 
 _PACKAGES = ("jkv", "jax", "jaxlib", "libtpu", "jax-cuda12-plugin", "jax-cuda13-plugin")
 # Relative RMS error. bfloat16 alone gives about 0.004, and a wrong kernel about 1.

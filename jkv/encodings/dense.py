@@ -23,7 +23,7 @@ class Dense(Encoding):
             raise KVCacheError(
                 f"Dense({self.nbytes}) cannot store {dtype}, which is {dtype.itemsize} bytes wide", "nbytes"
             )
-        return Dense(dtype.itemsize)
+        return dataclasses.replace(self, nbytes=dtype.itemsize)
 
     def code_bits(self, dtype: np.dtype) -> int:
         return 8 * dtype.itemsize

@@ -10,7 +10,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 import jkv
-from jkv.arrays import booleans
+from jkv.arrays import Numbers, binary
 from jkv.errors import KVCacheError, expect_type
 from jkv.flax.cached import CachedAttentionFn, CachedMultiHeadAttention, cached_class, rope_of
 from jkv.retention import Retention
@@ -27,11 +27,23 @@ def attach(
     backend: str = "auto",
     placement: jkv.Placement | None = None,
     skip: Callable[[str], bool] | None = None,
+    assume_causal: bool = False,
 ) -> None:
     """Gives every `nnx.MultiHeadAttention` an empty cache, replacing any that `attach` gave before.
 
-    Calls then append their tokens and attend causally. `skip` gets each module's dotted path, and leaves
-    out those it returns true for, such as cross-attention. The dtype defaults to the module's own.
+    Calls then append their tokens and attend causally, and each module's `init_cache` empties its cache.
+
+    Args:
+        model: It is changed in place; its parameters stay as they are.
+        batch_size: The rows of each cache.
+        retention: Which tokens a query sees, in every layer.
+        preset: A name in `jkv.PRESETS`.
+        dtype: The caches' logical dtype; by default each module's own.
+        rollback: As in `CacheSpec`.
+        backend: As in `jkv.init`.
+        placement: As in `jkv.init`.
+        skip: Gets each module's dotted path, and returns true for those to leave out, such as an encoder's.
+        assume_causal: Turns off the warning for a call that Flax would have attended both ways.
     """
     chosen = {path: module for path, module in _attentions(model).items() if not (skip and skip(path))}
     if not chosen:
@@ -52,7 +64,8 @@ def attach(
             cache = jkv.init(spec.with_preset(preset, logical), batch_size, backend=backend, placement=placement)
         except KVCacheError as error:
             raise KVCacheError(f"{path or 'the model'}: {error}", error.field) from None
-        functions.append(CachedAttentionFn(_stacked(cache, kernel.shape[:-3]), original))
+        name = None if assume_causal else path or "the model"
+        functions.append(CachedAttentionFn(_stacked(cache, kernel.shape[:-3]), original, name))
     for module, function in zip(chosen.values(), functions):
         module.attention_fn = nnx.data(function)
         if not isinstance(module, CachedMultiHeadAttention):
@@ -80,6 +93,8 @@ def set_caches(model: nnx.Module, caches: Sequence[jkv.KVCache]) -> None:
         expect_type("caches", cache, jkv.KVCache, "a list of caches")
         expected = (module.key.kernel.shape[:-3], module.num_kv_heads, module.head_dim, None)
         actual = (cache.lengths.shape[:-1], cache.spec.num_kv_heads, cache.spec.head_dim, cache.spec.value_dim)
+        if cache.spec.latent:
+            raise KVCacheError(f"layer {index}: MultiHeadAttention has values of its own, so no latent cache", "caches")
         if actual != expected:
             raise KVCacheError(f"layer {index}: expected stack, heads and dims {expected}, got {actual}", "caches")
     for module, cache in zip(modules, caches):
@@ -87,9 +102,9 @@ def set_caches(model: nnx.Module, caches: Sequence[jkv.KVCache]) -> None:
 
 
 @contextlib.contextmanager
-def padding(model: nnx.Module, valid: Any) -> Iterator[None]:
+def padding(model: nnx.Module, valid: Numbers) -> Iterator[None]:
     """Within the block, calls store only the tokens where `valid`, `[batch, tokens]`, is true."""
-    valid, modules = booleans("valid", valid, ("batch", "tokens")), _attached(model)
+    valid, modules = binary("valid", valid, ("batch", "tokens")), _attached(model)
     previous = [module.attention_fn.valid for module in modules]
     for module in modules:
         # A copy each, since a donated step cannot take one array twice.

@@ -1,19 +1,21 @@
 """What an attached `nnx.MultiHeadAttention` runs."""
 
 import functools
+import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
 import jkv
 from jkv import reference
+from jkv.arrays import standard_promotion
 from jkv.errors import Fault, KVCacheError
-from jkv.operations.chunks import next_positions
-from jkv.operations.faults import flag, raise_if_concrete
-from jkv.state.addressing import when
+from jkv.operations.faults import raise_if_concrete
+from jkv.state.counters import flag
 
 
 def rope_of(attention_fn: Any) -> Any:
@@ -36,10 +38,11 @@ def rope_of(attention_fn: Any) -> Any:
 class CachedAttentionFn(nnx.Module):
     """Stands in for a module's `attention_fn`. Being a module, its cache passes through NNX transforms."""
 
-    def __init__(self, cache: jkv.KVCache, original: Any) -> None:
+    def __init__(self, cache: jkv.KVCache, original: Any, path: str | None) -> None:
+        """`path` names the module in a warning about calls that are not causal; None turns that off."""
         self.cache = nnx.Cache(cache)
         self.valid: Any = nnx.data(None)
-        self.original = nnx.static(original)
+        self.original, self.path = nnx.static(original), nnx.static(path)
 
     def __call__(
         self,
@@ -70,10 +73,10 @@ class CachedAttentionFn(nnx.Module):
         if q.ndim != 4 or q.shape[:1] != cache.lengths.shape or (valid is not None and valid.shape != q.shape[:2]):
             expected = f"[{cache.lengths.shape[-1]}, {'tokens' if valid is None else valid.shape[-1]}, features]"
             raise KVCacheError(f"inputs must be {expected}, got leading axes {q.shape[:-2]}", "inputs_q")
-        positions = next_positions(cache, q.shape[1], valid)
+        positions = jkv.next_positions(cache, q.shape[1], valid)
         if mask is not None:
-            faults = when(~_is_causal(mask, cache, positions, valid, q.shape[2]), Fault.MASK)
-            raise_if_concrete(cache, [faults])
+            faults = Fault.MASK.where(~_is_causal(mask, cache, positions, valid, q.shape[2]))
+            raise_if_concrete({"0": cache}, [faults])
             cache = flag(cache, faults)
         if rope is not None:
             at = positions if input_positions is None else jnp.broadcast_to(input_positions, positions.shape)
@@ -84,6 +87,7 @@ class CachedAttentionFn(nnx.Module):
         return out
 
 
+@standard_promotion
 def _is_causal(mask: Array, cache: jkv.KVCache, positions: Array, valid: Array | None, heads: int) -> Array:
     """For each row, whether a mask over the call's own tokens asks for just what the cache does anyway."""
     batch, tokens = positions.shape
@@ -94,7 +98,7 @@ def _is_causal(mask: Array, cache: jkv.KVCache, positions: Array, valid: Array |
     needed = reference.visibility(cache.spec, positions, positions)[:, None]
     wrong = (needed & ~allowed) | (allowed & ~jnp.tri(tokens, dtype=bool))
     if valid is not None:
-        wrong &= valid[:, None, :, None] & valid[:, None, None]
+        wrong &= (valid[:, None, :, None] != 0) & (valid[:, None, None] != 0)
     return ~wrong.any((1, 2, 3))
 
 
@@ -104,8 +108,41 @@ class CachedMultiHeadAttention(nnx.MultiHeadAttention):
     def __call__(self, inputs_q: Array, inputs_k: Any = None, inputs_v: Any = None, **options: Any) -> Any:  # type: ignore[override]
         if inputs_k is not None and inputs_k is not inputs_q:
             raise KVCacheError("this is cross-attention; leave the module out with attach(skip=...)", "inputs_k")
+        self._warn_if_not_causal(inputs_q, options)
         options["decode"] = False
         return super().__call__(inputs_q, inputs_k, inputs_v, **options)
+
+    def _warn_if_not_causal(self, inputs: Array, options: dict[str, Any]) -> None:
+        """A call with a mask needs no warning, since the mask itself is checked."""
+        function: Any = self.attention_fn
+        decodes = self.decode if options.get("decode") is None else options["decode"]
+        is_causal = options.get("is_causal") or getattr(function.original, "keywords", {}).get("is_causal")
+        if decodes or is_causal or options.get("mask") is not None or function.path is None:
+            return
+        if np.shape(inputs)[-2:-1] > (1,):
+            warnings.warn(
+                f"{function.path} was called with no mask, so Flax would attend both ways, but its cache is causal. "
+                "Leave an encoder out with attach(skip=...), or pass attach(assume_causal=True) if this is meant.",
+                stacklevel=3,
+            )
+
+    def init_cache(self, input_shape: Any, dtype: Any = None) -> None:
+        """Empties the cache for a new batch of texts. Its retention and its formats stay those of `attach`."""
+        function: Any = self.attention_fn
+        if len(input_shape) != 3:
+            raise KVCacheError(f"input_shape must be [batch, length, features], got {input_shape}", "input_shape")
+        emptied: Any = functools.partial(_emptied, batch_size=input_shape[0])
+        for _ in function.cache.get_value().lengths.shape[:-1]:
+            emptied = jax.vmap(emptied)
+        function.cache.set_value(emptied(function.cache.get_value()))
+
+
+def _emptied(cache: jkv.KVCache, batch_size: int) -> jkv.KVCache:
+    if batch_size == len(cache.lengths):
+        return jkv.reset(cache, np.ones(batch_size, bool))
+    return jkv.init(
+        cache.spec, batch_size, backend=cache.backend, calibration=cache.calibration, placement=cache.placement
+    )
 
 
 @functools.cache

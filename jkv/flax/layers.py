@@ -9,13 +9,14 @@ from jax.typing import DTypeLike
 
 import jkv
 from jkv import reference, rope
-from jkv.arrays import booleans, floating
+from jkv.arrays import Numbers, binary, floating, not_binary, standard_promotion, where_rows
 from jkv.errors import KVCacheError, expect_type, integer
-from jkv.operations.chunks import next_positions
 
 
 def _head_shapes(spec: jkv.CacheSpec, num_heads: int, rope_theta: float | None) -> dict[str, tuple[int, int]]:
     expect_type("spec", spec, jkv.CacheSpec, "a CacheSpec")
+    if spec.latent:
+        raise KVCacheError("this layer projects its own values; for a latent cache, call jkv.attend", "latent")
     if integer("num_heads", num_heads, 1) % spec.num_kv_heads:
         raise KVCacheError(f"num_heads {num_heads} is no multiple of {spec.num_kv_heads} KV heads", "num_heads")
     if rope_theta is not None and spec.head_dim % 2:
@@ -31,10 +32,11 @@ def _without_padding(x: Any, valid: Any) -> tuple[Array, Array | None]:
     x = floating("x", x, ("batch", "tokens", "features"))
     if valid is None:
         return x, None
-    valid = booleans("valid", valid, x.shape[:2])
-    return jnp.where(valid[..., None], x, 0), valid
+    valid = binary("valid", valid, x.shape[:2])
+    return jnp.where(valid[..., None] != 0, x, 0), valid
 
 
+@standard_promotion
 def _attend(
     spec: jkv.CacheSpec, rope_theta: float | None, qkv: list[Array], cache: jkv.KVCache | None, valid: Array | None
 ) -> tuple[Array, jkv.KVCache | None]:
@@ -43,12 +45,15 @@ def _attend(
         raise KVCacheError(f"x has {len(q)} rows, and the cache's lengths are {cache.lengths.shape}", "x")
     if rope_theta is not None:
         if cache is None:
-            positions = reference.positions_of(jnp.ones(q.shape[:2], bool) if valid is None else valid)
+            positions = reference.positions_of(jnp.ones(q.shape[:2], bool) if valid is None else valid != 0)
         else:
-            positions = next_positions(cache, q.shape[1], valid)
+            positions = jkv.next_positions(cache, q.shape[1], valid)
         q, k = (rope.rotate(x, positions, rope.frequencies(spec.head_dim, rope_theta)) for x in (q, k))
     if cache is None:
-        return reference.attention(spec, q, k, v, valid), None
+        if valid is None:
+            return reference.attention(spec, q, k, v), None
+        # With no cache to flag, a traced `valid` that is not 0 or 1 shows as NaN.
+        return where_rows(not_binary(valid), jnp.nan, reference.attention(spec, q, k, v, valid != 0)), None
     return jkv.attend(cache, q, k, v, valid=valid)
 
 
@@ -71,7 +76,9 @@ class Attention(nnx.Module):
         self.query, self.key, self.value = (nnx.LinearGeneral(features, shape, **options) for shape in shapes.values())
         self.out = nnx.LinearGeneral((num_heads, shapes["value"][1]), features, axis=(-2, -1), **options)
 
-    def __call__(self, x: Any, cache: jkv.KVCache | None = None, *, valid: Any = None) -> tuple[Array, Any]:
+    def __call__(
+        self, x: Numbers, cache: jkv.KVCache | None = None, *, valid: Numbers | None = None
+    ) -> tuple[Array, Any]:
         x, valid = _without_padding(x, valid)
         attended, cache = _attend(self.spec, self.rope_theta, [self.query(x), self.key(x), self.value(x)], cache, valid)
         return self.out(attended), cache
@@ -87,7 +94,7 @@ class LinenAttention(linen.Module):
     decode: bool = False
 
     @linen.compact
-    def __call__(self, x: Any, *, valid: Any = None) -> Array:
+    def __call__(self, x: Numbers, *, valid: Numbers | None = None) -> Array:
         x, valid = _without_padding(x, valid)
         options: dict[str, Any] = {"use_bias": False, "dtype": self.dtype}
         shapes = _head_shapes(self.spec, self.num_heads, self.rope_theta)

@@ -1,9 +1,11 @@
 """Opening an MLX prompt cache."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from jkv.arrays import ceil_div
 from jkv.encodings import Affine, Dense
 from jkv.errors import KVCacheError, integer
 from jkv.format import Format
@@ -14,44 +16,54 @@ from jkv.saving import host, validation
 from jkv.saving.container import FilePath, Reader, Tensor
 from jkv.saving.description import Layer
 from jkv.saving.limits import Limits
+from jkv.saving.pairing import Slot, paired
 from jkv.spec import CacheSpec
-from jkv.state.cache import KVCache
-from jkv.state.layout import ceil_div
+from jkv.state.cache import KVCache, is_cache
 
 _ROOM = 1024
 
 
 def load(
-    path: FilePath, *, capacity: int | None = None, like: Any = None, limits: Limits = Limits()
+    path: FilePath, *, capacity: int | None = None, like: object = None, limits: Limits = Limits()
 ) -> tuple[list[KVCache | None], dict[str, str]]:
-    """The layers and the user metadata of a prompt cache saved by mlx-lm or mlx-swift-lm.
+    """Opens a prompt cache that mlx-lm or mlx-swift-lm saved.
 
-    `Full` layers get `capacity`, or else room for at least 1024 more tokens. An empty layer has no
-    shape in the file, so it is None unless `like`, a list of caches, says what it should be.
+    Args:
+        path: The file.
+        capacity: That of the `Full` layers. By default they get room for at least 1024 more tokens.
+        like: Caches, as in `jkv.load`.
+        limits: As in `jkv.load`.
+
+    Returns:
+        The layers and the user's metadata. An empty layer has no shape in the file, so without `like` it is None.
     """
     if capacity is not None and like is not None:
         raise KVCacheError("pass capacity or like, not both", "capacity")
     with open(path, "rb") as file:
         reader = Reader(file, limits)
         entries, metadata = layouts.parse(reader, limits)
-        found = examine(reader, entries, capacity, like)
+        slots = [] if like is None else paired(list(map(str, range(len(entries)))), like)
+        found = examine(reader, entries, capacity, slots)
         layers = [layer for layer, _ in found.values()]
-        hosts = list(map(host.blank, layers, validation.choose_layouts(layers, like, "auto", limits)))
+        own = (
+            validation.layouts_like(layers, slots, "auto") if slots else validation.own_layouts(layers, "auto", limits)
+        )
+        hosts = list(map(host.blank, layers, own))
         for target, (index, (_, rows)) in zip(hosts, found.items()):
             _fill(target, reader, entries[index].tensors, rows)
-    caches = host.upload(hosts, like)
-    return caches if like is not None else [
-        caches.pop(0) if i in found else None for i in range(len(entries))
-    ], metadata
+    if slots:
+        return host.upload_like(hosts, slots, like), metadata
+    caches = dict(zip(found, host.upload(hosts)))
+    return [caches.get(i) for i in range(len(entries))], metadata
 
 
 def examine(
-    reader: Reader, entries: list[Entry], capacity: int | None = None, like: Any = None
+    reader: Reader, entries: list[Entry], capacity: int | None = None, slots: Sequence[Slot] = ()
 ) -> dict[int, tuple[Layer, list[range]]]:
     """Each layer that has a shape, by index, with the runs of the file's rows that hold its tokens."""
-    models = [None] * len(entries) if like is None else [cache for _, cache, _ in validation.layers_of(like)]
-    if len(models) != len(entries):
-        raise KVCacheError(f"the file has {len(entries)} layers, and like has {len(models)}", "layers")
+    models = [slot.node for slot in slots] or [None] * len(entries)
+    if slots and not all(map(is_cache, models)):
+        raise KVCacheError("like must hold caches alone; jkv reads no recurrent state from MLX", "like")
     found = {}
     for index, (entry, model) in enumerate(zip(entries, models)):
         with validation.within(f"layer {index}"):

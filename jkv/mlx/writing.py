@@ -1,6 +1,7 @@
 """Writing a prompt cache that mlx-lm 0.32.2 continues from."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,21 +11,27 @@ from jkv.errors import KVCacheError, expect_type
 from jkv.mlx import bits
 from jkv.mlx.layouts import CHUNKED, NESTED_TRIPLES, PLAIN, QUANTIZED, ROTATING, TENSOR_COUNTERS
 from jkv.operations.convert import convert
-from jkv.operations.faults import batch_size, check
+from jkv.operations.faults import check
+from jkv.operations.trees import batch_size
 from jkv.retention import Chunked, Full, Window
 from jkv.saving import host
 from jkv.saving.container import FilePath, Tensor, Writer, replacing
 from jkv.saving.validation import within
-from jkv.state.cache import KVCache, is_cache
+from jkv.state.cache import KVCache
 
 
-def save(path: FilePath, caches: Any, *, metadata: dict[str, str] | None = None) -> None:
-    """Writes a list of caches atomically; None stands for an empty layer. All rows must be of one length.
+def save(path: FilePath, caches: KVCache | Sequence[KVCache | None], *, metadata: dict[str, str] | None = None) -> None:
+    """Writes a prompt cache that mlx-lm continues from, atomically.
 
     A `Full` layer whose keys and values share an `Affine` format keeps its codes. MLX has no class for
     any other encoded layer, so those are written decoded.
+
+    Args:
+        path: Where to write.
+        caches: The layers, with None for an empty one. All the rows of a layer must be of one length.
+        metadata: Strings by name.
     """
-    caches = [caches] if is_cache(caches) else caches
+    caches = [caches] if isinstance(caches, KVCache) else caches
     expect_type("caches", caches, list | tuple, "a list of caches")
     if not caches:
         raise KVCacheError("there is no cache to save", "caches")
@@ -64,16 +71,19 @@ def _checked(metadata: Any) -> dict[str, str]:
 def _layer(cache: KVCache) -> tuple[str, dict[str, int], list[np.ndarray]]:
     batch = batch_size(cache)
     spec, encoding = cache.spec, cache.key_format.encoding
-    keeps_codes = isinstance(encoding, Affine) and spec.key_format == spec.value_format and not cache._layout.is_ring
+    if spec.latent:
+        raise KVCacheError("MLX has no class for a latent cache; use jkv.save", "latent")
+    keeps_codes = type(encoding) is Affine and spec.key_format == spec.value_format and not cache._layout.is_ring
     wanted = dataclasses.replace(spec, exact=None) if keeps_codes else spec.with_preset("dense")
     (source,) = host.fetch(cache if wanted == spec else convert(cache, wanted))
+    assert isinstance(source, host.HostLayer)
     layer, length = source.layer, source.layer.lengths[0]
     if len(set(layer.lengths)) > 1:
         raise KVCacheError(f"MLX's rows share one length, got {layer.lengths}; take one row first", "lengths")
     # Rollback slack is left behind.
     oldest = max(*layer.oldest, length - spec.retention.span)
     layer = dataclasses.replace(layer, oldest=[oldest] * batch)
-    source, held = host.HostLayer(layer, source.cache), sum(map(len, layer.coded(0)))
+    source, held = host.HostLayer(layer, source.value), sum(map(len, layer.coded(0)))
 
     stored = {name: source.get(name, slice(None), np.empty(t.shape, t.dtype)) for name, t in layer.tensors().items()}
     tensors = []

@@ -12,11 +12,10 @@ from jax.typing import DTypeLike
 
 import jkv
 from jkv import rope
-from jkv.arrays import booleans, integers
+from jkv.arrays import Numbers, binary, integers, standard_promotion
 from jkv.errors import KVCacheError, expect_type
 from jkv.models.config import Config, rope_frequencies
 from jkv.models.shapes import fitted
-from jkv.operations.chunks import next_positions
 
 
 class Linear(nnx.Module):
@@ -59,10 +58,11 @@ class Block(nnx.Module):
 
     def __call__(self, x: Array, cache: jkv.KVCache, valid: Array | None = None) -> tuple[Array, jkv.KVCache]:
         expect_type("cache", cache, jkv.KVCache, "one layer's KVCache")
-        q, k, v = self.project(x, next_positions(cache, x.shape[1], valid))
+        q, k, v = self.project(x, jkv.next_positions(cache, x.shape[1], valid))
         attended, cache = jkv.attend(cache, q, k, v, valid=valid)
         return self.finish(x, attended), cache
 
+    @standard_promotion
     def project(self, x: Array, positions: Array) -> tuple[Array, Array, Array]:
         """Queries, keys and values `[batch, tokens, heads, dim]`, after RoPE."""
         x = self.input_layernorm(x)
@@ -73,6 +73,7 @@ class Block(nnx.Module):
         frequencies = rope_frequencies(self.config)
         return rope.rotate(q, positions, frequencies), rope.rotate(k, positions, frequencies), v
 
+    @standard_promotion
     def finish(self, x: Array, attended: Array) -> Array:
         x += self.o_proj(attended.reshape(*x.shape[:2], -1))
         normed = self.post_attention_layernorm(x)
@@ -119,26 +120,29 @@ class Decoder(nnx.Module):
         return [jkv.init(s, batch_size, backend=backend, calibration=c) for s, c in zip(specs, calibrations)]
 
     def __call__(
-        self, tokens: Any, caches: Sequence[jkv.KVCache], valid: Any = None
+        self, tokens: Numbers, caches: Sequence[jkv.KVCache], valid: Numbers | None = None
     ) -> tuple[Array, list[jkv.KVCache]]:
         """float32 logits `[batch, tokens, vocab]`. A row that overflows gives NaN, and `jkv.check` says why."""
         hidden, caches = self.hidden(tokens, caches, valid)
         return self.logits(hidden), caches
 
-    def hidden(self, tokens: Any, caches: Sequence[jkv.KVCache], valid: Any = None) -> tuple[Array, list[jkv.KVCache]]:
+    def hidden(
+        self, tokens: Numbers, caches: Sequence[jkv.KVCache], valid: Numbers | None = None
+    ) -> tuple[Array, list[jkv.KVCache]]:
         """The last layer's output, for callers that want the `logits` of a few positions only."""
         x, updated = self.embed(tokens), []
-        valid = None if valid is None else booleans("valid", valid, x.shape[:2])
+        valid = None if valid is None else binary("valid", valid, x.shape[:2])
         for block, cache in zip(self.layers, self._one_a_layer("caches", caches)):
             x, cache = _run_block(block, x, cache, valid)
             updated.append(cache)
         return x, updated
 
-    def embed(self, tokens: Any) -> Array:
+    def embed(self, tokens: Numbers) -> Array:
         """A token outside the vocabulary becomes NaN."""
         table = self.embed_tokens.weight[...]
         return table.at[integers("tokens", tokens, ("batch", "tokens"))].get(mode="fill", wrap_negative_indices=False)
 
+    @standard_promotion
     def logits(self, hidden: Array) -> Array:
         return (self.lm_head or self.embed_tokens)(self.norm(hidden)).astype(jnp.float32)
 

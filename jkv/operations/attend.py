@@ -1,135 +1,156 @@
-"""`attend`: its arguments, its faults and its sharding. The arithmetic is in `attention`."""
+"""`attend`: its arguments and its sharding. `passes` leads a call's tokens through the cache."""
 
 import functools
-import math
-from typing import Any
+from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
-from jkv.arrays import booleans, floating, without_gradient
-from jkv.backends.interface import CHUNK
+from jkv.arrays import Numbers, binary, integers, is_traced, standard_promotion, without_gradient
 from jkv.errors import KVCacheError, expect_type
-from jkv.operations.attention import Options, attend_chunk
-from jkv.operations.chunks import compact, expand, scan_chunks
-from jkv.operations.faults import batch_size, raise_if_concrete
-from jkv.operations.sharded import axes_of, per_shard
-from jkv.operations.update import admit, appended, checked_tokens, logical, writes_of
-from jkv.placement import head_axes
-from jkv.state.addressing import view_fault, write_fault
-from jkv.state.cache import KVCache, Tokens
+from jkv.operations import buckets
+from jkv.operations.arguments import Options, checked_layer, checked_options, checked_queries, checked_tokens, on_layer
+from jkv.operations.attention import Attended
+from jkv.operations.calls import Call, bucketed
+from jkv.operations.faults import raise_if_concrete
+from jkv.operations.passes import attend_rows
+from jkv.operations.sharded import QueryHeads, per_shard
+from jkv.operations.trees import batch_size
+from jkv.state.cache import KVCache
+from jkv.state.description import axes_of
 
 
+@overload
+def attend(
+    cache: KVCache, q: Numbers, *kv: Numbers | None, return_lse: Literal[True], **options: Any
+) -> tuple[Array, KVCache, Array]: ...
+@overload
+def attend(cache: KVCache, q: Numbers, *kv: Numbers | None, **options: Any) -> tuple[Array, KVCache]: ...
+@standard_promotion  # type: ignore[misc]
 def attend(
     cache: KVCache,
-    q: Any,
-    k: Any = None,
-    v: Any = None,
+    q: Numbers,
+    k: Numbers | None = None,
+    v: Numbers | None = None,
     *,
-    valid: Any = None,
-    scale: Any = None,
-    softcap: Any = None,
-    sinks: Any = None,
+    valid: Numbers | None = None,
+    scale: Numbers | None = None,
+    softcap: Numbers | None = None,
+    sinks: Numbers | None = None,
     write: bool = True,
-) -> tuple[Array, KVCache]:
-    """Appends `k` and `v`, and attends causally with `q`, `[batch, tokens, query_heads, dim]`.
+    mask: Numbers | None = None,
+    depths: Numbers | None = None,
+    causal: bool = True,
+    layer: Numbers | None = None,
+    return_lse: bool = False,
+) -> tuple[Array, KVCache] | tuple[Array, KVCache, Array]:
+    """Appends keys and values, and attends to everything that each query may see. It serves prefill and decoding alike.
 
-    Without `k` and `v` the queries stand at the newest positions. `scale` defaults to
-    `head_dim ** -0.5`, `softcap` bounds the scores by a tanh, and `sinks` is one logit for each query
-    head that joins the softmax's denominator. `write=False` leaves the cache as it is.
+    Args:
+        cache: One layer's cache, or with `layer` a stack of them.
+        q: Queries `[batch, tokens, query_heads, head_dim]`. Neighbouring query heads share a KV head.
+        k: Keys `[batch, tokens, kv_heads, head_dim]`. Without them, the queries stand at the newest positions.
+        v: Values `[batch, tokens, kv_heads, value_dim]`. A latent cache takes none.
+        valid: Booleans, or 0 and 1, `[batch, tokens]`. The other tokens are padding: not stored, with outputs of zero.
+        scale: Multiplies the scores; by default `head_dim ** -0.5`.
+        softcap: Bounds the scores, as `softcap * tanh(score / softcap)`.
+        sinks: One logit for each query head, which joins the softmax's denominator.
+        write: If false, the output is the same and nothing is stored.
+        mask: Booleans `[batch or 1, tokens, tokens]`, which replace the causal rule among this call's tokens.
+            Query `i` may see token `j`, also one ahead of it, where `mask[b, i, j]`.
+        depths: For a tree of drafts, integers `[batch or 1, tokens]`: token `i` stands at the row's length plus
+            `depths[b, i]`. It needs a `mask` and `write=False`.
+        causal: If false, queries see all of this call's tokens. Without `k`, each sees what the newest token sees,
+            which is cross-attention.
+        layer: Which layer of a stack to work on. It may be traced.
+        return_lse: Whether to return the log of each softmax's denominator too.
+
+    Returns:
+        The output `[batch, tokens, query_heads, value_dim]` in the dtype of `q`, and the new cache. With `return_lse`,
+        also float32 `[batch, tokens, query_heads]`, which is `-inf` for a query that sees nothing.
+
+    Example:
+        >>> out, cache = jkv.attend(cache, q, k, v)
     """
-    batch = batch_size(cache)
-    spec = cache.spec
-    q = floating("q", q, (batch, "tokens", "query_heads", spec.head_dim))
-    tokens, query_heads = q.shape[1:3]
-    if not query_heads or query_heads % spec.num_kv_heads:
-        raise KVCacheError(f"q has {query_heads} heads; expected a multiple of {spec.num_kv_heads}", "q")
-    if (k is None) != (v is None):
-        raise KVCacheError("pass both k and v, or neither", "k" if k is None else "v")
-    fresh = None if k is None else checked_tokens(cache, k, v, tokens)
-    if fresh is None and tokens > spec.rollback + 1 and (cache._layout.is_ring or spec.exact):
+    for field, switch in (("write", write), ("causal", causal), ("return_lse", return_lse)):
+        expect_type(field, switch, bool, "True or False, and static under jit")
+    q = checked_queries(cache, q, (batch_size(cache, stacked=layer is not None), "tokens"))
+    call = _checked_call(cache, q, k, v, valid, mask, depths, causal, write)
+    options, layer = checked_options(cache, q.shape[2], scale, softcap, sinks), checked_layer(cache, layer)
+    if q.shape[1]:
+        # An eager call that stores nothing would only copy the cache.
+        returns_cache = (write and call.k is not None) or is_traced(cache, call, options, layer)
+        padded = bucketed(call, cache, options, layer)
+        attended, updated, faults = _attend(cache, padded, options, layer, causal, write, returns_cache)
+        raise_if_concrete({"0": cache}, [faults])
+        out, lse = (like_queries(buckets.cut(x, q.shape[1], 1), q, cache) for x in attended)
+        cache = updated or cache
+    else:
+        out, lse = (
+            jnp.zeros((*q.shape[:3], cache._layout.record.values.dim), q.dtype),
+            jnp.zeros(q.shape[:3], "float32"),
+        )
+    return (out, cache, lse) if return_lse else (out, cache)
+
+
+def _checked_call(
+    cache: KVCache, q: Array, k: Any, v: Any, valid: Any, mask: Any, depths: Any, causal: bool, write: bool
+) -> Call:
+    spec, (batch, tokens) = cache.spec, q.shape[:2]
+    if k is not None or v is not None:
+        k, v = checked_tokens(cache, k, v, (batch, tokens))
+    elif mask is not None:
+        raise KVCacheError("a mask is over the call's own tokens, so it needs k", "mask")
+    elif causal and tokens > spec.rollback + 1 and (cache._layout.is_ring or spec.exact):
         raise KVCacheError(
             f"without k and v, a cache with rollback={spec.rollback} can serve {spec.rollback + 1} queries, "
-            f"got {tokens}; pass k and v, or raise rollback",
+            f"got {tokens}; pass k and v, or raise rollback; for cross-attention, pass causal=False",
             "rollback",
         )
-    expect_type("write", write, bool, "True or False, and static under jit")
-    valid = None if valid is None else booleans("valid", valid, (batch, tokens))
-    options = Options(
-        _number("scale", spec.head_dim**-0.5 if scale is None else scale, -math.inf),
-        None if softcap is None else _number("softcap", softcap, 0),
-        None if sinks is None else floating("sinks", sinks, (query_heads,)).astype(jnp.float32),
-    )
-    if not tokens:
-        return jnp.zeros((*q.shape[:3], cache._layout.record.values.dim), q.dtype), cache
-    out, updated, faults = _attend(cache, q, fresh, valid, options, write)
-    raise_if_concrete(cache, [faults])
-    if cache.placement and not isinstance(out, jax.core.Tracer) and isinstance(q.sharding, jax.NamedSharding):
-        out = jax.device_put(out, q.sharding)
-    return out, updated if write else cache
+    if mask is not None:
+        # Floats are refused: a mask to be added to the scores can be all zeros, and then means the opposite.
+        mask = _for_rows("mask", binary("mask", mask, ("batch", tokens, tokens), floats=False), batch)
+    if depths is not None:
+        if mask is None or write:
+            raise KVCacheError("depths describe a tree of drafts, which needs a mask and write=False", "depths")
+        depths = _for_rows("depths", integers("depths", depths, ("batch", tokens)), batch)
+    return Call(q, k, v, None if valid is None else binary("valid", valid, (batch, tokens)), mask, depths)
 
 
-def _number(field: str, value: Any, above: float) -> Array:
-    number = floating(field, float(value) if isinstance(value, int) else value, ()).astype(jnp.float32)
-    if not isinstance(value, jax.core.Tracer) and not above < float(value) < math.inf:
-        raise KVCacheError(f"{field} must be finite and above {above}, got {value}", field)
-    return number
+def _for_rows(field: str, x: Array, batch: int) -> Array:
+    if len(x) not in (1, batch):
+        raise KVCacheError(f"{field} must have 1 or {batch} rows, got shape {x.shape}", field)
+    if len(x) == batch:
+        return x
+    return x.repeat(batch, 0) if is_traced(x) else jax.device_put(np.asarray(x).repeat(batch, 0))
 
 
-@functools.partial(jax.jit, static_argnames="write")
+def like_queries(x: Array, q: Array, cache: KVCache) -> Array:
+    """An eager result, on the devices of `q`."""
+    if cache.placement and not is_traced(x) and isinstance(q.sharding, jax.NamedSharding):
+        return jax.device_put(x, q.sharding.update(spec=jax.P(*q.sharding.spec[: x.ndim])))
+    return x
+
+
+@functools.partial(jax.jit, static_argnames=("causal", "write", "returns_cache"))
 def _attend(
-    cache: KVCache, q: Array, fresh: Tokens | None, valid: Array | None, options: Options, write: bool
-) -> tuple[Array, KVCache | None, Array]:
-    q, fresh, options = without_gradient((q, fresh, options))
-    placement, query_heads = cache.placement, q.shape[2]
-    if placement is None:
-        run = per_shard(cache._layout, functools.partial(_attend_shard, write=write), (), ())
-        return run(cache, q, fresh, valid, options)
+    cache: KVCache, call: Call, options: Options, layer: Array | None, causal: bool, write: bool, returns_cache: bool
+) -> tuple[Attended, KVCache | None, Array]:
+    q = call.q
+    assert q is not None
+    heads = QueryHeads(cache._layout, q.shape[2])
 
-    kv_axes = head_axes(placement, cache.spec.num_kv_heads)
-    query_axes = head_axes(placement, query_heads)
-    replicas = query_axes[len(kv_axes) :]
+    def local(cache: KVCache, call: Any, options: Options, layer: Array | None) -> tuple[Attended, Any, Array]:
+        filled = call._replace(q=heads.filled(call.q))
+        attended, cache, faults = on_layer(
+            cache, layer, lambda cache: attend_rows(cache, filled, options, causal, write)
+        )
+        return jax.tree.map(lambda x: heads.own(x, call.q), attended), cache if returns_cache else None, faults
 
-    def local(cache: KVCache, q: Array, fresh: Tokens | None, valid: Array | None, options: Options) -> Any:
-        if not replicas:
-            return _attend_shard(cache, q, fresh, valid, options, write)
-        # These devices hold the same KV heads and different query heads. Each fills in zeros for the
-        # query heads that it lacks, rather than ask for them.
-        own, at = q.shape[2], lax.axis_index(replicas) * q.shape[2]
-        padded = jnp.zeros((*q.shape[:2], own * lax.axis_size(replicas), q.shape[3]), q.dtype)
-        padded = lax.dynamic_update_slice_in_dim(padded, q, at, 2)
-        out, *rest = _attend_shard(cache, padded, fresh, valid, options, write)
-        return lax.dynamic_slice_in_dim(out, at, own, 2), *rest
-
-    axes, like_q = axes_of(cache), jax.P(placement.batch, None, query_axes or None)
-    option_axes: Any = ("", "", "h")
-    inputs = (axes, like_q, "b.h", "b", Options(*option_axes))
-    run = per_shard(cache._layout, local, inputs, (like_q, axes if write else None, "b"))
-    out, updated, faults = run(cache, q, fresh, valid, options)
-    if placement.mesh.explicit_axes:
-        out = jax.sharding.reshard(out, jax.NamedSharding(placement.mesh, jax.typeof(q).sharding.spec))
-    return out, updated, faults
-
-
-def _attend_shard(
-    cache: KVCache, q: Array, fresh: Tokens | None, valid: Array | None, options: Options, write: bool
-) -> tuple[Array, KVCache | None, Array]:
-    (q, fresh), count = compact((q, fresh), valid, *q.shape[:2])
-    start = cache.lengths if fresh is not None else cache.lengths - count
-    faults = view_fault(cache, start, cache.lengths)
-    if fresh is not None:
-        faults = jnp.maximum(faults, write_fault(cache, start, start + count))
-    cache, count, faults = admit(cache, count, faults)
-    stores = write or q.shape[1] > CHUNK  # a later chunk needs the earlier ones
-
-    def step(cache: KVCache, chunk: Any, start: Array, count: Array) -> tuple[KVCache, Array]:
-        q, fresh = chunk
-        fresh = fresh and logical(cache, fresh)
-        writes = writes_of(cache, fresh, count) if fresh and stores else None
-        out, codes = attend_chunk(cache, q, fresh, start, count, options, writes)
-        return appended(cache, fresh, count, codes) if writes else cache, out.astype(q.dtype)
-
-    cache, out = scan_chunks(step, cache, (q, fresh), start, count)
-    out = jnp.where(cache._faults[:, None, None, None] != 0, jnp.nan, out)
-    return expand(out, valid), cache if write else None, faults
+    axes, like_q = axes_of(cache), jax.P(cache.placement and cache.placement.batch, None, heads.axes or None)
+    inputs = (axes, Call._make([like_q, "b.h", "b.h", "b", "b", "b"]), Options._make(["", "", "h"]), "")
+    run = per_shard(cache._layout, local, inputs, (like_q, axes if returns_cache else None, axes.lengths))
+    attended, updated, faults = run(cache, *without_gradient((call, options)), layer)
+    return jax.tree.map(lambda x: heads.like(x, q), attended), updated, faults

@@ -1,18 +1,20 @@
 """Empty caches."""
 
-import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from jkv import backends
-from jkv.arrays import without_gradient
+from jkv.arrays import standard_promotion, without_gradient
 from jkv.calibration import Calibration, checked_calibration
 from jkv.errors import KVCacheError, expect_type, integer
 from jkv.placement import Placement, batch_shards
 from jkv.spec import CacheSpec
-from jkv.state.cache import KVCache, allocate, describe, leaf_sharding
+from jkv.state import counters
+from jkv.state.cache import KVCache
+from jkv.state.description import allocate, describe, shardings_of
 from jkv.state.layout import Layout
 
 
@@ -24,44 +26,75 @@ def init(
     calibration: Calibration | None = None,
     placement: Placement | None = None,
 ) -> KVCache:
-    """An empty cache for one layer. `backend` is `"auto"`, `"xla"`, `"tpu"` or `"gpu"`."""
+    """An empty cache for one layer, in which each row has room of its own.
+
+    Args:
+        spec: What the layer stores, and how.
+        batch_size: The number of rows.
+        backend: `"xla"`, `"cpu"`, `"tpu"` or `"gpu"`. `"auto"` takes the device's kernels where they can run the cache,
+            and XLA otherwise.
+        calibration: From `calibrate`. Formats that have no use for one ignore it.
+        placement: How to shard the cache over a mesh.
+
+    Returns:
+        The cache.
+
+    Example:
+        >>> spec = jkv.CacheSpec(num_kv_heads=8, head_dim=128, retention=jkv.Full(8192))
+        >>> cache = jkv.init(spec.with_preset("4bit", jnp.bfloat16), batch_size=4)
+    """
     layout = checked_layout(spec, backend, placement)
     return create(describe(layout, divisible("batch_size", batch_size, placement)), calibration)
 
 
-def checked_layout(spec: Any, backend: Any, placement: Any, page_size: int | None = None) -> Layout:
+def checked_layout(spec: CacheSpec, backend: str, placement: Placement | None, page_size: int = 0) -> Layout:
     expect_type("spec", spec, CacheSpec, "a CacheSpec")
     expect_type("placement", placement, Placement | None, "a Placement or None")
     if page_size and spec.exact and spec.exact.first > page_size:
         raise KVCacheError(f"exact.first {spec.exact.first} must fit one page of {page_size}", "page_size")
-    return backends.resolve(Layout(spec, backend, placement, page_size))
+    return backends.layout_for(spec, backend, placement, page_size)
 
 
-def divisible(field: str, count: Any, placement: Placement | None) -> int:
+def relaid(layout: Layout, spec: CacheSpec) -> Layout:
+    """The layout of another spec on the same back end. The CPU's kernel has XLA's tiles, and gives way to it."""
+    try:
+        return checked_layout(spec, layout.backend, layout.placement, layout.page_size)
+    except KVCacheError:
+        if layout.backend != "cpu":
+            raise
+        return checked_layout(spec, "xla", layout.placement, layout.page_size)
+
+
+def divisible(field: str, count: int, placement: Placement | None) -> int:
     count = integer(field, count, 1)
     if count % batch_shards(placement):
         raise KVCacheError(f"{field} {count} does not split into {batch_shards(placement)} batch shards", field)
     return count
 
 
+def usable_calibration(spec: CacheSpec, calibration: Calibration | None) -> Calibration | None:
+    """A caller's calibration, checked; None if the keys' encoding has no use for one."""
+    if calibration is None:
+        return None
+    calibration = without_gradient(checked_calibration(calibration, spec.num_kv_heads, spec.head_dim))
+    return calibration if spec.key_format.encoding.rotated else None
+
+
+@standard_promotion
 def create(description: KVCache, calibration: Calibration | None) -> KVCache:
-    spec = description.spec
-    if calibration is not None:
-        calibration = without_gradient(checked_calibration(calibration, spec.num_kv_heads, spec.head_dim))
     leaves, structure = jax.tree.flatten(description)
-    return _allocator(structure, tuple(leaves))(calibration if description._calibration else None)
+    return _allocator(structure, tuple(leaves))(usable_calibration(description.spec, calibration))
 
 
 @functools.lru_cache(256)
-def _allocator(structure: Any, leaves: tuple) -> Any:
+def _allocator(structure: Any, leaves: tuple) -> Callable[[Calibration | None], KVCache]:
     """A jitted function, so that each device makes its own shard and no other."""
     description = jax.tree.unflatten(structure, leaves)
 
     def build(calibration: Calibration | None) -> KVCache:
         cache = allocate(description)
-        return cache if calibration is None else dataclasses.replace(cache, _calibration=calibration)
+        if calibration is None:
+            return cache
+        return counters.flag(counters.with_calibration(cache, calibration), counters.calibration_fault(calibration))
 
-    if description.placement is None:
-        return jax.jit(build)
-    shardings = jax.tree.map(functools.partial(leaf_sharding, description._layout), description)
-    return jax.jit(build, out_shardings=shardings)
+    return jax.jit(build) if description.placement is None else jax.jit(build, out_shardings=shardings_of(description))

@@ -1,29 +1,35 @@
 """Decoding what a row's newest token sees."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jkv.arrays import integers
+from jkv.arrays import ceil_div, integers, pick, standard_promotion, where_rows
 from jkv.backends import backend_of
-from jkv.calibration import to_logical
 from jkv.errors import integer
-from jkv.operations import exact
-from jkv.operations.faults import batch_size
-from jkv.operations.sharded import axes_of, per_shard
+from jkv.format import saturated
+from jkv.operations.sharded import per_shard
+from jkv.operations.trees import batch_size
+from jkv.state import exact
 from jkv.state.addressing import visited_tiles
-from jkv.state.cache import KVCache, Tokens, bases
-from jkv.state.layout import ceil_div
+from jkv.state.cache import KVCache, bases
+from jkv.state.description import axes_of
 
 
-def read(cache: KVCache, *, start: Any = 0, size: int | None = None) -> tuple[Array, Array, Array]:
-    """Keys, values and positions `[batch, slots, ...]` that the newest token sees, oldest first.
+@standard_promotion
+def read(cache: KVCache, *, start: int | Array = 0, size: int | None = None) -> tuple[Array, Array, Array]:
+    """Decodes the tokens that each row's newest token sees, oldest first.
 
-    Empty slots come last, with position -1 and zeros. Only `size` slots from `start` are decoded.
-    With a `size`, `start` may be traced; slots out of range are then empty.
+    Args:
+        cache: One layer's cache.
+        start: The first slot to decode. With a `size` it may be traced; slots out of range are then empty.
+        size: How many slots to decode; by default all from `start` on.
+
+    Returns:
+        Keys and values `[batch, slots, kv_heads, dim]` in their logical dtypes, and int32 positions `[batch, slots]`.
+        Empty slots come last, with position -1 and zeros.
     """
     batch_size(cache)
     slots = cache._layout.keep + cache.spec.retention.span
@@ -42,8 +48,7 @@ def _read(cache: KVCache, start: Array, size: int) -> tuple[Array, Array, Array]
 def _read_shard(cache: KVCache, start: Array, size: int) -> tuple[Array, Array, Array]:
     layout, lengths = cache._layout, cache.lengths[:, None]
     kept = jnp.minimum(lengths, layout.keep)
-    low = jnp.maximum(layout.spec.retention.first_visible(lengths - 1), cache._oldest[:, None])
-    gap = jnp.maximum(low - kept, 0)
+    gap = jnp.maximum(jnp.maximum(layout.first_visible(lengths - 1), cache._oldest[:, None]) - kept, 0)
     slots = start + jnp.arange(size, dtype=jnp.int32)
     positions = jnp.where(slots < kept, slots, slots + gap)
     positions = jnp.where((slots >= 0) & (positions < lengths), positions, -1)
@@ -54,15 +59,17 @@ def _read_shard(cache: KVCache, start: Array, size: int) -> tuple[Array, Array, 
 
     def select(decoded: Array) -> Array:
         tokens = decoded.swapaxes(1, 2)
-        return exact.pick(tokens.reshape(len(tiles), -1, *tokens.shape[2:]), index)
+        return pick(tokens.reshape(len(tiles), -1, *tokens.shape[2:]), index)
 
     decoded = backend_of(layout).read(layout, cache._codes, jnp.maximum(tiles, 0).ravel())
-    tokens = Tokens(*(basis.leave(select(x)) for basis, x in zip(bases(cache), decoded)))
-    tokens = exact.overlay(cache, tokens, positions, layout.exact.recent)
-    present = (positions >= 0)[..., None, None]
-    has_page = (exact.pick(tiles, index // layout.tile) >= 0)[..., None, None]
-    keys, values = (
-        to_logical(jnp.where(present, jnp.where(has_page, x, jnp.nan), 0), basis.format)
-        for basis, x in zip(bases(cache), tokens)
+    parts = exact.overlay(cache, tuple(basis.leave(select(x)) for basis, x in zip(bases(cache), decoded)), positions)
+    has_page = pick(tiles, index // layout.tile) >= 0
+    keys, values = layout.record.join(
+        [
+            where_rows(positions < 0, 0, where_rows(~has_page, jnp.nan, saturated(x, part.format))).astype(
+                part.format.dtype
+            )
+            for part, x in zip(layout.record.parts, parts)
+        ]
     )
     return keys, values, positions

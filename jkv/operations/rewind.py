@@ -1,72 +1,76 @@
 """`trim` and `reset`, which move a row's counters and touch no token."""
 
-import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jkv.arrays import booleans, integers
-from jkv.errors import Fault
-from jkv.operations.faults import flag, flatten, raise_if_concrete
-from jkv.operations.sharded import axes_of, per_shard
-from jkv.state.addressing import view_fault, when
+from jkv.arrays import Numbers, booleans, integers, standard_promotion
+from jkv.errors import KVCacheError
+from jkv.operations import recurrent
+from jkv.operations.faults import raise_if_concrete
+from jkv.operations.sharded import per_shard
+from jkv.operations.trees import Caches, tree_of
+from jkv.state import counters
 from jkv.state.cache import KVCache
+from jkv.state.description import axes_of
 
 
-def trim(caches: Any, n: Any) -> Any:
-    """Drops each row's newest `n` tokens, a scalar or `[batch]`, in all the layers or in none."""
-    layers, structure, batch = flatten(caches)
-    n = integers("n", n)
-    trimmed, faults = _trim(layers, integers("n", n, (batch,)) if n.ndim else jnp.broadcast_to(n, batch))
-    raise_if_concrete(caches, faults)
-    return jax.tree.unflatten(structure, trimmed)
+@standard_promotion
+def trim(caches: Caches, n: Numbers) -> Caches:
+    """Drops each row's newest tokens, such as rejected drafts, in all the layers or in none.
+
+    Args:
+        caches: A cache, or a pytree of them. Recurrent state cannot be trimmed, and raises.
+        n: How many tokens: one integer, or `[batch]`. A `Window` or a `Chunked` cache can take back `spec.rollback`.
+
+    Returns:
+        The caches as they were before those tokens were written.
+    """
+    tree = tree_of(caches)
+    if tree.arrays:
+        name = next(iter(tree.arrays))
+        raise KVCacheError(f"trim cannot undo the recurrent state of layer {name}; trim the caches alone", "caches")
+    batch, n = tree.batch_size, integers("n", n)
+    trimmed, faults = _trim(list(tree.caches.values()), integers("n", n, (batch,)) if n.ndim else jnp.full(batch, n))
+    raise_if_concrete(tree.caches, faults)
+    return tree.rebuilt(trimmed)
 
 
 @jax.jit
 def _trim(layers: list[KVCache], n: Array) -> tuple[list[KVCache], list[Array]]:
-    def each(body: Any, cache: KVCache, *per_row: Array, result: Any) -> Any:
-        return per_shard(cache._layout, body, (axes_of(cache), *["b"] * len(per_row)), result)(cache, *per_row)
+    def shorten(cache: KVCache, n: Array, refusal: Array) -> KVCache:
+        return counters.flag(counters.rewound(cache, cache.lengths - n), refusal)
 
-    flagged = functools.reduce(jnp.logical_or, (cache._faults != 0 for cache in layers))
-    faults = [each(_refusal, cache, n, flagged, result="b") for cache in layers]
+    # A row that has a fault in any layer stays as it is in all of them.
+    n = jnp.where(functools.reduce(jnp.logical_or, map(counters.is_flagged, layers)), 0, n)
+    faults = [per_shard(c._layout, counters.trim_fault, (axes_of(c), "b"), "b")(c, n) for c in layers]
     refusal = functools.reduce(jnp.maximum, faults)
-    return [each(_shorten, cache, n, flagged, refusal, result=axes_of(cache)) for cache in layers], faults
+    n = jnp.where(refusal == 0, n, 0)
+    return [per_shard(c._layout, shorten, (axes_of(c), "b", "b"), axes_of(c))(c, n, refusal) for c in layers], faults
 
 
-def _refusal(cache: KVCache, n: Array, flagged: Array) -> Array:
-    layout, lengths = cache._layout, cache.lengths - n
-    lost = view_fault(cache, lengths - 1, lengths) != 0
-    if layout.is_ring and layout.exact.recent:
-        visible = layout.spec.retention.first_visible(lengths - 1) * (not layout.keep)
-        needed = jnp.maximum(jnp.maximum(lengths - layout.exact.recent, layout.exact.first), visible)
-        lost |= needed < jnp.minimum(cache._oldest_exact, lengths)
-    fault = when((n < 0) | (lengths < 0), Fault.BAD_TRIM, when(lost & (n > 0), Fault.DEEP_TRIM))
-    return jnp.where(flagged, 0, fault)
+@standard_promotion
+def reset(caches: Caches, mask: Numbers) -> Caches:
+    """Empties some rows, and clears their faults.
 
+    Args:
+        caches: A cache, or a pytree of caches and recurrent state. The state's rows become zeros.
+        mask: Booleans `[batch]`, true for the rows to empty. Integers are refused, since they could be row numbers.
 
-def _shorten(cache: KVCache, n: Array, flagged: Array, refusal: Array) -> KVCache:
-    return flag(_with_lengths(cache, cache.lengths - jnp.where(flagged | (refusal != 0), 0, n)), refusal)
-
-
-def _with_lengths(cache: KVCache, lengths: Array) -> KVCache:
-    oldest, oldest_exact = jnp.minimum(cache._oldest, lengths), jnp.minimum(cache._oldest_exact, lengths)
-    return dataclasses.replace(cache, lengths=lengths, _oldest=oldest, _oldest_exact=oldest_exact)
-
-
-def reset(caches: Any, mask: Any) -> Any:
-    """Empties the rows where the boolean `[batch]` mask is true, and clears their faults."""
-    layers, structure, batch = flatten(caches)
-    # Integers are refused: [0, 1] could as well be meant as row numbers.
-    return jax.tree.unflatten(structure, _reset(layers, booleans("mask", mask, (batch,), strict=True)))
+    Returns:
+        The caches, with those rows ready for a new text.
+    """
+    tree = tree_of(caches)
+    mask = booleans("mask", mask, (tree.batch_size,))
+    return tree.rebuilt(_reset(list(tree.caches.values()), mask), lambda _, x: recurrent.replaced(x, mask, 0))
 
 
 @jax.jit
 def _reset(layers: list[KVCache], mask: Array) -> list[KVCache]:
     def local(cache: KVCache, mask: Array) -> KVCache:
-        cache = _with_lengths(cache, jnp.where(mask, 0, cache.lengths))
-        return dataclasses.replace(cache, _faults=jnp.where(mask, 0, cache._faults))
+        faults = jnp.where(mask, counters.calibration_fault(cache._calibration), cache._faults)
+        return counters.with_faults(counters.rewound(cache, jnp.where(mask, 0, cache.lengths)), faults)
 
     return [per_shard(c._layout, local, (axes_of(c), "b"), axes_of(c))(c, mask) for c in layers]

@@ -1,122 +1,127 @@
-"""`take` and `insert`: the only operations that move rows, and so the only ones with collectives."""
+"""`take` and `insert`: the only operations that move rows between devices."""
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkv.arrays import integers
+from jkv.arrays import Numbers, integers, is_traced, standard_promotion, where_rows
 from jkv.errors import Fault, KVCacheError
-from jkv.operations.faults import flag, flatten, raise_if_concrete
-from jkv.operations.sharded import axes_of, per_shard
-from jkv.operations.transfer import gather_rows, put_row, relayout
-from jkv.placement import batch_shards, names
-from jkv.state.addressing import view_fault, when, with_table, without_lost_pages, write_fault
-from jkv.state.cache import KVCache, describe
+from jkv.operations import recurrent
+from jkv.operations.faults import raise_if_concrete
+from jkv.operations.sharded import batch_axes, first_row, per_shard
+from jkv.operations.trees import Caches, tree_of
+from jkv.placement import batch_shards
+from jkv.state import counters, pages, transfer
+from jkv.state.cache import KVCache
+from jkv.state.description import axes_of, describe
 from jkv.state.layout import Layout
 
 
-def take(caches: Any, rows: Any) -> Any:
+@standard_promotion
+def take(caches: Caches, rows: Numbers) -> Caches:
     """Gathers rows, for beam search, forks and extraction.
 
-    A paged cache keeps its pool if the batch size stays, and rows that then share a page cannot write
-    to it. Any other number of rows is copied out into a contiguous cache.
+    A paged cache keeps its pool if the batch size stays, and rows that then share a page cannot write to it.
+    Any other number of rows is copied out into a contiguous cache.
+
+    Args:
+        caches: A cache, or a pytree of caches and recurrent state.
+        rows: Integers `[new batch]`: for each new row, the old row that it copies.
+
+    Returns:
+        The caches with those rows.
     """
-    layers, structure, _ = flatten(caches)
-    rows = integers("rows", rows, ("rows",))
+    tree = tree_of(caches)
+    batch, rows = tree.batch_size, integers("rows", rows, ("rows",))
     if not rows.size:
         raise KVCacheError("rows must name at least one row", "rows")
-    taken, faults = zip(*(_take(cache, rows) for cache in layers))
-    result = jax.tree.unflatten(structure, taken)
-    raise_if_concrete(result, faults)
-    return result
+    taken, faults = zip(*(_take(cache, rows) for cache in tree.caches.values()))
+    raise_if_concrete(dict(zip(tree.caches, taken)), faults)
+    return tree.rebuilt(taken, lambda _, x: recurrent.taken(x, _in_range(rows, batch)))
 
 
-def _batch_axes(layout: Layout) -> tuple[str, ...]:
-    return names(layout.placement.batch) if layout.placement else ()
-
-
-def _first_row(cache: KVCache) -> Any:
-    """The global index of this shard's first row."""
-    axes = _batch_axes(cache._layout)
-    return lax.axis_index(axes) * len(cache.lengths) if axes else 0
-
-
-def _unsplit(layout: Layout) -> Layout:
-    """The layout with its rows on every batch shard."""
-    placement = layout.placement and dataclasses.replace(layout.placement, batch=None)
-    return dataclasses.replace(layout, placement=placement)
+def _in_range(rows: Array, batch: int) -> Array:
+    """A row whose index is out of range keeps its own tokens."""
+    own = jnp.minimum(jnp.arange(len(rows), dtype=jnp.int32), batch - 1)
+    return jnp.where((rows >= 0) & (rows < batch), rows, own)
 
 
 def _unsplit_axes(axes: KVCache) -> KVCache:
+    """With the rows on every batch shard."""
     return jax.tree.map(lambda letters: letters.replace("b", "."), axes)
 
 
 @jax.jit
-def _take(cache: KVCache, rows: Array) -> tuple[KVCache, Array]:
-    batch, layout = len(cache.lengths), cache._layout
-    bad = (rows < 0) | (rows >= batch)
-    rows = jnp.where(bad, jnp.minimum(jnp.arange(len(rows), dtype=jnp.int32), batch - 1), rows)
-    faults, axes = when(bad, Fault.BAD_INDEX), axes_of(cache)
-    if layout.page_size is not None and len(rows) == batch:
+def _take(cache: KVCache, wanted: Array) -> tuple[KVCache, Array]:
+    batch, layout, axes = len(cache.lengths), cache._layout, axes_of(cache)
+    rows = _in_range(wanted, batch)
+    faults = Fault.BAD_INDEX.where(rows != wanted)
+    if layout.page_size and len(rows) == batch:
         return per_shard(layout, _share_pages, (axes, "b", "b"), (axes, "b"))(cache, rows, faults)
 
     splits = len(rows) % batch_shards(layout.placement) == 0
-    target = dataclasses.replace(layout if splits else _unsplit(layout), page_size=None)
-    target_axes = jax.tree.map(lambda leaf: leaf.axes, describe(target, len(rows)))
+    placement = layout.placement if splits else layout.placement and dataclasses.replace(layout.placement, batch=None)
+    target = dataclasses.replace(layout, placement=placement, page_size=0)
+    target_axes = axes_of(describe(target, len(rows)))
     outputs = (target_axes, "b") if splits else (_unsplit_axes(target_axes), "")
     copy = functools.partial(_copy_rows, target=target)
     return per_shard(layout, copy, (axes, "", ""), outputs)(cache, rows, faults)
 
 
 def _share_pages(cache: KVCache, rows: Array, faults: Array) -> tuple[KVCache, Array]:
-    rows, batch = rows - _first_row(cache), len(cache.lengths)
-    elsewhere = (rows < 0) | (rows >= batch)
-    faults = when(elsewhere, Fault.BAD_PAGE, faults)
-    taken = gather_rows(cache, jnp.where(elsewhere, jnp.arange(batch), rows))
-    assert taken._table is not None
-    return flag(with_table(taken, taken._table), faults), faults
+    wanted = rows - first_row(cache)
+    rows = _in_range(wanted, len(cache.lengths))
+    faults = Fault.BAD_PAGE.where(rows != wanted, faults)  # that row's pages are on another device
+    return counters.flag(transfer.forked_rows(cache, rows), faults), faults
 
 
 def _copy_rows(cache: KVCache, rows: Array, faults: Array, target: Layout) -> tuple[KVCache, Array]:
-    rows, batch = rows - _first_row(cache), len(cache.lengths)
-    own = (rows >= 0) & (rows < batch)
-    taken = gather_rows(cache, jnp.clip(rows, 0, batch - 1))
-    if cache._table is not None:
-        faults = jnp.maximum(faults, view_fault(taken, taken.lengths, taken.lengths))
-        taken = relayout(without_lost_pages(taken), target)
-    taken = dataclasses.replace(flag(taken, faults), _layout=target, _calibration=None)
+    wanted = rows - first_row(cache)
+    rows = jnp.clip(wanted, 0, len(cache.lengths) - 1)
+    lacking = pages.view_fault(cache, cache._layout.oldest_needed(cache.lengths), cache.lengths)
+    faults = jnp.maximum(faults, lacking[rows])
+    taken = counters.flag(transfer.copied_rows(cache, rows, target), faults)
 
     def collect(x: Array) -> Array:
-        """Each row comes from one shard, so a sum of its integers is a copy."""
-        x = jnp.where(jnp.repeat(own, len(x) // len(own)).reshape(-1, *[1] * (x.ndim - 1)), x, 0)
-        return lax.psum_scatter(x, axes, tiled=True) if _batch_axes(target) else lax.psum(x, axes)
+        """Each row comes from one shard, so a sum is a copy."""
+        x = where_rows(rows != wanted, 0, x)
+        return lax.psum_scatter(x, axes, tiled=True) if batch_axes(target) else lax.psum(x, axes)
 
-    if axes := _batch_axes(cache._layout):
-        taken, faults = jax.tree.map(collect, (taken, faults))
-    return dataclasses.replace(taken, _calibration=cache._calibration), faults
+    return jax.tree.map(collect, (taken, faults)) if (axes := batch_axes(cache._layout)) else (taken, faults)
 
 
-def insert(caches: Any, row: Any, other: Any) -> Any:
-    """Puts a cache of batch size 1 into a row, in all the layers or in none, clearing its fault.
+@standard_promotion
+def insert(caches: Caches, row: Numbers, other: Caches) -> Caches:
+    """Puts a cache of one row into a row of a batch, in all the layers or in none. That clears the row's fault.
 
-    `other` has the same specs, but for the capacity of `Full`. A paged row must have its pages.
+    Args:
+        caches: A cache, or a pytree of caches and recurrent state. A paged row must have its pages already.
+        row: The row to replace. It may be traced.
+        other: The same pytree with batch size 1, and the same specs and calibrations. A `Full` may have any capacity.
+
+    Returns:
+        The caches with the new row.
     """
-    layers, structure, _ = flatten(caches)
-    others, other_structure, other_batch = flatten(other)
-    if other_structure != structure:
-        raise KVCacheError(f"other must have the structure {structure}, got {other_structure}", "other")
-    if other_batch != 1:
-        raise KVCacheError(f"other must have batch size 1, got {other_batch}; take one row first", "other")
-    for cache, source in zip(layers, others):
-        _check_alike(cache, source)
-    others = list(map(_beside, layers, others))
-    inserted, faults = _insert(layers, integers("row", row, ()), others)
-    raise_if_concrete(caches, faults)
-    return jax.tree.unflatten(structure, inserted)
+    tree, source = tree_of(caches), tree_of(other)
+    if source.structure != tree.structure or source.caches.keys() != tree.caches.keys():
+        raise KVCacheError(f"other must have the structure {tree.structure}, got {source.structure}", "other")
+    if tree.batch_size and source.batch_size != 1:
+        raise KVCacheError(f"other must have batch size 1, got {source.batch_size}; take one row first", "other")
+    for name, cache in tree.caches.items():
+        _check_alike(cache, source.nodes[name])
+    for name, array in tree.arrays.items():
+        recurrent.check_alike(name, array, source.nodes[name])
+    layers = list(tree.caches.values())
+    inserted, faults, done = _insert(
+        layers, integers("row", row, ()), list(map(_beside, layers, source.caches.values()))
+    )
+    raise_if_concrete(tree.caches, faults)
+    return tree.rebuilt(inserted, lambda name, x: recurrent.replaced(x, done, source.nodes[name]))
 
 
 def _check_alike(cache: KVCache, other: KVCache) -> None:
@@ -134,44 +139,50 @@ def _beside(cache: KVCache, other: KVCache) -> KVCache:
             raise KVCacheError("other is placed and the cache is not; pass it through to_payload", "placement")
         return other
     is_there = other.placement is not None and other.placement.mesh == cache.placement.mesh
-    if is_there or isinstance(other.lengths, jax.core.Tracer):
+    if is_there or is_traced(other):
         return other
     return jax.device_put(other, jax.NamedSharding(cache.placement.mesh, jax.P()))
 
 
 @jax.jit
-def _insert(layers: list[KVCache], row: Array, others: list[KVCache]) -> tuple[list[KVCache], list[Array]]:
+def _insert(layers: list[KVCache], row: Array, others: list[KVCache]) -> tuple[list[KVCache], list[Array], Array]:
+    """Also gives, for each row, whether it was replaced."""
     batch = len(layers[0].lengths)
     # With no such row, the nearest one is flagged, so that the fault is not silent.
     chosen = jnp.arange(batch) == jnp.clip(row, 0, batch - 1)
-    bad_index = when(chosen & ((row < 0) | (row >= batch)), Fault.BAD_INDEX)
+    bad_index = Fault.BAD_INDEX.where((row < 0) | (row >= batch))
 
-    def each(body: Any, cache: KVCache, other: KVCache, per_row: Array, result: Any) -> Any:
+    def each(body: Callable[..., Any], cache: KVCache, other: KVCache, faults: Array, result: Any) -> Any:
         inputs = (axes_of(cache), _unsplit_axes(axes_of(other)), "b", "b")
-        return per_shard(cache._layout, body, inputs, result)(cache, other, chosen, per_row)
+        return per_shard(cache._layout, body, inputs, result)(cache, other, chosen, faults)
 
     faults = [each(_refusal, c, o, jnp.maximum(bad_index, _mismatch(c, o)), "b") for c, o in zip(layers, others)]
     refusal = functools.reduce(jnp.maximum, faults)
-    return [each(_put, c, o, refusal, axes_of(c)) for c, o in zip(layers, others)], faults
+    return [each(_put, c, o, refusal, axes_of(c)) for c, o in zip(layers, others)], faults, chosen & (refusal == 0)
 
 
 def _mismatch(cache: KVCache, other: KVCache) -> Array:
-    pairs = zip(jax.tree.leaves(cache._calibration), jax.tree.leaves(other._calibration))
-    return when(jnp.array([(a != b).any() for a, b in pairs], bool).any(), Fault.CALIBRATION)
+    """For each row, a fault if its calibration is not that of `other`."""
+    pairs = zip(jax.tree.leaves(cache._calibration), jax.tree.leaves(other.calibration))
+    differs = functools.reduce(
+        jnp.logical_or, ((a != b).any((1, 2)) for a, b in pairs), jnp.zeros_like(cache.lengths, bool)
+    )
+    return Fault.CALIBRATION.where(differs)
 
 
 def _refusal(cache: KVCache, other: KVCache, chosen: Array, faults: Array) -> Array:
-    oldest, end = (jnp.broadcast_to(x, chosen.shape) for x in (without_lost_pages(other)._oldest, other.lengths))
-    kept = write_fault(cache, end * 0, jnp.minimum(end, cache._layout.keep))
+    oldest, end = (
+        jnp.broadcast_to(x, chosen.shape) for x in (counters.without_lost_pages(other)._oldest, other.lengths)
+    )
     found = (
         faults,
         other._faults,
-        kept,
-        write_fault(cache, oldest, end),
-        view_fault(other, other.lengths, other.lengths),
+        counters.write_fault(cache, jnp.zeros_like(end), jnp.minimum(end, cache._layout.keep)),
+        counters.write_fault(cache, oldest, end),
+        counters.view_fault(other, other.lengths, other.lengths),
     )
     return jnp.where(chosen, functools.reduce(jnp.maximum, found), 0)
 
 
 def _put(cache: KVCache, other: KVCache, chosen: Array, refusal: Array) -> KVCache:
-    return flag(put_row(cache, chosen & (refusal == 0), without_lost_pages(other)), refusal)
+    return counters.flag(transfer.put_row(cache, chosen & (refusal == 0), other), refusal)

@@ -1,105 +1,85 @@
-"""Writing tokens."""
-
-import dataclasses
-from typing import Any
+"""Storing tokens without attending to them, and where the next ones will stand."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jkv.arrays import booleans, floating, without_gradient
-from jkv.backends import backend_of
-from jkv.backends.interface import Writes
-from jkv.encodings import floats
-from jkv.operations import exact
-from jkv.operations.chunks import compact, scan_chunks
-from jkv.operations.faults import batch_size, flag, raise_if_concrete
-from jkv.operations.sharded import axes_of, per_shard
-from jkv.state.addressing import tile_ids, write_fault
-from jkv.state.cache import KVCache, Tokens, bases
+from jkv.arrays import Numbers, binary, standard_promotion, without_gradient
+from jkv.errors import integer
+from jkv.operations.arguments import checked_layer, checked_tokens, on_layer
+from jkv.operations.calls import Call, bucketed, compact, with_booleans
+from jkv.operations.faults import raise_if_concrete
+from jkv.operations.sharded import per_shard
+from jkv.operations.trees import batch_size
+from jkv.operations.writing import admit, row_range_faults, stored
+from jkv.state.cache import KVCache
+from jkv.state.counters import write_fault
+from jkv.state.description import axes_of
 
 
-def update(cache: KVCache, k: Any, v: Any, *, valid: Any = None) -> KVCache:
-    """Appends keys and values `[batch, tokens, kv_heads, dim]`; `valid` masks padding on either side."""
-    tokens = checked_tokens(cache, k, v)
-    valid = None if valid is None else booleans("valid", valid, tokens.keys.shape[:2])
-    if not tokens.keys.shape[1]:
+@standard_promotion
+def update(
+    cache: KVCache, k: Numbers, v: Numbers | None = None, *, valid: Numbers | None = None, layer: Numbers | None = None
+) -> KVCache:
+    """Appends keys and values to each row.
+
+    Args:
+        cache: One layer's cache, or with `layer` a stack of them.
+        k: Keys `[batch, tokens, kv_heads, head_dim]`, in any float dtype.
+        v: Values `[batch, tokens, kv_heads, value_dim]`. A latent cache takes none.
+        valid: Booleans, or 0 and 1, `[batch, tokens]`. Only the valid tokens are stored, in their order.
+        layer: Which layer of a stack to work on. It may be traced.
+
+    Returns:
+        The cache, or the stack, with the tokens in it.
+    """
+    batch = batch_size(cache, stacked=layer is not None)
+    k, v = checked_tokens(cache, k, v, (batch, "tokens"))
+    call = Call(k=k, v=v, valid=None if valid is None else binary("valid", valid, k.shape[:2]))
+    layer = checked_layer(cache, layer)
+    if not k.shape[1]:
         return cache
-    updated, faults = _update(cache, tokens, valid)
-    raise_if_concrete(cache, [faults])
+    updated, faults = _update(cache, bucketed(call, cache, layer), layer)
+    raise_if_concrete({"0": cache}, [faults])
     return updated
 
 
-def checked_tokens(cache: KVCache, k: Any, v: Any, count: int | str = "tokens") -> Tokens:
-    batch = batch_size(cache)
-    record, heads = cache._layout.record, cache.spec.num_kv_heads
-    k = floating("k", k, (batch, count, heads, record.keys.dim))
-    return Tokens(k, floating("v", v, (batch, k.shape[1], heads, record.values.dim)))
-
-
 @jax.jit
-def _update(cache: KVCache, tokens: Tokens, valid: Array | None) -> tuple[KVCache, Array]:
-    def local(cache: KVCache, tokens: Tokens, valid: Array | None) -> tuple[KVCache, Array]:
-        tokens, count = compact(tokens, valid, *tokens.keys.shape[:2])
-        cache, count, faults = admit(cache, count, write_fault(cache, cache.lengths, cache.lengths + count))
+def _update(cache: KVCache, call: Call, layer: Array | None) -> tuple[KVCache, Array]:
+    def local(cache: KVCache, call: Call, layer: Array | None) -> tuple[KVCache, Array]:
+        return on_layer(cache, layer, lambda cache: _update_rows(cache, call))[1:]
 
-        def step(cache: KVCache, chunk: Tokens, _: Array, count: Array) -> tuple[KVCache, None]:
-            chunk = logical(cache, chunk)
-            codes = backend_of(cache._layout).write(cache._layout, cache._codes, writes_of(cache, chunk, count))
-            return appended(cache, chunk, count, codes), None
-
-        return scan_chunks(step, cache, tokens, cache.lengths, count)[0], faults
-
-    axes = axes_of(cache)
-    run = per_shard(cache._layout, local, (axes, "b.h", "b"), (axes, "b"))
-    return run(cache, without_gradient(tokens), valid)
+    axes, call_axes = axes_of(cache), Call._make(["", "b.h", "b.h", "b", "", ""])
+    run = per_shard(cache._layout, local, (axes, call_axes, ""), (axes, axes.lengths))
+    return run(cache, without_gradient(call), layer)
 
 
-def admit(cache: KVCache, count: Array, faults: Array) -> tuple[KVCache, Array, Array]:
-    """Flags the rows that cannot go on and takes their tokens away. Also gives the faults that are new."""
-    faults = jnp.where((count > 0) & (cache._faults == 0), faults, 0)
-    cache = flag(cache, faults)
-    return cache, jnp.where(cache._faults == 0, count, 0), faults
+def _update_rows(cache: KVCache, given: Call) -> tuple[None, KVCache, Array]:
+    given, bad_masks = with_booleans(given)
+    call, asked = compact(given)
+    tokens = cache._layout.record.split(call.k, call.v)
+    no_room = write_fault(cache, cache.lengths, cache.lengths + asked)
+    cache, count, faults = admit(cache, asked, bad_masks, no_room, row_range_faults(cache._layout, tokens, asked))
+    return None, stored(cache, tokens, count, given.shape[1] if given.valid is None else asked.max()), faults
 
 
-def logical(cache: KVCache, tokens: Tokens) -> Tokens:
-    """Rounded to the logical dtypes, in float32."""
+@standard_promotion
+def next_positions(cache: KVCache, tokens: int, valid: Numbers | None = None, *, layer: Numbers | None = None) -> Array:
+    """The positions that the tokens of the next call will take, as RoPE needs them.
 
-    def cast(x: Array, dtype: Any) -> Array:
-        narrow = x.astype(dtype).astype(jnp.float32)
-        # XLA is allowed to skip a pair of casts, so the rounding is spelled out as well.
-        return narrow if x.dtype == dtype else floats.round_to(narrow, dtype)
+    Args:
+        cache: One layer's cache, or with `layer` a stack of them.
+        tokens: How many tokens a row of that call has, padding included.
+        valid: That call's `valid`. A padding token gets the position of the valid one before it, or 0.
+        layer: Which layer of a stack to ask. It may be traced.
 
-    return Tokens(cast(tokens.keys, cache.key_format.dtype), cast(tokens.values, cache.value_format.dtype))
-
-
-def writes_of(cache: KVCache, tokens: Tokens, count: Array) -> Writes:
-    """The back end's share of storing the first `count` tokens of each row of one admitted chunk."""
-    layout, start = cache._layout, cache.lengths
-    end = start + count
-    positions = start[:, None] + jnp.arange(tokens.keys.shape[1], dtype=jnp.int32)
-    stored = positions < end[:, None]
-    if layout.is_ring and layout.page_size is None:
-        # Of tokens that would share a slot, only the last is written.
-        kept, slots = layout.keep_tiles * layout.tile, layout.row_tiles * layout.tile
-        stored &= (positions < kept) | (positions >= end[:, None] - (slots - kept))
-    key_basis, value_basis = bases(cache)
-    return Writes(
-        key_basis.enter(tokens.keys),
-        value_basis.enter(tokens.values),
-        key_basis.direction,
-        start,
-        jnp.where(stored, tile_ids(cache, positions // layout.tile), -1),
-    )
-
-
-def appended(cache: KVCache, tokens: Tokens, count: Array, codes: Array) -> KVCache:
-    """The cache once the back end has made those writes."""
-    layout, start, end = cache._layout, cache.lengths, cache.lengths + count
-    return dataclasses.replace(
-        exact.store(cache, tokens, start, end),
-        _codes=codes,
-        lengths=end,
-        _oldest=jnp.maximum(cache._oldest, end - layout.span),
-        _oldest_exact=jnp.maximum(cache._oldest_exact, end - layout.recent_slots),
-    )
+    Returns:
+        int32 `[batch, tokens]`.
+    """
+    batch, tokens = batch_size(cache, stacked=layer is not None), integer("tokens", tokens)
+    layer = checked_layer(cache, layer)
+    lengths = cache.lengths if layer is None else cache.lengths.at[layer].get(mode="clip", wrap_negative_indices=False)
+    if valid is None:
+        return lengths[:, None] + jnp.arange(tokens, dtype=jnp.int32)
+    steps = jnp.cumsum(binary("valid", valid, (batch, tokens)) != 0, 1, jnp.int32) - 1
+    return jnp.maximum(lengths[:, None] + steps, 0)

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from jkv.arrays import ceil_div
 from jkv.errors import KVCacheError, expect_type, integer
 from jkv.spec import CacheSpec, Exact
-from jkv.state.layout import Layout, ceil_div
+from jkv.state.reach import Reach
 
 
 @dataclasses.dataclass
@@ -33,8 +34,8 @@ class PagePool:
     def __init__(self, num_pages: int, page_size: int, *, spec: CacheSpec | None = None) -> None:
         self.num_pages, self.page_size = (integer("num_pages", num_pages, 1), integer("page_size", page_size, 1))
         expect_type("spec", spec, CacheSpec | None, "a CacheSpec")
-        self._layout = spec and Layout(spec, "xla")
-        self._recomputed = max(1, self._layout.recent_slots if self._layout else Exact().recent)
+        self._reach = spec and Reach(spec)
+        self._recomputed = max(1, self._reach.recent_slots if self._reach else Exact().recent)
         self._requests: dict[Hashable, _Request] = {}
         self._users: collections.Counter[int] = collections.Counter()
         self._blank = list(reversed(range(self.num_pages)))
@@ -126,10 +127,8 @@ class PagePool:
         """Forgets the newest `n` tokens, to go with `jkv.trim`, and releases the pages past them."""
         state = self._get(request)
         length = len(state.tokens) - integer("n", n, 0, len(state.tokens))
-        if layout := self._layout:
-            needed = max(layout.spec.retention.first_visible(length - 1), layout.keep)
-            if needed < min(state.oldest, length):
-                raise KVCacheError(f"trimming {n} tokens needs some that the window has left", "n")
+        if self._reach and self._reach.oldest_needed(length - 1) < min(state.oldest, length):
+            raise KVCacheError(f"trimming {n} tokens needs some that the window has left", "n")
         del state.tokens[length:], state.digests[length // self.page_size + 1 :]
         state.oldest = min(state.oldest, length)
         while len(state.pages) > ceil_div(length, self.page_size):
@@ -185,10 +184,10 @@ class PagePool:
         return digests
 
     def _leave_behind(self, state: _Request) -> None:
-        if not (self._layout and self._layout.is_ring):
+        if not (self._reach and self._reach.is_ring):
             return
-        first = max(state.oldest // self.page_size, ceil_div(self._layout.keep, self.page_size))
-        state.oldest = max(state.oldest, len(state.tokens) - self._layout.span)
+        first = max(state.oldest // self.page_size, ceil_div(self._reach.keep, self.page_size))
+        state.oldest = max(state.oldest, self._reach.oldest_held(len(state.tokens)))
         for column in range(first, state.oldest // self.page_size):
             self._release(state.pages[column])
             state.pages[column] = -1

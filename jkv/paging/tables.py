@@ -1,25 +1,26 @@
 """Paged caches on the device. Column `i` of a table is the page for positions from `i * page_size`."""
 
-import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
-from jkv.arrays import integers
+from jkv.arrays import Numbers, Shape, ceil_div, integers, standard_promotion
 from jkv.calibration import Calibration
-from jkv.errors import Fault, KVCacheError, integer
+from jkv.errors import KVCacheError, integer
 from jkv.operations.create import checked_layout, create, divisible
-from jkv.operations.faults import flag, flatten, raise_if_concrete
-from jkv.operations.sharded import axes_of, per_shard
-from jkv.operations.transfer import get_pages, put_pages
+from jkv.operations.faults import raise_if_concrete
+from jkv.operations.sharded import per_shard
+from jkv.operations.trees import Caches, Tree, tree_of
 from jkv.placement import Placement, batch_shards
+from jkv.retention import Retention
 from jkv.spec import CacheSpec
-from jkv.state.addressing import page_entries, when, with_table
-from jkv.state.cache import KVCache, describe, num_pages
-from jkv.state.layout import ceil_div
+from jkv.state import remap
+from jkv.state.cache import KVCache
+from jkv.state.description import axes_of, describe
+
+# One array for all the layers, or one for each retention.
+ByRetention = Numbers | Mapping[Retention, Numbers]
 
 
 def init_paged(
@@ -33,10 +34,21 @@ def init_paged(
     calibration: Calibration | None = None,
     placement: Placement | None = None,
 ) -> KVCache:
-    """An empty cache whose rows share `num_pages` pages. No row has one until `set_pages`.
+    """An empty cache for one layer, whose rows share a pool of pages. No row has a page until `set_pages`.
 
-    Each batch shard has an equal share of the pages, numbered from 0. `max_length` sizes the table
-    of a `Window` or `Chunked` cache; by default it covers a text as long as the shard's pages.
+    Args:
+        spec: What the layer stores, and how.
+        batch_size: The number of rows.
+        num_pages: The pages in the pool. Each batch shard has an equal share of them, numbered from 0.
+        page_size: The tokens in a page.
+        max_length: The longest text that the table of a `Window` or `Chunked` cache covers at first.
+            By default, that is as many tokens as the shard's pages hold.
+        backend: As in `init`.
+        calibration: As in `init`.
+        placement: As in `init`.
+
+    Returns:
+        The cache.
     """
     page_size = integer("page_size", page_size, 1)
     layout = checked_layout(spec, backend, placement, page_size)
@@ -48,11 +60,10 @@ def init_paged(
     return create(describe(layout, divisible("batch_size", batch_size, placement), pages, row_pages), calibration)
 
 
-def _per_layer(field: str, value: Any, layers: list[KVCache], shape: tuple[int | str, ...]) -> list[Array]:
-    """One array for each layer, from one for all or from a mapping by retention."""
+def per_layer(field: str, value: ByRetention, tree: Tree, shape: Shape) -> list[Array]:
     arrays = []
-    for cache in layers:
-        if cache._table is None:
+    for cache in tree.caches.values():
+        if not cache._layout.page_size:
             raise KVCacheError("this cache has no pages; make it with init_paged", "caches")
         retention = cache.spec.retention
         if isinstance(value, Mapping) and retention not in value:
@@ -61,82 +72,55 @@ def _per_layer(field: str, value: Any, layers: list[KVCache], shape: tuple[int |
     return arrays
 
 
-def set_pages(caches: Any, table: Any, lengths: Any = None) -> Any:
-    """Gives the rows their pages: `table` is `[batch, pages per row]`, with -1 where there is none.
+@standard_promotion
+def set_pages(caches: Caches, table: ByRetention, lengths: Numbers | None = None) -> Caches:
+    """Gives the rows their pages.
 
-    Layers of different retentions may get different tables, as a mapping from retention to table.
-    `lengths` starts rows on pages that are already filled; a row whose length or newest page changes
-    drops its recent exact tokens, which belonged to another text.
+    Args:
+        caches: A paged cache, or a pytree of them. Any recurrent state stays as it is.
+        table: Integers `[batch, pages per row]`, with -1 where a row has no page. Layers of different retentions
+            may get different tables, as a mapping from retention to table.
+        lengths: Integers `[batch]`, to start rows on pages that are already filled. A row whose length or newest page
+            changes drops its recent exact tokens, which belonged to another text.
+
+    Returns:
+        The caches. It is a fault if a page was never filled with tokens that its row needs.
     """
-    layers, structure, batch = flatten(caches)
-    tables = _per_layer("table", table, layers, (batch, "pages per row"))
-    lengths = None if lengths is None else integers("lengths", lengths, (batch,))
-    updated, faults = zip(*(_set_pages(cache, own, lengths) for cache, own in zip(layers, tables)))
-    raise_if_concrete(caches, faults)
-    return jax.tree.unflatten(structure, updated)
+    tree = tree_of(caches)
+    tables = per_layer("table", table, tree, (tree.batch_size, "pages per row"))
+    lengths = None if lengths is None else integers("lengths", lengths, (tree.batch_size,))
+    updated, faults = zip(*(_set_pages(cache, own, lengths) for cache, own in zip(tree.caches.values(), tables)))
+    raise_if_concrete(tree.caches, faults)
+    return tree.rebuilt(updated)
 
 
 @jax.jit
 def _set_pages(cache: KVCache, table: Array, lengths: Array | None) -> tuple[KVCache, Array]:
-    def local(cache: KVCache, table: Array, lengths: Array | None) -> tuple[KVCache, Array]:
-        layout, old = cache._layout, cache._table
-        assert old is not None and layout.page_size is not None
-        # A ring's text may be of any length, so its table grows to fit.
-        width = max(old.shape[1], table.shape[1]) if layout.is_ring else old.shape[1]
-        old, table = (jnp.pad(x, ((0, 0), (0, width)), constant_values=-1)[:, :width] for x in (old, table))
-        lengths = cache.lengths if lengths is None else lengths
-        limit = min(layout.max_length, width * layout.page_size)
-        faults = when((lengths < 0) | (lengths > limit), Fault.BAD_LENGTH)
-        faults = when(((table < -1) | (table >= num_pages(cache))).any(1), Fault.BAD_PAGE, faults)
-        table = jnp.where(faults[:, None] == 0, table, old)
-        lengths = jnp.where(faults == 0, lengths, cache.lengths)
-
-        newest = (lengths[:, None] - 1) // layout.page_size
-        same = (lengths == cache.lengths) & (page_entries(old, newest, -1) == page_entries(table, newest, -1))[:, 0]
-        cache = dataclasses.replace(
-            with_table(cache, table),
-            lengths=lengths,
-            _oldest=jnp.where(same, cache._oldest, jnp.maximum(lengths - layout.span, 0)),
-            _oldest_exact=jnp.where(same, cache._oldest_exact, lengths),
-        )
-        return flag(cache, faults), faults
-
     axes = axes_of(cache)
-    return per_shard(cache._layout, local, (axes, "b", "b"), (axes, "b"))(cache, table, lengths)
+    run = per_shard(cache._layout, remap.with_pages, (axes, "b", "b"), (axes, "b"))
+    return run(cache, table, cache.lengths if lengths is None else lengths)
 
 
-def copy_pages(caches: Any, pages: Any) -> Any:
-    """Copy-on-write: moves the page that each row's next token goes in to `pages[row]`, unless that is -1.
+@standard_promotion
+def copy_pages(caches: Caches, pages: ByRetention) -> Caches:
+    """Copy-on-write: gives rows their own copy of the page that their next token goes in. Call it before `set_pages`.
 
-    Call it before `set_pages`. Like a table, `pages` may be a mapping by retention.
+    Args:
+        caches: A paged cache, or a pytree of them.
+        pages: Integers `[batch]`: each row's new page, as `PagePool.reserve` returns it, or -1 to leave the row alone.
+            Like a table, it may be a mapping by retention.
+
+    Returns:
+        The caches.
     """
-    layers, structure, batch = flatten(caches)
-    targets = _per_layer("pages", pages, layers, (batch,))
-    updated, faults = zip(*map(_copy_pages, layers, targets))
-    raise_if_concrete(caches, faults)
-    return jax.tree.unflatten(structure, updated)
+    tree = tree_of(caches)
+    targets = per_layer("pages", pages, tree, (tree.batch_size,))
+    updated, faults = zip(*map(_copy_pages, tree.caches.values(), targets))
+    raise_if_concrete(tree.caches, faults)
+    return tree.rebuilt(updated)
 
 
 @jax.jit
 def _copy_pages(cache: KVCache, targets: Array) -> tuple[KVCache, Array]:
-    def local(cache: KVCache, targets: Array) -> tuple[KVCache, Array]:
-        layout, table = cache._layout, cache._table
-        assert table is not None and layout.page_size is not None
-        column = cache.lengths[:, None] // layout.page_size
-        sources = page_entries(table, column, -1)[:, 0]
-        faults = when((targets >= 0) & (sources < 0), Fault.NO_PAGE)
-        twice = (targets >= 0) & ((targets[:, None] == targets).sum(1) > 1)
-        faults = when((targets < -1) | (targets >= num_pages(cache)) | twice, Fault.BAD_PAGE, faults)
-        targets = jnp.where(faults == 0, targets, -1)
-
-        def copy(pool: Array) -> Array:
-            return put_pages(pool, targets, get_pages(pool, sources, len(pool) // num_pages(cache)))
-
-        # A row that still lists an overwritten page now lacks it, rather than read another row's tokens.
-        table = jnp.where(jnp.isin(table, targets), -1, table)
-        moved = (jnp.arange(table.shape[1]) == column) & (targets[:, None] >= 0)
-        cache = dataclasses.replace(cache, _codes=copy(cache._codes), _first=jax.tree.map(copy, cache._first))
-        return flag(with_table(cache, jnp.where(moved, targets[:, None], table)), faults), faults
-
     axes = axes_of(cache)
-    return per_shard(cache._layout, local, (axes, "b"), (axes, "b"))(cache, targets)
+    return per_shard(cache._layout, remap.with_copied_pages, (axes, "b"), (axes, "b"))(cache, targets)

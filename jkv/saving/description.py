@@ -2,19 +2,25 @@
 
 import dataclasses
 import json
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jkv.calibration import Calibration
-from jkv.errors import KVCacheError
-from jkv.saving.container import Tensor
+from jkv.encodings import ENCODINGS
+from jkv.errors import KVCacheError, one_of
+from jkv.format import Format
+from jkv.operations.trees import is_state
+from jkv.retention import RETENTIONS
+from jkv.saving.container import DTYPES, Tensor
+from jkv.saving.registry import encoding_json
 from jkv.spec import CacheSpec
 from jkv.state.cache import is_cache
 from jkv.state.record import Part, record_of
 
-VERSION = 1
+VERSIONS = (1, 2)
 CHECKSUMS = "checksums"
 STATISTICS = tuple(field.name for field in dataclasses.fields(Calibration))
 
@@ -31,8 +37,20 @@ class Layer:
 
     @property
     def parts(self) -> dict[str, Part]:
-        record = record_of(self.spec)
-        return {"keys": record.keys, "values": record.values}
+        return {part.name: part for part in record_of(self.spec).parts}
+
+    @property
+    def counters(self) -> tuple[list[int], ...]:
+        return self.lengths, self.oldest, self.oldest_exact
+
+    @property
+    def version(self) -> int:
+        """The oldest file version that can hold it."""
+        is_built_in = all(type(part.format.encoding) in ENCODINGS.values() for part in self.parts.values())
+        return 1 if is_built_in and not self.spec.latent else 2
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"spec": _spec_json(self.spec)}
 
     def coded(self, row: int) -> tuple[range, range]:
         """The positions that a row holds: kept ones, and the others."""
@@ -65,10 +83,31 @@ class Layer:
 
 
 @dataclasses.dataclass(frozen=True)
+class State:
+    """A saved plain array: a hybrid model's recurrent state."""
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    version: ClassVar[int] = 2
+
+    @classmethod
+    def of(cls, name: str, array: Any) -> "State":
+        dtype = one_of(f"the dtype of layer {name}", jax.dtypes.canonicalize_dtype(array.dtype).name, DTYPES)
+        return cls(name, jnp.dtype(dtype), tuple(array.shape))
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"dtype": self.dtype.name}
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"state": Tensor(self.dtype, self.shape)}
+
+
+@dataclasses.dataclass(frozen=True)
 class Description:
     """`tree` is the pytree with each layer's index in its place; None if it has to come from `like`."""
 
-    layers: list[Layer]
+    layers: list[Layer | State]
     tree: Any
     metadata: dict[str, Any]
 
@@ -89,20 +128,24 @@ class Description:
                 f"finite numbers, booleans, None, lists or such dicts; got {self.metadata!r:.80}",
                 "metadata",
             )
-        layers = [vars(layer) | {"spec": _spec_json(layer.spec)} for layer in self.layers]
+        layers = [layer.to_json() for layer in self.layers]
         return json.dumps({"layers": layers, "tree": _tree_json(self.tree), "metadata": self.metadata})
 
 
 def _spec_json(spec: CacheSpec) -> dict[str, Any]:
-    def tagged(value: Any) -> dict[str, Any]:
-        return {"kind": type(value).__name__, **vars(value)}
+    def of_format(format: Format, dim: int) -> dict[str, Any]:
+        return {"dtype": format.dtype.name, "encoding": encoding_json(format, dim)}
 
-    formats = {"key_format": spec.key_format, "value_format": spec.value_format}
-    return (
-        vars(spec)
-        | {name: {"dtype": f.dtype.name, "encoding": tagged(f.encoding)} for name, f in formats.items()}
-        | {"retention": tagged(spec.retention), "exact": spec.exact and vars(spec.exact)}
-    )
+    retention = next(name for name, kind in RETENTIONS.items() if isinstance(spec.retention, kind))
+    if type(spec.retention) is not RETENTIONS[retention]:
+        raise KVCacheError(f"a subclass of {retention} cannot be saved", "retention")
+    members = vars(spec) | {
+        "key_format": of_format(spec.key_format, spec.head_dim),
+        "value_format": of_format(spec.value_format, spec.value_dim or spec.head_dim),
+        "retention": {"kind": retention, **vars(spec.retention)},
+        "exact": spec.exact and {"first": spec.exact.first, "recent": spec.exact.recent},
+    }
+    return {name: value for name, value in members.items() if name != "latent" or value}  # version 1 has no such field
 
 
 def _tree_json(node: Any) -> Any:
@@ -119,7 +162,7 @@ def plain_tree(caches: Any) -> Any:
             return all(type(key) is str and is_plain(child) for key, child in node.items())
         if type(node) in (list, tuple):
             return all(map(is_plain, node))
-        return node is None or (is_cache(node) and node.lengths.ndim == 1)
+        return node is None or is_state(node) or (is_cache(node) and node.lengths.ndim == 1)
 
     structure: Any = jax.tree.structure(caches, is_leaf=is_cache)
     return jax.tree.unflatten(structure, range(structure.num_leaves)) if is_plain(caches) else None

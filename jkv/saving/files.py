@@ -2,7 +2,7 @@
 
 import io
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
@@ -12,59 +12,68 @@ import numpy as np
 from jkv.errors import KVCacheError, expect_type
 from jkv.saving import host, validation
 from jkv.saving.container import FilePath, Reader, Tensor, Writer, raw, replacing
-from jkv.saving.description import CHECKSUMS, VERSION, Description, Layer, plain_tree
+from jkv.saving.description import CHECKSUMS, Description, Layer, State, plain_tree
 from jkv.saving.limits import Limits
+from jkv.saving.pairing import numbered_order, paired
 
 _THREADS = 4
 
 
-def save(path: FilePath, caches: Any, *, metadata: dict[str, Any] | None = None) -> None:
-    """Writes a cache, or a pytree of them, still encoded. The previous file stays until this one is whole."""
+def save(path: FilePath, caches: object, *, metadata: dict[str, Any] | None = None) -> None:
+    """Writes the tokens that caches hold, still encoded. The previous file stays until this one is whole.
+
+    Args:
+        path: Where to write a safetensors file.
+        caches: A cache, or a pytree of caches, stacks and recurrent state. A flagged cache raises.
+        metadata: Anything that JSON keeps unchanged.
+    """
     with replacing(path) as file:
         _write(file, caches, metadata)
 
 
-def to_payload(caches: Any, *, metadata: dict[str, Any] | None = None) -> bytes:
-    """The bytes that `save` would write."""
+def to_payload(caches: object, *, metadata: dict[str, Any] | None = None) -> bytes:
+    """The bytes that `save` would write for the same arguments."""
     _write(file := io.BytesIO(), caches, metadata)
     return file.getvalue()
 
 
 def load(
-    path: FilePath, *, like: Any = None, backend: str = "auto", limits: Limits = Limits()
+    path: FilePath, *, like: object = None, backend: str = "auto", limits: Limits = Limits()
 ) -> tuple[Any, dict[str, Any]]:
-    """The caches and the metadata of a file; `KVCacheError` if anything in it is amiss.
+    """Reads a file of `save`. If anything in it is amiss, it raises `KVCacheError` before touching a device.
 
-    With `like`, a pytree of caches that may come from `eval_shape`, the result has its structure,
-    capacity, back end and placement. Without, pytrees other than lists, tuples and dicts come as a list.
+    Args:
+        path: The file.
+        like: A pytree of caches, real or from `jax.eval_shape`. The result has its structure, capacities, back ends
+            and placements. Layers pair by name, or by number where one side is a list.
+        backend: As in `init`.
+        limits: The most that the file may ask for.
+
+    Returns:
+        The caches and the metadata. Without `like`, pytrees other than lists, tuples and dicts come as a flat list.
     """
     with open(path, "rb") as file:
         return _read(file, like, backend, limits)
 
 
 def restore(
-    payload: bytes, *, like: Any = None, backend: str = "auto", limits: Limits = Limits()
+    payload: bytes, *, like: object = None, backend: str = "auto", limits: Limits = Limits()
 ) -> tuple[Any, dict[str, Any]]:
     """`load`, from the bytes of `to_payload`."""
     expect_type("payload", payload, bytes | bytearray | memoryview, "bytes")
     return _read(io.BytesIO(payload), like, backend, limits)
 
 
-def header_of(layers: list[Layer], caches: Any, metadata: Any) -> tuple[Description, dict[str, str]]:
+def header_of(layers: list[Layer | State], caches: object, metadata: Any) -> tuple[Description, dict[str, str]]:
     if not layers:
         raise KVCacheError("there is no cache to save", "caches")
     description = Description(layers, plain_tree(caches), {} if metadata is None else metadata)
-    return description, {"format": "jkv", "version": str(VERSION), "description": description.to_json()}
+    version = max(layer.version for layer in layers)
+    return description, {"format": "jkv", "version": str(version), "description": description.to_json()}
 
 
 def description_checksum(header: dict[str, str]) -> int:
     return zlib.crc32(header["description"].encode(errors="surrogatepass"))
-
-
-def arranged(description: Description, caches: Any, like: Any) -> tuple[Any, dict[str, Any]]:
-    if like is None and description.tree is not None:
-        caches = jax.tree.map(caches.__getitem__, description.tree)
-    return caches, description.metadata
 
 
 def _with_checksums(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -105,7 +114,7 @@ def examine(reader: Reader, limits: Limits) -> Description:
     return description
 
 
-def verify(reader: Reader, hosts: list[host.HostLayer] | None = None) -> None:
+def verify(reader: Reader, hosts: Sequence[host.Host] | None = None) -> None:
     """Validates the tensors' contents, and copies them into `hosts` in the same pass."""
 
     def read(name: str, stored: int) -> None:
@@ -125,7 +134,15 @@ def verify(reader: Reader, hosts: list[host.HostLayer] | None = None) -> None:
 def _read(file: BinaryIO, like: Any, backend: str, limits: Limits) -> tuple[Any, dict[str, Any]]:
     reader = Reader(file, limits)
     description = examine(reader, limits)
-    layouts = validation.choose_layouts(description.layers, like, backend, limits)
-    hosts = list(map(host.blank, description.layers, layouts))
-    verify(reader, hosts)
-    return arranged(description, host.upload(hosts, like), like)
+    layers, names = description.layers, [layer.name for layer in description.layers]
+    slots = [] if like is None else paired(names, like)
+    layouts = (
+        validation.layouts_like(layers, slots, backend) if slots else validation.own_layouts(layers, backend, limits)
+    )
+    verify(reader, hosts := list(map(host.blank, layers, layouts)))
+    if slots:
+        return host.upload_like(hosts, slots, like), description.metadata
+    tree = description.tree
+    if tree is None:
+        tree = numbered_order(names) or list(range(len(layers)))
+    return jax.tree.map(host.upload(hosts).__getitem__, tree), description.metadata

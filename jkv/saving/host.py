@@ -1,75 +1,76 @@
 """Moves tokens between a cache's tiles and a file's tensors in NumPy, so that nothing is compiled."""
 
-import dataclasses
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from jkv.errors import Fault
-from jkv.operations.faults import check, named_layers, on_host
-from jkv.placement import batch_shards, sharding
-from jkv.saving.description import Layer
-from jkv.saving.validation import layers_of
-from jkv.state.addressing import oldest_paged
-from jkv.state.cache import KVCache, Leaf, describe, description_of, is_cache, num_pages
-from jkv.state.layout import Layout, ceil_div
+from jkv.arrays import ceil_div, on_host
+from jkv.errors import Fault, KVCacheError
+from jkv.operations.faults import check
+from jkv.operations.trees import tree_of
+from jkv.saving.description import Layer, State
+from jkv.saving.pairing import Slot, slots_of
+from jkv.state import blank as blanks
+from jkv.state.cache import KVCache, is_cache
+from jkv.state.description import shardings_of
+from jkv.state.layout import Layout
+from jkv.state.pages import oldest_listed
 
 
 class HostLayer:
     """A cache whose arrays are NumPy's, seen as the tensors of a `Layer`.
 
-    It may be one device's shard, with fewer heads than the spec has.
+    It may be one device's shard, with fewer heads than the spec has. Its page ids then count within its own pool.
     """
 
-    def __init__(self, layer: Layer, cache: KVCache) -> None:
-        self.layer, self.cache = layer, cache
+    def __init__(self, layer: Layer, cache: KVCache, *, is_shard: bool = False) -> None:
+        self.layer, self.value = layer, cache
+        table: Any = cache._pages and cache._pages.table
+        self._table = table if is_shard or table is None else blanks.pool_ids(cache, table)
         self._runs = list(self._tile_runs())
 
-    def _page(self, row: int, column: int) -> int:
-        cache, split = self.cache, batch_shards(self.cache.placement)
-        assert cache._table is not None
-        return row // (len(cache.lengths) // split) * (num_pages(cache) // split) + int(cache._table[row, column])
-
-    def _tile_runs(self) -> Iterator[tuple[int, slice, slice]]:
+    def _tile_runs(self) -> Iterator[tuple[tuple[int, int], slice, slice]]:
         """A tile, some of its lanes, and where those tokens lie in a tensor."""
-        layout, done = self.cache._layout, 0
+        layout, done = self.value._layout, 0
         width = layout.tile
         for row in range(len(self.layer.lengths)):
             for run in filter(None, self.layer.coded(row)):
                 for logical in range(run.start // width, ceil_div(run.stop, width)):
-                    if layout.page_size is None:
-                        tile = row * layout.row_tiles + layout.tile_in_row(logical)
+                    if self._table is None:
+                        tile = row, layout.tile_in_row(logical)
                     else:
                         column, part = divmod(logical, layout.page_tiles)
-                        tile = self._page(row, column) * layout.page_tiles + part
+                        tile = 0, self._table[row, column] * layout.page_tiles + part
                     low, high = max(run.start - logical * width, 0), min(run.stop - logical * width, width)
                     yield tile, slice(low, high), slice(done, done := done + high - low)
 
     def windows(self, name: str, heads: slice) -> Iterator[tuple[np.ndarray, Any]]:
         """Views of the cache, each with its index in those heads of the tensor."""
         side, kind = name.split(".")
-        cache: Any = self.cache
+        cache: Any = self.value
         if side == "calibration":
-            yield getattr(cache._calibration, kind)[heads], ...
+            yield from ((of_row[heads], ...) for of_row in getattr(cache._calibration, kind))
             return
-        part, words = self.layer.parts[side], cache._codes[:, heads, :, 0].view(np.uint32)
+        part, words = self.layer.parts[side], cache._codes[:, :, heads, :, 0].view(np.uint32)
         if kind == "codes":
             for tile, lanes, tokens in self._runs:
-                yield words[tile, :, part.rows, lanes], (..., tokens)
+                yield words[*tile, :, part.rows, lanes], (..., tokens)
         elif kind == "scales":
             for i, half in enumerate(part.scales):
-                halves = words[:, :, half // 2].view(np.uint16)[..., half % 2 :: 2]
+                halves = words[:, :, :, half // 2].view(np.uint16)[..., half % 2 :: 2]
                 for tile, lanes, tokens in self._runs:
-                    yield halves[tile, :, lanes], (slice(None), i, tokens)
+                    yield halves[*tile, :, lanes], (slice(None), i, tokens)
         else:
+            layout, which = cache._layout, list(self.layer.parts).index(side)
             exact = ((row, t) for row in range(len(cache.lengths)) for run in self.layer.exact(row) for t in run)
             for i, (row, t) in enumerate(exact):
-                if t < cache._layout.exact.first:
-                    bits = getattr(cache._first, side)[row if cache._table is None else self._page(row, 0), t]
+                if t >= layout.exact.first:
+                    bits = cache._recent[which][row, t % layout.recent_slots]
                 else:
-                    bits = getattr(cache._recent, side)[row, t % cache._layout.recent_slots]
+                    bits = cache._first[which][(row, t) if self._table is None else (0, self._table[row, 0], t)]
                 yield bits.view(part.format.dtype).reshape(-1, part.dim)[heads], (slice(None), i)
 
     def get(self, name: str, heads: slice, out: np.ndarray) -> np.ndarray:
@@ -82,63 +83,96 @@ class HostLayer:
             window[...] = piece[index]
 
 
-def saved_layers(caches: Any) -> list[Layer]:
+class HostState:
+    """The same for recurrent state, which is one tensor."""
+
+    def __init__(self, layer: State, value: np.ndarray) -> None:
+        self.layer, self.value = layer, value
+
+    def get(self, name: str, rows: slice, out: np.ndarray) -> np.ndarray:
+        return self.value[rows].astype(out.dtype, copy=False)
+
+    def set(self, name: str, rows: slice, piece: np.ndarray) -> None:
+        self.value[rows] = piece
+
+
+Host = HostLayer | HostState
+
+
+def saved_layers(caches: object) -> list[Layer | State]:
     """What a file will say of each layer. A cache with a fault raises."""
     check(caches)
-    layers = []
-    for name, cache, index in layers_of(caches):
-        lengths, oldest, oldest_exact = (on_host(x)[index] for x in (cache.lengths, cache._oldest, cache._oldest_exact))
-        if cache._table is not None:
-            oldest = _oldest_with_pages(name, cache._layout, on_host(cache._table)[index], lengths, oldest)
-        layers.append(Layer(name, cache.spec, lengths.tolist(), oldest.tolist(), oldest_exact.tolist()))
-    return layers
+    return [_saved_layer(slot) if is_cache(slot.node) else State.of(slot.name, slot.node) for slot in slots_of(caches)]
 
 
-def _oldest_with_pages(name: str, layout: Layout, table: Any, lengths: Any, oldest: Any) -> np.ndarray:
+def _saved_layer(slot: Slot) -> Layer:
+    cache = slot.node
+    lengths, oldest, oldest_exact = (
+        on_host(x)[slot.place] for x in (cache.lengths, cache._oldest, cache._oldest_exact)
+    )
+    for statistic in (on_host(x)[slot.place] for x in jax.tree.leaves(cache._calibration)):
+        if (statistic != statistic[0]).any():
+            raise KVCacheError(f"layer {slot.name}: its rows have different calibrations; save them apart", "caches")
+    if cache._pages is not None:
+        oldest = oldest_with_pages(slot.name, cache._layout, on_host(cache._pages.table)[slot.place], lengths, oldest)
+    return Layer(slot.name, cache.spec, lengths.tolist(), oldest.tolist(), oldest_exact.tolist())
+
+
+def oldest_with_pages(name: str, layout: Layout, table: np.ndarray, lengths: np.ndarray, oldest: Any) -> np.ndarray:
     """A row may have given up the pages of its rollback slack, but none that its next query needs."""
-    oldest = oldest_paged(layout, table, lengths, oldest)
+    oldest = oldest_listed(layout, table, lengths, oldest)
     kept = np.arange(table.shape[1]) * layout.page_size < np.minimum(lengths, layout.keep)[:, None]
-    needed = np.maximum(layout.spec.retention.first_visible(lengths), layout.keep)
-    if (lacking := (oldest > needed) | (kept & (table < 0)).any(1)).any():
+    lacking = (oldest > layout.oldest_needed(lengths)) | (kept & (table < 0)).any(1)
+    if (lacking := lacking | (lengths > table.shape[1] * layout.page_size)).any():
         raise Fault.NO_PAGE.error(f"layer {name}, row {lacking.argmax()}")
     return oldest
 
 
-def fetch(caches: Any) -> list[HostLayer]:
+def fetch(caches: object) -> list[Host]:
     layers = saved_layers(caches)
-    on_cpu = layers_of(jax.tree.map(lambda x: np.ascontiguousarray(on_host(x)), caches))
-    return [HostLayer(layer, jax.tree.map(lambda x, i=i: x[i], c)) for layer, (_, c, i) in zip(layers, on_cpu)]
+    slots = slots_of(jax.tree.map(lambda x: np.ascontiguousarray(on_host(x)), caches))
+    values = (jax.tree.map(lambda x, i=slot.place: x[i], slot.node) for slot in slots)
+    return [HostLayer(each, x) if isinstance(each, Layer) else HostState(each, x) for each, x in zip(layers, values)]
 
 
-def blank(layer: Layer, layout: Layout, heads: int | None = None) -> HostLayer:
-    """A cache with the layer's counters, and no tokens yet."""
-    own = dataclasses.replace(layout, spec=dataclasses.replace(layout.spec, num_kv_heads=heads)) if heads else layout
-    counters = {"lengths": layer.lengths, "_oldest": layer.oldest, "_oldest_exact": layer.oldest_exact}
-    cache = jax.tree.map(_aligned_zeros, describe(own, len(layer.lengths)))
-    arrays: Any = {name: np.array(values, np.int32) for name, values in counters.items()}
-    return HostLayer(layer, dataclasses.replace(cache, _layout=layout, **arrays))
+@contextlib.contextmanager
+def allocating() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+            raise KVCacheError(f"the caches are too large to allocate: {error!s:.200}", "memory_bytes") from None
+        raise
 
 
-def _aligned_zeros(leaf: Leaf) -> np.ndarray:
-    """Aligned to 64 bytes, so that a CPU device takes the memory over rather than copy it."""
-    nbytes = int(np.prod(leaf.shape)) * leaf.dtype.itemsize
-    memory = np.zeros(nbytes + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:nbytes].view(leaf.dtype).reshape(leaf.shape)
+def blank(layer: Layer | State, layout: Layout | None) -> Any:
+    """A `Host` with the layer's counters, and no tokens yet."""
+    with allocating():
+        if isinstance(layer, State):
+            return HostState(layer, np.zeros(layer.shape, layer.dtype))
+        assert layout is not None
+        return HostLayer(layer, blanks.blank(layout, layer.counters))
 
 
-def upload(hosts: list[HostLayer], like: Any) -> Any:
-    """The layers on the device, emptying `hosts` on the way: as a list, or arranged like `like`."""
-    if like is None:
-        return [jax.device_put(hosts.pop(0).cache, _ambient()) for _ in range(len(hosts))]
-    caches = []
-    for model in named_layers(like).values():
-        stack = model.lengths.shape[:-1]
-        layers = [hosts.pop(0).cache for _ in np.ndindex(stack)]
-        cache = (
-            jax.tree.map(lambda *xs, s=stack: np.stack(xs).reshape(*s, *xs[0].shape), *layers) if stack else layers[0]
-        )
-        caches.append(jax.tree.map(lambda *each, m=model: _place(m, *each), cache, model, description_of(model)))
-    return jax.tree.unflatten(jax.tree.structure(like, is_leaf=is_cache), caches)
+def upload(hosts: list[Any]) -> list[Any]:
+    """The layers on the device. It empties `hosts` on the way, to save memory."""
+    with allocating():
+        return [jax.device_put(hosts.pop(0).value, _ambient()) for _ in range(len(hosts))]
+
+
+def upload_like(hosts: list[Any], slots: list[Slot], like: object) -> Any:
+    """The same, with each in its slot of `like`."""
+    tree, values, nodes = tree_of(like), {(slot.leaf, slot.place): hosts.pop(0).value for slot in slots}, []
+    for name, model in tree.nodes.items():
+        stack = model.lengths.shape[:-1] if is_cache(model) else ()
+        layers = [values.pop((name, index)) for index in np.ndindex(stack)]
+        with allocating():
+            nodes.append(_placed(_stacked(layers, stack), model))
+    return jax.tree.unflatten(tree.structure, nodes)
+
+
+def _stacked(layers: list[Any], stack: tuple[int, ...]) -> Any:
+    return jax.tree.map(lambda *xs: np.stack(xs).reshape(*stack, *xs[0].shape), *layers) if stack else layers[0]
 
 
 def _ambient() -> Any:
@@ -147,10 +181,16 @@ def _ambient() -> Any:
     return None if mesh.empty else jax.NamedSharding(mesh, jax.P())
 
 
-def _place(model: KVCache, array: np.ndarray, like: Any, leaf: Leaf) -> jax.Array:
-    if model.placement is None:
-        return jax.device_put(array, like.sharding if getattr(like, "committed", False) else _ambient())
-    axes = "." * (array.ndim - len(leaf.shape)) + leaf.axes
-    return jax.make_array_from_callback(
-        array.shape, sharding(model.placement, model.spec.num_kv_heads, axes), array.__getitem__
-    )
+def _placed(value: Any, model: Any) -> Any:
+    if is_cache(model) and model.placement is not None:
+        return jax.tree.map(
+            lambda x, s: jax.make_array_from_callback(x.shape, s, x.__getitem__), value, shardings_of(value)
+        )
+    return jax.tree.map(lambda x, like: jax.device_put(x, sharding_of(like) or _ambient()), value, model)
+
+
+def sharding_of(like: Any) -> Any:
+    """That which an array, real or abstract, was given on purpose; None if it has none."""
+    sharding = getattr(like, "sharding", None)
+    is_real = isinstance(getattr(sharding, "mesh", None), jax.sharding.Mesh)
+    return sharding if is_real or getattr(like, "committed", False) else None

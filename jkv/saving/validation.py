@@ -6,24 +6,27 @@ A restore calls these in the order that they stand in, and puts nothing on a dev
 import contextlib
 import dataclasses
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jkv.encodings import ENCODINGS
 from jkv.errors import MAX_LENGTH, KVCacheError, expect_type, integer, one_of
 from jkv.format import DTYPES, Format
 from jkv.operations.create import checked_layout
-from jkv.operations.faults import named_layers
 from jkv.retention import RETENTIONS, Full
+from jkv.saving import container, registry
 from jkv.saving.container import Tensor, parse_json
-from jkv.saving.description import VERSION, Description, Layer
+from jkv.saving.description import VERSIONS, Description, Layer, State
 from jkv.saving.limits import Limits, enforce
+from jkv.saving.pairing import Slot
 from jkv.spec import CacheSpec, Exact
-from jkv.state.cache import describe
+from jkv.state.cache import is_cache
+from jkv.state.description import describe
 from jkv.state.layout import Layout
+from jkv.state.reach import Reach
 
 
 @contextlib.contextmanager
@@ -40,9 +43,9 @@ def parse_description(header: Mapping[str, str], limits: Limits) -> Description:
         hint = "; it looks like one of MLX's, which jkv.mlx.load opens" if "2.0" in header else ""
         raise KVCacheError(f"this is no jkv cache{hint}", "format")
     version = header.get("version", "")
-    if re.fullmatch("[1-9][0-9]{0,8}", version) and int(version) > VERSION:
-        raise KVCacheError(f"the file has version {version}, newer than {VERSION}; upgrade jkv to open it", "version")
-    one_of("version", version, [str(VERSION)])
+    if re.fullmatch("[1-9][0-9]{0,8}", version) and int(version) > (newest := VERSIONS[-1]):
+        raise KVCacheError(f"the file has version {version}, newer than {newest}; upgrade jkv to open it", "version")
+    one_of("version", version, list(map(str, VERSIONS)))
     text = _members("header", header, ("format", "version", "description"))["description"]
     members = _members("description", parse_json("description", text), ("layers", "tree", "metadata"))
     expect_type("metadata", members["metadata"], dict, "an object")
@@ -52,10 +55,14 @@ def parse_description(header: Mapping[str, str], limits: Limits) -> Description:
     layers = []
     for index, layer in enumerate(members["layers"]):
         with within(f"layer {index}"):
-            layers.append(_layer(layer))
+            layers.append(_state(layer) if isinstance(layer, dict) and "shape" in layer else _layer(layer))
+            if layers[-1].version > int(version):
+                raise KVCacheError(f"it needs version {layers[-1].version}, and the file has {version}", "version")
     tree = _tree(members["tree"])
-    if not layers or (tree is not None and jax.tree.leaves(tree) != list(range(len(layers)))):
-        raise KVCacheError(f"the tree must name each of the {len(layers)} layers once, and at least one", "tree")
+    if not any(isinstance(layer, Layer) for layer in layers) or (
+        tree is not None and jax.tree.leaves(tree) != list(range(len(layers)))
+    ):
+        raise KVCacheError(f"the tree must name each of the {len(layers)} layers once, and at least one cache", "tree")
     return Description(layers, tree, members["metadata"])
 
 
@@ -91,25 +98,46 @@ def _field_names(kind: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(kind)]
 
 
-def _tagged(field: str, value: Any, kinds: Mapping[str, Any]) -> Any:
+def _tagged(field: str, value: Any, kinds: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A class, and its arguments."""
     expect_type(field, value, dict, "an object")
     kind = kinds[one_of(field, value.get("kind"), kinds)]
     _members(field, value, ["kind", *_field_names(kind)])
-    return kind(**{name: value[name] for name in _field_names(kind)})
+    return kind, {name: value[name] for name in _field_names(kind)}
+
+
+def _format(field: str, value: Any) -> Format:
+    members, known = _members(field, value, _field_names(Format)), registry.known_encodings()
+    match members["encoding"]:
+        case {"kind": str(name)} if name not in known:
+            raise KVCacheError(f"the encoding {name!r:.80} is unknown; see jkv.register_encoding", "encoding")
+    encoding = registry.from_fields(*_tagged("encoding", members["encoding"], known))
+    return Format(one_of("dtype", members["dtype"], DTYPES), encoding)
+
+
+def _state(value: Any) -> State:
+    members = _members("layer", value, _field_names(State))
+    expect_type("name", members["name"], str, "a string")
+    dtype, shape = jnp.dtype(one_of("dtype", members["dtype"], container.DTYPES)), members["shape"]
+    if dtype != jax.dtypes.canonicalize_dtype(dtype):
+        raise KVCacheError(f"its dtype is {dtype}, which needs jax_enable_x64", "dtype")
+    if not (isinstance(shape, list) and shape):
+        raise KVCacheError(f"shape must list sizes, got {shape!r:.80}", "shape")
+    return State(members["name"], dtype, tuple(integer("shape", size) for size in shape))
 
 
 def _layer(value: Any) -> Layer:
     members = _members("layer", value, _field_names(Layer))
     expect_type("name", members["name"], str, "a string")
-    spec = dict(_members("spec", members["spec"], _field_names(CacheSpec)))
-    spec["retention"] = _tagged("retention", spec["retention"], RETENTIONS)
+    expect_type("spec", members["spec"], dict, "an object")
+    spec = _members("spec", {"latent": False} | members["spec"], _field_names(CacheSpec))
+    retention, arguments = _tagged("retention", spec["retention"], RETENTIONS)
+    spec["retention"] = retention(**arguments)
     if spec["exact"] is not None:
         spec["exact"] = Exact(**_members("exact", spec["exact"], _field_names(Exact)))
     for field in ("key_format", "value_format"):
         with within(field):
-            format = _members(field, spec[field], _field_names(Format))
-            dtype = one_of("dtype", format["dtype"], DTYPES)
-            spec[field] = Format(dtype, _tagged("encoding", format["encoding"], ENCODINGS))
+            spec[field] = _format(field, spec[field])
     layer = Layer(**members | {"spec": CacheSpec(**spec)})
     check_counters(layer)
     return layer
@@ -117,18 +145,17 @@ def _layer(value: Any) -> Layer:
 
 def check_counters(layer: Layer) -> None:
     """Lengths against the capacity, and what each row holds against what its next query needs."""
-    layout = Layout(layer.spec, "xla")
-    integer("retention", layout.keep + layout.span + layout.recent_slots, 1, MAX_LENGTH)
+    reach = Reach(layer.spec)
+    integer("retention", reach.keep + reach.span + reach.recent_slots, 1, MAX_LENGTH)
     for field in ("lengths", "oldest", "oldest_exact"):
         values = getattr(layer, field)
         if not isinstance(values, list) or not values or len(values) != len(layer.lengths):
             raise KVCacheError(f"{field} must list one number for each row, got {values!r:.80}", field)
     for row, (length, oldest, oldest_exact) in enumerate(zip(layer.lengths, layer.oldest, layer.oldest_exact)):
         with within(f"row {row}"):
-            integer("lengths", length, 0, layout.max_length)
-            needed = max(layer.spec.retention.first_visible(length), layout.keep)
-            integer("oldest", oldest, max(length - layout.span, 0), min(needed, length))
-            integer("oldest_exact", oldest_exact, max(length - layout.recent_slots, 0), length)
+            integer("lengths", length, 0, reach.max_length)
+            integer("oldest", oldest, reach.oldest_held(length), min(reach.oldest_needed(length), length))
+            integer("oldest_exact", oldest_exact, reach.oldest_exact_held(length), length)
 
 
 def check_tensors(expected: Mapping[str, Tensor], actual: Mapping[str, Tensor]) -> None:
@@ -155,43 +182,43 @@ def _tensor_error(name: str, cause: str) -> KVCacheError:
     return KVCacheError(f"{place:.100}: {cause}", name)
 
 
-def choose_layouts(layers: list[Layer], like: Any, backend: str, limits: Limits) -> list[Layout]:
-    """The layout that each layer is restored to: `like`'s if they agree, else its own within the limits."""
-    if like is None:
-        layouts = []
-        for index, layer in enumerate(layers):
-            with within(f"layer {index}"):
-                layouts.append(checked_layout(layer.spec, backend, None))
-        needed = (describe(layout, len(layer.lengths)).nbytes for layer, layout in zip(layers, layouts))
-        enforce(limits, "memory_bytes", sum(needed))
-        return layouts
-
-    targets = layers_of(like)
-    if len(targets) != len(layers):
-        raise KVCacheError(f"the file has {len(layers)} layers, and like has {len(targets)}", "layers")
-    saved_names, wanted_names = [layer.name for layer in layers], [name for name, *_ in targets]
-    if saved_names != wanted_names and all(re.search(r"[^\d.]", "".join(n)) for n in (saved_names, wanted_names)):
-        saved, wanted = next(pair for pair in zip(saved_names, wanted_names) if pair[0] != pair[1])
-        raise KVCacheError(f"the file has layer {saved!r:.80} where like has {wanted!r}", "tree")
-    for layer, (name, cache, _) in zip(layers, targets):
-        with within(f"layer {name}"):
-            check_like(layer, cache, backend)
-    return [cache._layout for _, cache, _ in targets]
+def own_layouts(layers: Sequence[Layer | State], backend: str, limits: Limits) -> list[Layout | None]:
+    """The layout that each layer is restored to without `like`, within the limits."""
+    layouts: list[Layout | None] = []
+    needed = 0
+    for index, layer in enumerate(layers):
+        if isinstance(layer, State):
+            layouts.append(None)
+            needed += layer.tensors()["state"].nbytes
+            continue
+        with within(f"layer {index}"):
+            layouts.append(layout := checked_layout(layer.spec, backend, None))
+        needed += describe(layout, len(layer.lengths)).nbytes
+    enforce(limits, "memory_bytes", needed)
+    return layouts
 
 
-def layers_of(caches: Any) -> list[tuple[str, Any, tuple[int, ...]]]:
-    """Each layer's name, its cache, and its index in that cache's stack."""
-    return [
-        (".".join([name.removeprefix("layer "), *map(str, index)]), cache, index)
-        for name, cache in named_layers(caches).items()
-        for index in np.ndindex(cache.lengths.shape[:-1])
-    ]
+def layouts_like(layers: Sequence[Layer | State], slots: list[Slot], backend: str) -> list[Layout | None]:
+    """The layout of each layer's slot, if the two agree."""
+    for layer, slot in zip(layers, slots):
+        with within(f"layer {slot.name}"):
+            check_like(layer, slot.node)
+            if is_cache(cache := slot.node):
+                if cache._pages is not None:
+                    raise KVCacheError("like is paged; load without it, and insert the rows into their pages", "like")
+                # The CPU's kernel has XLA's tiles, so a program that asks for XLA may bring a `like` from "auto".
+                stand_ins = ["xla"] if cache.backend == "cpu" else []
+                one_of("backend", backend, ("auto", cache.backend, *stand_ins))
+    return [slot.node._layout if is_cache(slot.node) else None for slot in slots]
 
 
-def check_like(layer: Layer, cache: Any, backend: str) -> None:
-    if cache._table is not None:
-        raise KVCacheError("like is paged; load without it, and insert the rows into their pages", "like")
-    one_of("backend", backend, dict.fromkeys(("auto", cache.backend)))
+def check_like(layer: Layer | State, cache: Any) -> None:
+    if isinstance(layer, State) or not is_cache(cache):
+        saved = f"{layer.dtype} {layer.shape}" if isinstance(layer, State) else "a cache"
+        wanted = "a cache" if is_cache(cache) else f"{jax.dtypes.canonicalize_dtype(cache.dtype)} {cache.shape}"
+        if saved != wanted:
+            raise KVCacheError(f"the file has {saved}, and like has {wanted}", "like")
+        return
     if len(layer.lengths) != cache.lengths.shape[-1]:
         rows = f"the file has {len(layer.lengths)} rows, and like has {cache.lengths.shape[-1]}"
         raise KVCacheError(rows, "batch_size")

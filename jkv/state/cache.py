@@ -1,25 +1,30 @@
-"""The pytree of one layer, and the one description that gives its shapes, shardings and first values."""
+"""The pytree of one layer."""
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
+from jkv.arrays import standard_promotion
 from jkv.calibration import Basis, Calibration
-from jkv.format import Format
-from jkv.placement import Placement, sharding
+from jkv.format import Format, vector_bytes
+from jkv.placement import Placement
 from jkv.spec import CacheSpec
 from jkv.state.layout import Layout
+from jkv.state.record import Part, Parts
 from jkv.units import size_text, table_html
 
 
-class Tokens(NamedTuple):
-    keys: Any
-    values: Any
+class Pages(NamedTuple):
+    """What a paged cache knows of its pages. `state/pages.py` keeps it true."""
+
+    table: Array  # int32 [batch, pages per row]; -1 where the row has none
+    writable: Array  # whether that page appears only once in the table
+    written: Array  # int32 [1, 2, pages]: from which position each page holds tokens, and up to which
+    settled: Array  # int32 [batch]: `written` does not yet tell of the row's tokens from here on
 
 
 @jax.tree_util.register_dataclass
@@ -30,6 +35,9 @@ class KVCache:
     A row holds the codes of positions below `lengths` that are kept or at least `_oldest`, and exact
     copies of the first ones and of those from `_oldest_exact` on. Everything else in the arrays is
     stale, may be NaN, and is masked by whoever reads. A row with a fault takes no writes.
+
+    Every leaf of a contiguous cache leads with the batch axis, so a `jax.tree.map` may gather or repeat its rows.
+    Only the modules of `jkv.state` write the fields.
     """
 
     _layout: Layout = dataclasses.field(metadata={"static": True})
@@ -38,13 +46,13 @@ class KVCache:
     _oldest_exact: Array
     _faults: Array
     _codes: Array
-    # Exact tokens are [owners, slots, heads * dim], since a TPU pads a short last axis, and bit
+    # Exact tokens end in [slots, heads * dim], since a TPU pads a short last axis. They are bit
     # patterns, since XLA on CPU cannot update bfloat16 in place.
-    _first: Tokens | None  # owned by the row, or by its first page so that a shared prefix has them
-    _recent: Tokens | None  # position t lies in slot t % slots
-    _calibration: Calibration | None
-    _table: Array | None  # int32 [batch, pages per row]
-    _writable: Array | None  # whether that page appears only once in the table
+    _first: Parts | None  # of each row, or of each page, so that a shared prefix has them
+    _recent: Parts | None  # position t lies in slot t % slots
+    _calibration: Calibration | None  # [batch, heads, dim]
+    _pages: Pages | None
+    _owners: Array | None = None  # only in a view: see `state/views.py`
 
     @property
     def spec(self) -> CacheSpec:
@@ -60,8 +68,10 @@ class KVCache:
 
     @property
     def calibration(self) -> Calibration | None:
-        """Neutral if none was given; None if the keys' encoding has no use for one."""
-        return self._calibration
+        """Arrays `[kv_heads, head_dim]`. Neutral if none was given; None if the keys' encoding has no use for one."""
+        if isinstance(self.lengths, jax.ShapeDtypeStruct):
+            return jax.eval_shape(_first_row, self._calibration)
+        return _first_row(self._calibration)
 
     @property
     def key_format(self) -> Format:
@@ -73,11 +83,12 @@ class KVCache:
 
     @property
     def key_bytes_per_element(self) -> float:
-        return self.key_format.bytes_per_element(self._layout.record.keys.dim)
+        return sum(vector_bytes(part.format, part.dim) for part in self._layout.record.scored) / self.spec.head_dim
 
     @property
     def value_bytes_per_element(self) -> float:
-        return self.value_format.bytes_per_element(self._layout.record.values.dim)
+        """Zero for a latent, whose values are stored as part of its keys."""
+        return 0.0 if self.spec.latent else self.value_format.bytes_per_element(self._layout.record.values.dim)
 
     @property
     def nbytes(self) -> int:
@@ -90,9 +101,10 @@ class KVCache:
         if hasattr(self.lengths, "dtype"):  # JAX also builds caches around shardings and placeholders
             facts += [f"batch={'x'.join(map(str, self.lengths.shape))}", size_text(self.nbytes)]
         exact = f"{spec.exact}, " if spec.exact else ""
+        values = f"the first {self._layout.record.values.dim} of each key" if spec.latent else spec.value_format
         return (
             f"KVCache({spec.retention}, heads={spec.num_kv_heads}, dim={spec.head_dim}, "
-            f"keys={spec.key_format}, values={spec.value_format}, {exact}{', '.join(facts)})"
+            f"keys={spec.key_format}, values={values}, {exact}{', '.join(facts)})"
         )
 
     def _repr_html_(self) -> str:
@@ -100,71 +112,23 @@ class KVCache:
         return table_html([["KVCache", ""], *([name, str(x)] for name, x in facts.items() if x is not None)])
 
 
-def bases(cache: KVCache) -> tuple[Basis, Basis]:
-    return Basis(cache.key_format, cache._calibration), Basis(cache.value_format)
+@jax.jit
+@standard_promotion
+def _first_row(calibration: Calibration | None) -> Calibration | None:
+    """As a sum, since an axis that is sharded explicitly cannot be indexed."""
+    return jax.tree.map(lambda x: jnp.where(jnp.arange(x.shape[-3])[:, None, None] == 0, x, 0).sum(-3), calibration)
 
 
-@dataclasses.dataclass(frozen=True)
-class Leaf:
-    """An array to be. `axes` says how each axis is sharded, as in `placement.partition`."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    axes: str
-    fill: int = 0
+def basis_of(cache: KVCache, part: Part) -> Basis:
+    """For vectors `[batch, tokens, heads, dim]`."""
+    if part.start is None:
+        return Basis(part.format)
+    return Basis(part.format, jax.tree.map(lambda x: part.of_key(x)[:, None], cache._calibration))
 
 
-def describe(layout: Layout, batch: int, num_pages: int = 0, row_pages: int = 0) -> KVCache:
-    """A cache with a `Leaf` for each array."""
-    spec, record, heads = layout.spec, layout.record, layout.spec.num_kv_heads
-    paged, int32 = layout.page_size is not None, np.dtype("int32")
-
-    def exact(owners: int, slots: int) -> Tokens | None:
-        leaves = (
-            Leaf((owners, slots, heads * part.dim), np.dtype(f"u{part.format.dtype.itemsize}"), "b.h")
-            for part in (record.keys, record.values)
-        )
-        return Tokens(*leaves) if slots else None
-
-    counter: Any = Leaf((batch,), int32, "b")
-    tiles = num_pages * layout.page_tiles if paged else batch * layout.row_tiles
-    codes: Any = Leaf((tiles, heads, record.words, 1, layout.tile), int32, "bh...")
-    statistics: Any = [Leaf((heads, spec.head_dim), np.dtype("float32"), "h.", fill) for fill in (0, 1, 0)]
-    table: Any = Leaf((batch, row_pages), int32, "b.", -1)
-    writable: Any = Leaf((batch, row_pages), np.dtype(bool), "b.")
-    return KVCache(
-        _layout=layout,
-        lengths=counter,
-        _oldest=counter,
-        _oldest_exact=counter,
-        _faults=counter,
-        _codes=codes,
-        _first=exact(num_pages if paged else batch, layout.exact.first),
-        _recent=exact(batch, layout.recent_slots),
-        # Present even when neutral, so that calibrated and uncalibrated caches share a trace.
-        _calibration=Calibration(*statistics) if spec.key_format.encoding.rotated else None,
-        _table=table if paged else None,
-        _writable=writable if paged else None,
-    )
+def bases(cache: KVCache) -> list[Basis]:
+    return [basis_of(cache, part) for part in cache._layout.record.parts]
 
 
-def description_of(cache: KVCache) -> KVCache:
-    if cache._table is None:
-        return describe(cache._layout, cache.lengths.shape[-1])
-    return describe(cache._layout, cache.lengths.shape[-1], num_pages(cache), cache._table.shape[-1])
-
-
-def num_pages(cache: KVCache) -> int:
-    return cache._codes.shape[-5] // cache._layout.page_tiles
-
-
-def leaf_sharding(layout: Layout, leaf: Leaf) -> Any:
-    return layout.placement and sharding(layout.placement, layout.spec.num_kv_heads, leaf.axes)
-
-
-def allocate(description: Any) -> Any:
-    return jax.tree.map(lambda leaf: jnp.full(leaf.shape, leaf.fill, leaf.dtype), description)
-
-
-def is_cache(node: Any) -> bool:
+def is_cache(node: object) -> TypeGuard[KVCache]:
     return isinstance(node, KVCache)

@@ -1,22 +1,28 @@
-"""One token of one head as a column of int32 words: key codes, value codes, then 16-bit scales.
+"""One token of one head as a column of int32 words: the codes of each of its parts, then their 16-bit scales.
+
+The parts are the key and the value. A latent's are the leading elements, which serve as both, and the rest of the key.
 
 A field of `width` bits takes `words` rows, and element `e` lies in row `e % words` at bit
 `e // words * width`. One shift of all its rows thus yields consecutive elements, on every back end.
-Keys and values share scale words, so two 16-bit scales cost four bytes and not eight.
+The parts share scale words, so two 16-bit scales cost four bytes and not eight.
 """
 
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jkv.encodings.base import Encoded
+from jkv.errors import Fault
 from jkv.format import WORD_BITS, Format, field_widths, field_words
 from jkv.spec import CacheSpec
+
+# One array for each part of a record.
+Parts = tuple[Array, ...]
 
 
 class Field(NamedTuple):
@@ -65,12 +71,23 @@ class Field(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """The keys or the values of a record. `scales` counts 16-bit halves from the record's start."""
+    """A vector that is encoded on its own."""
 
+    name: str
     format: Format
     dim: int
+    start: int | None  # where in the key it begins; None for a value that is no part of the key
     fields: tuple[Field, ...]
-    scales: range
+    scales: range  # in 16-bit halves, from the record's start
+
+    @property
+    def range_fault(self) -> Fault:
+        return Fault.VALUE_RANGE if self.start is None else Fault.KEY_RANGE
+
+    def of_key(self, x: Array) -> Array:
+        """This part's elements of vectors that are as long as a key."""
+        assert self.start is not None
+        return x[..., self.start : self.start + self.dim]
 
     @property
     def rows(self) -> slice:
@@ -94,42 +111,59 @@ class Part:
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    keys: Part
-    values: Part
+    parts: tuple[Part, ...]
+    values: Part  # one of them
+
+    @property
+    def scored(self) -> tuple[Part, ...]:
+        """The parts that make up the key, in order. A score is the sum of a query's products with them."""
+        return tuple(part for part in self.parts if part.start is not None)
 
     @property
     def words(self) -> int:
-        return -(-self.values.scales.stop // 2)
+        return -(-self.parts[-1].scales.stop // 2)
 
-    def fields(self, keys: Encoded, values: Encoded) -> Iterator[tuple[Field, Array]]:
-        for part, encoded in ((self.keys, keys), (self.values, values)):
-            yield from ((field, encoded.codes) for field in part.fields)
+    def split(self, k: Any, v: Any) -> Parts:
+        return tuple(v if part.start is None else part.of_key(k) for part in self.parts)
 
-    def scale_words(self, keys: Encoded, values: Encoded) -> Iterator[tuple[int, Array]]:
+    def join(self, parts: Sequence[Array]) -> tuple[Array, Array]:
+        """Keys and values."""
+        return jnp.concatenate(parts[: len(self.scored)], -1), parts[self.parts.index(self.values)]
+
+    def fields(self, encoded: Sequence[Encoded]) -> Iterator[tuple[Field, Array]]:
+        for part, own in zip(self.parts, encoded):
+            yield from ((field, own.codes) for field in part.fields)
+
+    def scale_words(self, encoded: Sequence[Encoded]) -> Iterator[tuple[int, Array]]:
         """Each row of scales, with its index in the record."""
-        halves = keys.scales + values.scales
+        halves = [half for own in encoded for half in own.scales]
         for i in range(0, len(halves), 2):
             low = halves[i] & 0xFFFF
-            yield (self.keys.scales.start + i) // 2, low | halves[i + 1] << 16 if i + 1 < len(halves) else low
+            yield (self.parts[0].scales.start + i) // 2, low | halves[i + 1] << 16 if i + 1 < len(halves) else low
 
-    def pack(self, keys: Encoded, values: Encoded) -> Array:
-        """From codes `[..., dim]` to records `[..., words]`."""
-        codes = [field.pack(codes) for field, codes in self.fields(keys, values)]
-        return jnp.concatenate(codes + [word[..., None] for _, word in self.scale_words(keys, values)], -1)
+    def pack(self, encoded: Sequence[Encoded]) -> Array:
+        """From each part's codes `[..., dim]` to records `[..., words]`."""
+        codes = [field.pack(codes) for field, codes in self.fields(encoded)]
+        return jnp.concatenate(codes + [word[..., None] for _, word in self.scale_words(encoded)], -1)
 
 
 @functools.cache
 def record_of(spec: CacheSpec) -> Record:
-    sides = ((spec.key_format, spec.head_dim), (spec.value_format, spec.value_dim or spec.head_dim))
-    row, half = 0, 2 * sum(field_words(dim, width) for format, dim in sides for width in field_widths(format))
+    value_dim = spec.value_dim or spec.head_dim
+    vectors = [("keys", spec.key_format, spec.head_dim, 0), ("values", spec.value_format, value_dim, None)]
+    if spec.latent:
+        vectors = [("latent", spec.key_format, value_dim, 0)]
+        if value_dim < spec.head_dim:
+            vectors.append(("rest", spec.key_format, spec.head_dim - value_dim, value_dim))
+    row, half = 0, 2 * sum(field_words(dim, width) for _, format, dim, _ in vectors for width in field_widths(format))
     parts = []
-    for format, dim in sides:
+    for name, format, dim, start in vectors:
         widths, fields = field_widths(format), []
         for i, width in enumerate(widths):
             signed = format.encoding.signed and width == widths[-1]
             fields.append(Field(row, field_words(dim, width), width, sum(widths[:i]), signed, dim))
             row += fields[-1].words
         scales = range(half, half + format.encoding.num_scales(dim, format.dtype))
-        parts.append(Part(format, dim, tuple(fields), scales))
+        parts.append(Part(name, format, dim, start, tuple(fields), scales))
         half = scales.stop
-    return Record(*parts)
+    return Record(tuple(parts), parts[0 if spec.latent else 1])

@@ -1,21 +1,36 @@
 """Mosaic GPU kernels for Hopper. In registers, tokens lie along wgmma's M axis."""
 
-from jkv.backends.gpu.attend import attend, shared_bytes
-from jkv.backends.gpu.read import read
-from jkv.backends.gpu.write import write
-from jkv.backends.interface import kernel_limits
-from jkv.state.layout import Layout
+from typing import Any
 
-__all__ = ["attend", "read", "unsupported", "write"]
+from jax import Array
+
+from jkv.backends import xla
+from jkv.backends.gpu import read, write
+from jkv.backends.gpu.attend import MOST_TOKENS, attend, shared_bytes
+from jkv.backends.interface import Partial, Queries, Visits
+from jkv.backends.pallas import PallasBackend
+from jkv.state.layout import Layout
 
 # A Hopper thread block may have 227 KiB, and Mosaic takes some for its barriers and reductions.
 _MOST_SHARED_BYTES = 220 * 2**10
 
 
-def unsupported(layout: Layout) -> str | None:
-    for part in (layout.record.keys, layout.record.values):
-        if part.dim % 16 or part.dim > 256:
-            return f"its kernels need dims that are multiples of 16, up to 256; got {part.dim}"
-    if (needed := shared_bytes(layout.record)) > _MOST_SHARED_BYTES:
-        return f"its kernels would need {needed // 2**10} KiB of shared memory; use a narrower format"
-    return kernel_limits(layout)
+class Gpu(PallasBackend):
+    write = staticmethod(write.write)
+    read = staticmethod(read.read)
+
+    def unsupported(self, layout: Layout, device: Any) -> str | None:
+        if device.platform == "gpu" and device.compute_capability != "9.0":
+            return f"its kernels need a Hopper GPU, got {device.device_kind}"
+        for part in layout.record.parts:
+            if part.dim % 16 or part.dim > 256:
+                return f"its kernels need dims that are multiples of 16, up to 256; got {part.dim}"
+        if (needed := shared_bytes(layout.record)) > _MOST_SHARED_BYTES:
+            return f"its kernels would need {needed // 2**10} KiB of shared memory; use a narrower format"
+        return super().unsupported(layout, device)
+
+    def attend(self, layout: Layout, codes: Array, queries: Queries, visits: Visits) -> Partial:
+        return (attend if queries.tokens <= MOST_TOKENS else xla.BACKEND.attend)(layout, codes, queries, visits)
+
+
+BACKEND = Gpu()

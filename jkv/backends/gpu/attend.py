@@ -16,13 +16,15 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jkv.arrays import ceil_div
+from jkv.backends.base import one_by_one
 from jkv.backends.gpu import compat, tiles
 from jkv.backends.gpu.tiles import COLUMNS, MATRIX, PER_COLUMN, ROWS, SharedTile, across, down
-from jkv.backends.gpu.write import write
-from jkv.backends.interface import MASKED, Floats, Queries, Visits, Writes, capped, is_coded, one_by_one, write_after
-from jkv.backends.partial import Partial, finish
-from jkv.backends.xla.attend import attend_codes
-from jkv.state.layout import KERNEL_TILE, Layout, ceil_div
+from jkv.backends.interface import Partial, Queries, Visits
+from jkv.backends.pallas import KERNEL_TILE
+from jkv.backends.partial import merged
+from jkv.backends.scores import MASKED, Product, coded_scores, is_coded, weights_of, with_gain, with_offset
+from jkv.state.layout import Layout
 from jkv.state.record import Part, Record
 
 MOST_TOKENS = 8  # query tokens in a row; longer chunks take the XLA path
@@ -33,27 +35,22 @@ _STAGE_BYTES = 48 * 2**10  # of tiles in flight
 
 class _Refs(NamedTuple):
     codes: Any
-    vectors: Any
-    queries: Any  # bias, sums of the vectors, low, high
+    vectors: list[list[Any]]  # for each part of a key, its terms
+    sums: list[Any]  # of those
+    bias: Any
+    low: Any
+    high: Any
     softcap: Any
     visits: Visits
     weighted: Any
     total: Any
     peak: Any
     buffers: list[Any]
-    staged_vectors: list[Any]
+    staged_vectors: list[list[Any]]
     staged_values: list[Any]
     staged_weights: list[Any]
     barriers: Any
     vectors_barrier: Any
-
-
-def attend(
-    layout: Layout, codes: Array, queries: Queries, visits: Visits, floats: Floats, writes: Writes | None
-) -> tuple[Array, Array]:
-    over_codes = _attend if queries.tokens <= MOST_TOKENS else attend_codes
-    out = finish(layout, over_codes(layout, codes, queries, visits), floats, queries.softcap)
-    return write_after(out, write, layout, codes, writes)
 
 
 def _factor_terms(part: Part) -> int:
@@ -82,11 +79,11 @@ def _stages(record: Record) -> int:
     return max(2, min(6, _STAGE_BYTES // (4 * record.words * ROWS)))
 
 
-def _staged(record: Record, width: int) -> list[list[Any]]:
+def _staged(record: Record, width: int) -> list[Any]:
     """Shared memory for each term of the queries, of the values' levels and of the weights."""
-    keys, values = record.keys, record.values
+    values = record.values
     return [
-        [plgpu.SMEM((width, _padded(keys)), jnp.bfloat16)] * _factor_terms(keys),
+        [[plgpu.SMEM((width, _padded(part)), jnp.bfloat16)] * _factor_terms(part) for part in record.scored],
         [plgpu.SMEM((ROWS, _padded(values)), jnp.bfloat16)] * _level_terms(values),
         [plgpu.SMEM((width, ROWS), jnp.bfloat16)] * _factor_terms(values),
     ]
@@ -94,14 +91,14 @@ def _staged(record: Record, width: int) -> list[list[Any]]:
 
 def shared_bytes(record: Record) -> int:
     """The most shared memory that a thread block asks for."""
-    buffers = itertools.chain(tiles.buffers(record, ROWS, _stages(record)), *_staged(record, 2 * COLUMNS))
+    vectors, *others = _staged(record, 2 * COLUMNS)
+    buffers = itertools.chain(tiles.buffers(record, ROWS, _stages(record)), *vectors, *others)
     return sum(math.prod(each.shape) * jnp.dtype(each.dtype).itemsize for each in buffers)
 
 
 @one_by_one
-def _attend(layout: Layout, codes: Array, queries: Queries, visits: Visits) -> Partial:
-    record, (batch, heads, count, _) = layout.record, queries.vectors.shape
-    keys, values = record.keys, record.values
+def attend(layout: Layout, codes: Array, queries: Queries, visits: Visits) -> Partial:
+    record, values, (batch, heads, count) = layout.record, layout.record.values, queries.bias.shape
     width = COLUMNS if count <= COLUMNS else 2 * COLUMNS
     groups = ceil_div(count, width)
     splits = max(1, min(ceil_div(_THREAD_BLOCKS, batch * heads * groups), visits.tiles.shape[1] // _SPLIT_TILES))
@@ -109,11 +106,12 @@ def _attend(layout: Layout, codes: Array, queries: Queries, visits: Visits) -> P
     def pad(x: Array, *more: int) -> Array:
         return jnp.pad(x, [(0, 0)] * (x.ndim - len(more) - 1) + [(0, n) for n in (-count % width, *more)])
 
-    # reduce_precision, unlike a cast down and up, is a rounding that XLA may not skip.
-    high = lax.reduce_precision(pad(queries.vectors, _padded(keys) - keys.dim), 8, 7)
-    vectors = [high, pad(queries.vectors, _padded(keys) - keys.dim) - high][: _factor_terms(keys)]
-    per_query = (pad(queries.bias), jnp.stack(vectors).sum((0, -1)), pad(queries.low), pad(queries.high))
+    def terms(part: Part, x: Array) -> list[Array]:
+        # reduce_precision, unlike a cast down and up, is a rounding that XLA may not skip.
+        high = lax.reduce_precision(x := pad(x, _padded(part) - part.dim), 8, 7)
+        return [high, x - high][: _factor_terms(part)]
 
+    vectors = list(map(terms, record.scored, queries.vectors))
     lead = (batch, heads, groups, splits)
     weighted, total, peak = tiles.kernel(
         lambda *refs: _Split(layout, splits, _Refs(*refs)).run(),
@@ -124,20 +122,18 @@ def _attend(layout: Layout, codes: Array, queries: Queries, visits: Visits) -> P
             tiles.buffers(record, ROWS, _stages(record)),
             *_staged(record, width),
             tiles.barrier(record, _stages(record)),
-            plgpu.Barrier(num_arrivals=len(vectors)),
+            plgpu.Barrier(num_arrivals=sum(map(len, vectors))),
         ],
     )(
         tiles.as_rows(codes),
-        [x.astype(jnp.bfloat16) for x in vectors],
-        per_query,
+        jax.tree.map(lambda x: x.astype(jnp.bfloat16), vectors),
+        [jnp.stack(terms).sum((0, -1)) for terms in vectors],
+        *map(pad, (queries.bias, queries.low, queries.high)),
         None if queries.softcap is None else queries.softcap.reshape(1),
         visits,
     )
-    top = peak.max(3)
-    share = jnp.exp(peak - top[:, :, :, None])
-    weighted = (weighted[..., : values.dim, :] * share[..., None, :]).sum(3).swapaxes(-1, -2)
-    merged = (weighted, (total * share).sum(3), top)
-    return Partial(*(x.reshape(batch, heads, -1, *x.shape[4:])[:, :, :count] for x in merged))
+    whole = merged(Partial(weighted[..., : values.dim, :].swapaxes(-1, -2), total, peak), 3)
+    return Partial(*(x.reshape(batch, heads, -1, *x.shape[4:])[:, :, :count] for x in whole))
 
 
 @dataclasses.dataclass
@@ -168,14 +164,12 @@ class _Split:
                 refs.codes, index, lax.rem(first + step, 2) * ROWS, refs.barriers.at[lax.rem(step, stages)]
             )
 
-        for source, buffer in zip(refs.vectors, refs.staged_vectors):
+        for source, buffer in zip(itertools.chain(*refs.vectors), itertools.chain(*refs.staged_vectors)):
             plgpu.copy_gmem_to_smem(source.at[row, head, own], buffer, refs.vectors_barrier)
         pl.loop(0, jnp.minimum(steps, stages))(fetch)
-        places = [(row, head, own)] * 2 + [(row, own)] * 2
-        per_query = [
-            down(plgpu.load(ref.at[place], layout=PER_COLUMN, optimized=False), ROWS)
-            for ref, place in zip(refs.queries, places)
-        ]
+        sources = [ref.at[row, own] for ref in (refs.low, refs.high)]
+        sources += [ref.at[row, head, own] for ref in (refs.bias, *refs.sums)]
+        per_query = [down(plgpu.load(ref, layout=PER_COLUMN, optimized=False), ROWS) for ref in sources]
         lanes = tiles.iota((ROWS, COLUMNS), 0).max(1)
         plgpu.barrier_wait(refs.vectors_barrier)
 
@@ -193,8 +187,7 @@ class _Split:
         sums = filled((ROWS, width), 0)
         nothing = (filled((dim, width), 0), sums, sums, filled((width,), MASKED, PER_COLUMN))
         weighted, total, scaled, peak = lax.fori_loop(0, steps, step, nothing)
-        if offset := self.layout.spec.value_format.encoding.offset:
-            weighted += down(scaled.sum(0) * offset, dim)
+        weighted = with_offset(self.layout.record.values, weighted, down(scaled.sum(0), dim))
         for ref, result in ((refs.weighted, weighted), (refs.total, total.sum(0)), (refs.peak, peak)):
             compat.store(ref.at[row, head, group, split], result)
 
@@ -203,25 +196,22 @@ class _Split:
     ) -> tuple[Array, ...]:
         """The sums of the weights, plain and times the values' gains, stay per token until the end."""
         weighted, total, scaled, peak = so_far
-        refs, (bias, sums, low, high) = self.refs, per_query
-        keys, values, width = self.layout.record.keys, self.layout.record.values, len(peak)
+        refs, (low, high, bias, *sums) = self.refs, per_query
+        values, width = self.layout.record.values, len(peak)
 
-        levels, gain = _operand(shared, keys)
-        scores = _scores(levels, refs.staged_vectors)
-        if offset := keys.format.encoding.offset:
-            scores += offset * sums
-        if gain is not None:
-            scores = scores * across(gain, width) + bias
+        products = []
+        for part, vectors, own_sums in zip(self.layout.record.scored, refs.staged_vectors, sums):
+            levels, gain = _operand(shared, part, width)
+            products.append(Product(_scores(levels, vectors), own_sums, gain))
         seen = is_coded(self.layout, across(positions, width), low, high)
-        scores = jnp.where(seen, capped(scores, None if refs.softcap is None else refs.softcap[0]), MASKED)
+        scores = coded_scores(self.layout, products, bias, None if refs.softcap is None else refs.softcap[0], seen)
         new_peak = jnp.maximum(peak, scores.max(0))
-        decay = jnp.exp(peak - new_peak)
-        weights = jnp.where(seen, jnp.exp(scores - down(new_peak, ROWS)), 0.0)
+        decay, weights = jnp.exp(peak - new_peak), weights_of(scores, down(new_peak, ROWS), seen)
         total = total * down(decay, ROWS) + weights
 
         # A stale NaN would survive a weight of zero.
-        levels, gain = _operand(shared, values, live)
-        terms = _terms(weights if gain is None else weights * across(gain, width), _factor_terms(values))
+        levels, gain = _operand(shared, values, width, live)
+        terms = _terms(with_gain(weights, gain), _factor_terms(values))
         if values.format.encoding.offset:
             scaled = scaled * down(decay, ROWS) + sum(term.astype(jnp.float32) for term in terms)
         for ref, term in zip(refs.staged_values, levels):
@@ -245,10 +235,11 @@ def _scores(levels: list[Array], vectors: list[Any]) -> Array:
     return sum(partials[1:], partials[0])
 
 
-def _operand(shared: SharedTile, part: Part, live: Array | None = None) -> tuple[list[Array], Array | None]:
-    """Levels `[tokens, padded dim]` in bfloat16 terms, and the tokens' gains."""
+def _operand(shared: SharedTile, part: Part, width: int, live: Array | None = None) -> tuple[list[Array], Array | None]:
+    """Levels `[tokens, padded dim]` in bfloat16 terms, and the gains `[tokens, width]`."""
     encoding, encoded = part.format.encoding, shared.load(part, live)
     levels = encoding.levels(encoded, part.format.dtype, 1)
     if missing := _padded(part) - part.dim:
         levels = tiles.join([levels, plgpu.layout_cast(jnp.zeros((ROWS, missing), jnp.float32), MATRIX)])
-    return _terms(levels, _level_terms(part)), encoding.gain(encoded.scales)
+    gain = encoding.gain(encoded.scales)
+    return _terms(levels, _level_terms(part)), None if gain is None else across(gain, width)

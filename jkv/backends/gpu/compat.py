@@ -8,7 +8,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jkv.backends.interface import is_interpreted
+from jkv.backends.pallas import is_interpreted
 
 _BEFORE_0_12 = jax.__version_info__ < (0, 12)
 

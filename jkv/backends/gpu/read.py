@@ -8,25 +8,26 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jkv.backends.base import one_by_one
 from jkv.backends.gpu import compat, tiles
 from jkv.backends.gpu.tiles import ROWS, SharedTile
-from jkv.backends.interface import one_by_one
 from jkv.format import decode
-from jkv.state.cache import Tokens
 from jkv.state.layout import Layout
+from jkv.state.record import Parts
 
 
 @one_by_one
-def read(layout: Layout, codes: Array, ids: Array) -> Tokens:
-    record, heads = layout.record, codes.shape[1]
-    parts = (record.keys, record.values)
+def read(layout: Layout, codes: Array, ids: Array) -> Parts:
+    record, heads = layout.record, codes.shape[-4]
+    parts = record.parts
 
-    def body(codes: Any, ids: Any, keys: Any, values: Any, buffers: list[Any], barrier: Any) -> None:
+    def body(codes: Any, ids: Any, *refs: Any) -> None:
+        *outputs, buffers, barrier = refs
         i, head, lane = lax.axis_index("tile"), lax.axis_index("head"), lax.axis_index("half") * ROWS
         shared = SharedTile(record, buffers)
         shared.fetch(codes, ids[i] * heads + head, lane, barrier)
         plgpu.barrier_wait(barrier)
-        for part, out in zip(parts, (keys, values)):
+        for part, out in zip(parts, outputs):
             compat.store(out.at[i, head, pl.ds(lane, ROWS)], decode(part.format, shared.load(part)))
 
     run = tiles.kernel(
@@ -36,4 +37,4 @@ def read(layout: Layout, codes: Array, ids: Array) -> Tokens:
         out_type=[jax.ShapeDtypeStruct((len(ids), heads, layout.tile, part.dim), jnp.float32) for part in parts],
         scratch_types=[tiles.buffers(record, ROWS), tiles.barrier(record)],
     )
-    return Tokens(*run(tiles.as_rows(codes), ids))
+    return tuple(run(tiles.as_rows(codes), ids))

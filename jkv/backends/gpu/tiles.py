@@ -53,7 +53,7 @@ def as_rows(codes: Array) -> Array:
 
 def _pieces(record: Record) -> list[slice]:
     """The runs of a record's rows that get a buffer each: every field, then the scales."""
-    pieces = [field.rows for field in record.keys.fields + record.values.fields]
+    pieces = [field.rows for part in record.parts for field in part.fields]
     return pieces + [slice(pieces[-1].stop, record.words)] * (pieces[-1].stop < record.words)
 
 

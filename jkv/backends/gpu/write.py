@@ -9,21 +9,23 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jkv.backends.base import one_by_one
 from jkv.backends.gpu import tiles
 from jkv.backends.gpu.tiles import MATRIX, PER_COLUMN, ROWS, SharedTile
-from jkv.backends.interface import Writes, landings, one_by_one
-from jkv.state.layout import KERNEL_TILE, Layout
+from jkv.backends.interface import Writes
+from jkv.backends.pallas import KERNEL_TILE, landings
+from jkv.state.layout import Layout
 
 _SHORT = 8
 
 
 @one_by_one
 def write(layout: Layout, codes: Array, writes: Writes) -> Array:
-    batch, tokens, heads, _ = writes.keys.shape
+    batch, tokens, heads, _ = writes.vectors[0].shape
     # The token for lane i goes in row i % period, and the kernel repeats the rows to fill its lanes.
     period = _SHORT if tokens <= _SHORT else KERNEL_TILE
     source = jnp.minimum((jnp.arange(period) - writes.start[:, None]) % period, tokens - 1)
-    inputs = [jnp.take_along_axis(x, source[..., None, None], 1).swapaxes(1, 2) for x in writes[:2]]
+    inputs = [jnp.take_along_axis(x, source[..., None, None], 1).swapaxes(1, 2) for x in writes.vectors]
     copies = ROWS // min(period, ROWS)
 
     ref = jax.new_ref(tiles.as_rows(codes))
@@ -35,13 +37,13 @@ def write(layout: Layout, codes: Array, writes: Writes) -> Array:
         scratch_types=[
             [plgpu.SMEM((ROWS, x.shape[-1]), jnp.float32) for x in inputs],
             tiles.buffers(layout.record, ROWS),
-            tiles.barrier(layout.record, extra=2 * copies),
+            tiles.barrier(layout.record, extra=len(inputs) * copies),
         ],
-    )(landings(writes), inputs, writes.direction)
+    )(landings(writes), inputs, writes.directions)
     return jax.freeze(ref).reshape(codes.shape)
 
 
-def _kernel(layout: Layout, codes: Any, targets: Any, inputs: list[Any], direction: Any, *scratch: Any) -> None:
+def _kernel(layout: Layout, codes: Any, targets: Any, inputs: list[Any], directions: Any, *scratch: Any) -> None:
     staged, buffers, barrier = scratch
     record, shared = layout.record, SharedTile(layout.record, buffers)
     row, head = lax.axis_index("row"), lax.axis_index("head")
@@ -59,13 +61,13 @@ def _kernel(layout: Layout, codes: Any, targets: Any, inputs: list[Any], directi
         lanes = tiles.iota((ROWS, tiles.COLUMNS), 0).max(1) + lane
         fresh = ((lanes >= low) & (lanes < high)).astype(jnp.int32)
         encoded = []
-        for part, buffer, along in zip((record.keys, record.values), staged, (direction, None)):
+        for part, buffer, along in zip(record.parts, staged, directions):
             if along is not None:
-                along = tiles.down(plgpu.load(along.at[head], layout=PER_COLUMN, optimized=False), ROWS)
+                along = tiles.down(plgpu.load(along.at[row, 0, head], layout=PER_COLUMN, optimized=False), ROWS)
             encoded.append(part.encode(plgpu.load(buffer, layout=MATRIX), along, in_kernel=True))
             for field in part.fields:
                 shared.store(field, encoded[-1].codes, fresh)
-        for word, words in record.scale_words(*encoded):
+        for word, words in record.scale_words(encoded):
             shared.set_row(word, words, fresh != 0)
         shared.flush(codes, index, lane)
 

@@ -10,34 +10,27 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jkv.backends.interface import Floats, Queries, Visits, Writes, one_by_one, write_after
+from jkv.arrays import ceil_div
+from jkv.backends.base import one_by_one
+from jkv.backends.interface import Floats, Partial, Queries, Visits, Writes
+from jkv.backends.pallas import KERNEL_TILE
 from jkv.backends.tpu.flash import Refs, Step, following
-from jkv.backends.tpu.tiles import SUBLANES, to_operand_order
-from jkv.backends.tpu.write import encode_and_store, prepare, write
+from jkv.backends.tpu.tiles import SUBLANES, as_tiles, to_operand_order
+from jkv.backends.tpu.write import encode_and_store, prepare
 from jkv.encodings.rotation import rotation_matrix
-from jkv.state.layout import KERNEL_TILE, Layout, ceil_div
+from jkv.state.layout import Layout
 from jkv.state.record import Part
 
 _MOST_TILES = 16  # in a block
 _BUFFER_BYTES = 4 * 2**20  # of one of the two blocks in VMEM
 _SCORES = 2**17  # computed at once
 _QUERY_ROWS = 256  # of a grid step, over all its heads
-_FUSED_ELEMENTS = 2**18  # of new keys, which a fused write holds in VMEM all at once
 
 
 class _Blocking(NamedTuple):
     rows: int  # queries
     tiles: int
     heads: int
-
-
-def attend(
-    layout: Layout, codes: Array, queries: Queries, visits: Visits, floats: Floats, writes: Writes | None
-) -> tuple[Array, Array]:
-    if writes is not None and queries.tokens == 1 and writes.keys.size <= _FUSED_ELEMENTS:
-        return tuple(_launch(layout, codes, queries, visits, floats, writes))
-    (out,) = _launch(layout, codes, queries, visits, floats, None)
-    return write_after(out, write, layout, codes, writes)
 
 
 def _blocking(codes: Array, queries: int, visits: int, floats: int) -> _Blocking:
@@ -58,15 +51,14 @@ def _basis(values: Part) -> np.ndarray | None:
 
 
 @one_by_one
-def _launch(
-    layout: Layout, codes: Array, queries: Queries, visits: Visits, floats: Floats, writes: Writes | None
-) -> list[Array]:
-    """The output and, with `writes`, the codes."""
-    batch, heads, count, _ = queries.vectors.shape
-    values = layout.record.values
-    rows, tiles, group = _blocking(
-        codes, count, visits.tiles.shape[1], floats.keys[0, 0].size + floats.values[0, 0].size
-    )
+def launch(
+    layout: Layout, codes: Array, queries: Queries, visits: Visits, floats: Floats | None, writes: Writes | None
+) -> tuple[Partial, Any]:
+    """With `floats`, whole attention in the true basis; without, that over the codes. With `writes`, the codes too."""
+    (batch, heads, count), record, given_shape = queries.bias.shape, layout.record, codes.shape
+    codes = as_tiles(codes)
+    float_elements = floats.keys[0, 0].size + floats.values[0, 0].size if floats else 0
+    rows, tiles, group = _blocking(codes, count, visits.tiles.shape[1], float_elements)
     grid = (batch, heads // group, ceil_div(count, rows))
 
     def blocked(x: Array, shape: tuple, index: Callable[..., tuple], **options: Any) -> tuple[Array, pl.BlockSpec]:
@@ -86,57 +78,58 @@ def _launch(
         return blocked(x, x.shape, lambda *_: (0, 0))
 
     targets, new_vectors, write_scratch = prepare(codes, writes) if writes else (jnp.zeros(1, jnp.int32), [], [])
-    float_inputs: Any = (
+    float_inputs: Any = floats and (
         per_query(floats.queries),
         *(blocked(x, (None, group, *x.shape[2:]), lambda b, h, i: (b, h, 0, 0)) for x in (floats.keys, floats.values)),
         per_query(floats.seen.astype(jnp.int32), per_head=False),
         None if floats.sinks is None else per_query(floats.sinks[..., None]),
     )
-    in_hbm, basis = pl.BlockSpec(memory_space=pl.ANY), _basis(values)
+    in_hbm, basis = pl.BlockSpec(memory_space=pl.ANY), _basis(record.values) if floats else None
     inputs = [
         (codes, in_hbm),
         tile_list(lambda b, h, i: b),
         tile_list(lambda *step: jnp.minimum(following(grid, *step)[0], batch - 1)),
-        per_query(to_operand_order(layout.record.keys, queries.vectors)),
+        [per_query(to_operand_order(part, x)) for part, x in zip(record.scored, queries.vectors)],
         per_query(queries.bias[..., None]),
         per_query(queries.low[..., None], per_head=False),
         per_query(queries.high[..., None], per_head=False),
-        Floats(*float_inputs),
+        floats and Floats(*float_inputs),
         None if basis is None else whole(basis),
-        list(map(whole, new_vectors)),
+        jax.tree.map(whole, new_vectors),
     ]
     arrays, specs = (
         jax.tree.map(lambda pair, i=i: pair[i], inputs, is_leaf=lambda x: type(x) is tuple) for i in (0, 1)
     )
 
     def kernel(targets: Any, *refs: Any) -> None:
-        *own, vectors, (out, *stored), scratch, write_scratch = refs
+        *own, vectors, (sums, *stored), scratch, write_scratch = refs
         is_last = sum(pl.program_id(axis) for axis in range(3)) == sum(grid) - 3
-        Step(layout, grid, queries.softcap is not None, Refs._make([*own, out, *scratch])).run()
+        Step(layout, grid, queries.softcap is not None, Refs._make([*own, *sums, *scratch])).run()
 
         def store(i: Array) -> None:
-            inputs = [ref.at[pl.ds(pl.multiple_of(i * KERNEL_TILE, KERNEL_TILE), KERNEL_TILE)] for ref in vectors]
+            own = pl.ds(pl.multiple_of(i * KERNEL_TILE, KERNEL_TILE), KERNEL_TILE)
+            inputs = [[ref.at[own] for ref in part] for part in vectors]
             encode_and_store(layout, 1, i, targets, inputs, stored[0], write_scratch)
 
         if stored:
-            pl.when(is_last)(lambda: pl.loop(0, vectors[0].shape[0] // KERNEL_TILE)(store))
+            pl.when(is_last)(lambda: pl.loop(0, vectors[0][0].shape[0] // KERNEL_TILE)(store))
 
-    out_shape = jax.ShapeDtypeStruct((batch, heads, grid[2] * rows, values.dim), jnp.float32)
-    out_spec = pl.BlockSpec((None, group, rows, values.dim), lambda b, h, i, *_: (b, h, i, 0))
+    widths = (record.values.dim, 1, 1)
+    out_shape = [jax.ShapeDtypeStruct((batch, heads, grid[2] * rows, width), jnp.float32) for width in widths]
+    out_spec = [pl.BlockSpec((None, group, rows, width), lambda b, h, i, *_: (b, h, i, 0)) for width in widths]
     scratch = [
-        *[pltpu.VMEM((group, rows, 1), jnp.float32)] * 2,
         pltpu.VMEM((2, tiles, group, *codes.shape[2:]), jnp.int32),
         pltpu.SemaphoreType.DMA((2,)),
         pltpu.SMEM((1,), jnp.int32),
     ]
     outputs = 2 if writes else 1
-    ((out, *stored),) = pl.pallas_call(
+    ((sums, *stored),) = pl.pallas_call(
         kernel,
         grid_spec=pltpu.PrefetchScalarGridSpec(
             3, grid, specs, [[out_spec, in_hbm][:outputs]], [scratch, write_scratch]
         ),
         out_shape=[[out_shape, jax.ShapeDtypeStruct(codes.shape, codes.dtype)][:outputs]],
-        input_output_aliases={3: 1} if writes else {},
+        input_output_aliases={3: 3} if writes else {},
         compiler_params=pltpu.CompilerParams(dimension_semantics=("arbitrary",) * 3, vmem_limit_bytes=2**25),
         name="jkv_attend",
     )(
@@ -145,4 +138,6 @@ def _launch(
         jnp.reshape(jnp.float32(1) if queries.softcap is None else queries.softcap, 1),
         *arrays,
     )
-    return [out[:, :, :count], *stored]
+    weighted, total, peak = (x[:, :, :count] for x in sums)
+    weighted = weighted if floats else to_operand_order(record.values, weighted, inverse=True)
+    return Partial(weighted, total[..., 0], peak[..., 0]), stored[0].reshape(given_shape) if stored else None

@@ -12,9 +12,21 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jkv.backends.interface import MASKED, Floats, capped, is_coded
+from jkv.backends.interface import Floats
+from jkv.backends.pallas import KERNEL_TILE
+from jkv.backends.scores import (
+    MASKED,
+    Product,
+    coded_scores,
+    final_scores,
+    is_coded,
+    weights_of,
+    with_gain,
+    with_offset,
+)
 from jkv.backends.tpu.tiles import operand, words_at
-from jkv.state.layout import KERNEL_TILE, Layout
+from jkv.state.layout import Layout
+from jkv.state.record import Part
 
 
 class Refs(NamedTuple):
@@ -23,13 +35,13 @@ class Refs(NamedTuple):
     codes: Any
     tiles: Any  # SMEM: this step's tile ids
     next_tiles: Any
-    vectors: Any
+    vectors: list[Any]
     bias: Any
     low: Any
     high: Any
-    floats: Floats
+    floats: Floats | None
     basis: Any  # takes a sum of levels to the true basis
-    weighted: Any  # in the end, the output
+    weighted: Any
     total: Any
     peak: Any
     buffers: Any
@@ -76,7 +88,8 @@ class Step:
             pl.loop(0, refs.buffers.shape[2])(lambda head: self.accumulate(row, block, side, head))
             refs.side[0] = 1 - side
 
-        pl.loop(0, refs.buffers.shape[2])(self.finish)
+        if (floats := refs.floats) is not None:
+            pl.loop(0, refs.buffers.shape[2])(lambda head: self.add_floats(floats, head))
 
     def copy(self, action: str, tiles: Any, row: Any, group: Any, block: Any, side: Any) -> None:
         """Starts, or waits for, the copies of one block's tiles."""
@@ -90,7 +103,7 @@ class Step:
 
     def accumulate(self, row: Array, block: Array, side: Array, head: Array) -> None:
         layout, refs = self.layout, self.refs
-        keys, values, size = layout.record.keys, layout.record.values, refs.buffers.shape[1]
+        values, size = layout.record.values, refs.buffers.shape[1]
         skip, low, high = (refs.rows[4 * row + i] for i in (1, 2, 3))
         slots = lax.broadcasted_iota(jnp.int32, (1, size * KERNEL_TILE), 1) + block * size * KERNEL_TILE
         positions = layout.visited_positions(slots, skip)
@@ -99,45 +112,47 @@ class Step:
         def words(rows: slice) -> Array:
             return jnp.concatenate([words_at(refs.buffers, side, i, head, rows) for i in range(size)], 1)
 
-        levels, gain = operand(keys, words)
-        vectors = refs.vectors[head].astype(levels.dtype)
-        scores = _dot(vectors, levels, 0)
-        if offset := keys.format.encoding.offset:
-            scores += offset * vectors.astype(jnp.float32).sum(1, keepdims=True)
-        if gain is not None:
-            scores = scores * gain[None] + refs.bias[head]
-        scores = jnp.where(seen, self.capped(scores), MASKED)
-        peak = jnp.maximum(refs.peak[head], scores.max(1, keepdims=True))
-        decay = jnp.exp(refs.peak[head] - peak)
-        weights = jnp.where(seen, jnp.exp(scores - peak), 0.0)
-        refs.peak[head] = peak
-        refs.total[head] = refs.total[head] * decay + weights.sum(1, keepdims=True)
+        def product(part: Part, ref: Any) -> Product:
+            levels, gain = operand(part, words)
+            vectors = ref[head].astype(levels.dtype)
+            return Product(_dot(vectors, levels, 0), _sums(vectors), gain)
+
+        products = list(map(product, layout.record.scored, refs.vectors))
+        weights, decay = self.softmax(head, coded_scores(layout, products, refs.bias[head], self.softcap, seen), seen)
 
         # A stale NaN would survive a weight of zero.
         live = layout.in_range(positions, low, high)
         levels, gain = operand(values, lambda rows: jnp.where(live, words(rows), 0))
-        weights = (weights if gain is None else weights * gain[None]).astype(levels.dtype)
-        weighted = _dot(weights, levels, 1)
-        if offset := values.format.encoding.offset:
-            weighted += offset * weights.astype(jnp.float32).sum(1, keepdims=True)
+        weights = with_gain(weights, gain).astype(levels.dtype)
+        weighted = with_offset(values, _dot(weights, levels, 1), _sums(weights))
         refs.weighted[head] = refs.weighted[head] * decay + weighted
 
-    def finish(self, head: Array) -> None:
-        """Takes the sum over the codes to the true basis, adds the floats, and divides."""
-        refs, floats = self.refs, self.refs.floats
-        seen = floats.seen[...] != 0
-        scores = jnp.where(seen, self.capped(_dot(floats.queries[head], floats.keys[head], 1)), MASKED)
-        peak = jnp.maximum(refs.peak[head], scores.max(1, keepdims=True))
-        peak = peak if floats.sinks is None else jnp.maximum(peak, floats.sinks[head])
-        decay, weights = jnp.exp(refs.peak[head] - peak), jnp.where(seen, jnp.exp(scores - peak), 0.0)
-        total = refs.total[head] * decay + weights.sum(1, keepdims=True)
-        total = total if floats.sinks is None else total + jnp.exp(floats.sinks[head] - peak)
+    def add_floats(self, floats: Floats, head: Array) -> None:
+        """Takes the sum over the codes to the true basis, and goes on with the floats."""
+        refs, seen = self.refs, floats.seen[...] != 0
+        scores = final_scores(_dot(floats.queries[head], floats.keys[head], 1), self.softcap, seen)
+        weights, decay = self.softmax(head, scores, seen, None if floats.sinks is None else floats.sinks[head])
         coded = refs.weighted[head] if refs.basis is None else _dot(refs.weighted[head], refs.basis[...], 0)
-        weighted = coded * decay + _dot(weights, floats.values[head], 0)
-        refs.weighted[head] = weighted / jnp.where(total == 0, 1.0, total)
+        refs.weighted[head] = coded * decay + _dot(weights, floats.values[head], 0)
 
-    def capped(self, scores: Array) -> Array:
-        return capped(scores, self.refs.softcap[0] if self.has_softcap else None)
+    def softmax(self, head: Array, scores: Array, seen: Array, sinks: Array | None = None) -> tuple[Array, Array]:
+        """Adds scores to the running softmax. Gives their weights, and the factor that earlier weights shrink by."""
+        refs = self.refs
+        peak = jnp.maximum(refs.peak[head], scores.max(1, keepdims=True))
+        peak = peak if sinks is None else jnp.maximum(peak, sinks)
+        weights, decay = weights_of(scores, peak, seen), jnp.exp(refs.peak[head] - peak)
+        total = refs.total[head] * decay + _sums(weights)
+        refs.total[head] = total if sinks is None else total + jnp.exp(sinks - peak)
+        refs.peak[head] = peak
+        return weights, decay
+
+    @property
+    def softcap(self) -> Array | None:
+        return self.refs.softcap[0] if self.has_softcap else None
+
+
+def _sums(rows: Array) -> Array:
+    return rows.astype(jnp.float32).sum(1, keepdims=True)
 
 
 def _dot(rows: Array, levels: Array, axis: int) -> Array:

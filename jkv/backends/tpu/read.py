@@ -8,16 +8,16 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jkv.backends.interface import one_by_one
-from jkv.backends.tpu.tiles import load
+from jkv.backends.base import one_by_one
+from jkv.backends.tpu.tiles import as_tiles, load
 from jkv.format import decode
-from jkv.state.cache import Tokens
 from jkv.state.layout import Layout
+from jkv.state.record import Parts
 
 
 @one_by_one
-def read(layout: Layout, codes: Array, tiles: Array) -> Tokens:
-    parts, heads = (layout.record.keys, layout.record.values), codes.shape[1]
+def read(layout: Layout, codes: Array, tiles: Array) -> Parts:
+    parts, heads, codes = layout.record.parts, codes.shape[-4], as_tiles(codes)
 
     def kernel(_: Any, tile: Any, *outputs: Any) -> None:
         for part, out in zip(parts, outputs):
@@ -37,4 +37,4 @@ def read(layout: Layout, codes: Array, tiles: Array) -> Tokens:
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel")),
         name="jkv_read",
     )(tiles, codes)
-    return Tokens(*(x.swapaxes(-1, -2) for x in decoded))
+    return tuple(x.swapaxes(-1, -2) for x in decoded)

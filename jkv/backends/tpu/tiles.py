@@ -10,11 +10,16 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental.pallas import tpu as pltpu
 
-from jkv.backends.interface import is_interpreted
+from jkv.backends.pallas import is_interpreted
 from jkv.encodings.base import Encoded
 from jkv.state.record import Field, Part
 
 SUBLANES = 8
+
+
+def as_tiles(codes: Array) -> Array:
+    """With one axis of tiles, which their ids index."""
+    return codes.reshape(-1, *codes.shape[-4:])
 
 
 def words_at(tiles: Any, *index: Any) -> Array:
@@ -56,14 +61,15 @@ def _bitcast_dtype(part: Part) -> np.dtype | None:
 
 
 def operand(part: Part, rows: Any) -> tuple[Array, Array | None]:
-    """Levels `[dim, tokens]` for the MXU, in the order of `to_operand_order`, and the tokens' gains."""
+    """Levels `[dim, tokens]` for the MXU, in the order of `to_operand_order`, and the gains `[1, tokens]`."""
     encoding, dtype = part.format.encoding, part.format.dtype
     encoded = load(part, rows)
     if (native := _bitcast_dtype(part)) is not None:
         levels = pltpu.bitcast(rows(part.rows), native)
     else:
         levels = encoding.levels(encoded, dtype, 0)
-    return levels.astype(jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32), encoding.gain(encoded.scales)
+    gain = encoding.gain(encoded.scales)
+    return levels.astype(jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32), None if gain is None else gain[None]
 
 
 def to_operand_order(part: Part, x: Array, *, inverse: bool = False) -> Array:

@@ -15,27 +15,30 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jkv.backends.interface import Writes, landings, one_by_one
-from jkv.backends.tpu.tiles import pack
+from jkv.backends.base import one_by_one
+from jkv.backends.interface import Writes
+from jkv.backends.pallas import KERNEL_TILE, landings
+from jkv.backends.tpu.tiles import as_tiles, pack
 from jkv.encodings.base import spread
-from jkv.state.layout import KERNEL_TILE, Layout
+from jkv.state.layout import Layout
 
 _BUFFER_BYTES = 4 * 2**20
 
 
-def prepare(codes: Array, writes: Writes) -> tuple[Array, list[Array], list[Any]]:
-    """The targets, the vectors and the scratch memory of `encode_and_store`."""
-    tokens = writes.keys.shape[1]
+def prepare(codes: Array, writes: Writes) -> tuple[Array, list[list[Array]], list[Any]]:
+    """For `encode_and_store`: the targets, each part's vectors with any directions, and the scratch memory."""
+    tokens = writes.tiles.shape[1]
     run = pl.next_power_of_2(tokens)
 
     def vectors(x: Array) -> Array:
         x = jnp.pad(x.swapaxes(1, 2), ((0, 0), (0, 0), (0, run - tokens), (0, 0))).reshape(-1, x.shape[-1])
         return jnp.pad(x, ((0, -len(x) % KERNEL_TILE), (0, 0)))
 
-    inputs = [vectors(writes.keys), vectors(writes.values)]
-    if writes.direction is not None:
-        inputs.append(vectors(jnp.broadcast_to(writes.direction, writes.keys.shape)))
-    tile_shape = codes.shape[2:]
+    inputs = [
+        [vectors(x)] if direction is None else [vectors(x), vectors(jnp.broadcast_to(direction, x.shape))]
+        for x, direction in zip(writes.vectors, writes.directions)
+    ]
+    tile_shape = codes.shape[-3:]
     in_flight = max(1, min(KERNEL_TILE // run, _BUFFER_BYTES // (4 * tile_shape[0] * KERNEL_TILE)))
     records, buffers = (tile_shape[0], KERNEL_TILE), (in_flight, *tile_shape)
     scratch = [pltpu.VMEM(records, jnp.int32), pltpu.VMEM(buffers, jnp.int32), pltpu.SemaphoreType.DMA((in_flight,))]
@@ -45,7 +48,7 @@ def prepare(codes: Array, writes: Writes) -> tuple[Array, list[Array], list[Any]
 @one_by_one
 def write(layout: Layout, codes: Array, writes: Writes) -> Array:
     targets, inputs, scratch = prepare(codes, writes)
-    run = pl.next_power_of_2(writes.keys.shape[1])
+    run = pl.next_power_of_2(writes.tiles.shape[1])
 
     def kernel(targets: Any, _: Any, inputs: list[Any], codes: Any, *scratch: Any) -> None:
         encode_and_store(layout, run, pl.program_id(0), targets, inputs, codes, scratch)
@@ -54,27 +57,26 @@ def write(layout: Layout, codes: Array, writes: Writes) -> Array:
         kernel,
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
-            grid=(len(inputs[0]) // KERNEL_TILE,),
+            grid=(len(inputs[0][0]) // KERNEL_TILE,),
             in_specs=[
                 pl.BlockSpec(memory_space=pl.ANY),
-                [pl.BlockSpec((KERNEL_TILE, x.shape[1]), lambda i, _: (i, 0)) for x in inputs],
+                jax.tree.map(lambda x: pl.BlockSpec((KERNEL_TILE, x.shape[1]), lambda i, _: (i, 0)), inputs),
             ],
             out_specs=pl.BlockSpec(memory_space=pl.ANY),
             scratch_shapes=scratch,
         ),
-        out_shape=jax.ShapeDtypeStruct(codes.shape, codes.dtype),
+        out_shape=jax.ShapeDtypeStruct(as_tiles(codes).shape, codes.dtype),
         input_output_aliases={1: 0},
         name="jkv_write",
-    )(targets, codes, inputs)
+    )(targets, as_tiles(codes), inputs).reshape(codes.shape)
 
 
 def _encode(layout: Layout, inputs: list[Any], records: Any) -> None:
     record = layout.record
-    keys, values, *direction = (ref[...] for ref in inputs)
-    encoded = (record.keys.encode(keys, *direction, in_kernel=True), record.values.encode(values, in_kernel=True))
-    for field, codes in record.fields(*encoded):
+    encoded = [part.encode(*(ref[...] for ref in refs), in_kernel=True) for part, refs in zip(record.parts, inputs)]
+    for field, codes in record.fields(encoded):
         records[field.rows, :] = pack(field, codes.T)
-    for row, words in record.scale_words(*encoded):
+    for row, words in record.scale_words(encoded):
         records[row : row + 1, :] = spread(words, jnp.empty((KERNEL_TILE, KERNEL_TILE))).T[:1]
 
 

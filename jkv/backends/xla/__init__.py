@@ -1,11 +1,32 @@
-"""The back end in plain JAX, for any device."""
+"""The back end in plain JAX, for any device and any encoding."""
 
-from jkv.backends.xla.attend import attend
-from jkv.backends.xla.tiles import read, write
+from typing import Any
+
+from jkv.arrays import ceil_div
+from jkv.backends.base import Backend
+from jkv.backends.xla import attend, tiles
 from jkv.state.layout import Layout
+from jkv.state.reach import Reach
 
-__all__ = ["attend", "read", "unsupported", "write"]
+_LARGEST_TILE = 256
 
 
-def unsupported(layout: Layout) -> None:
-    return None
+class Xla(Backend):
+    write = staticmethod(tiles.write)
+    read = staticmethod(tiles.read)
+    attend = staticmethod(attend.attend)
+
+    def tile(self, reach: Reach, page_size: int) -> int:
+        """Tiles divide a row evenly, so that little of it is padding."""
+        if page_size:
+            return page_size
+        # Kept tokens have tiles of their own, which must be small beside the row.
+        largest = min(_LARGEST_TILE, max(8, (reach.span + reach.keep) // 16)) if reach.keep else _LARGEST_TILE
+        even = ceil_div(reach.span, ceil_div(reach.span, largest))
+        return min(ceil_div(even, 8) * 8, reach.span)
+
+    def unsupported(self, layout: Layout, device: Any) -> str | None:
+        return None
+
+
+BACKEND = Xla()

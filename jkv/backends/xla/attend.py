@@ -1,91 +1,81 @@
-"""Attention as a running softmax over one small block of tiles at a time."""
+"""Attention as a running softmax over a few tiles at a time."""
 
 import dataclasses
-from types import ModuleType
+import functools
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkv.backends.interface import MASKED, Floats, Queries, Visits, Writes, capped, is_coded, write_after
-from jkv.backends.partial import Partial, finish
-from jkv.backends.xla import matmul, unrolled
-from jkv.backends.xla.tiles import Block, write
-from jkv.state.layout import Layout, ceil_div
+from jkv.arrays import ceil_div
+from jkv.backends.interface import Partial, Queries, Visits
+from jkv.backends.scores import MASKED, Product, coded_scores, is_coded, weights_of, with_gain, with_offset
+from jkv.backends.xla.tiles import load
+from jkv.state.layout import Layout
+from jkv.state.record import Part
 
-# The bytes of a block's keys, as the products read them. A CPU wants them to stay in its caches; an accelerator
-# wants few steps.
-_CPU_BYTES = 2**21
-_ACCELERATOR_BYTES = 2**23
-# Tokens in one block on a CPU, so that a short text in a large cache does not pay for many more.
-_CPU_TOKENS = {matmul: 1024, unrolled: 2048}
-
-
-def attend(
-    layout: Layout, codes: Array, queries: Queries, visits: Visits, floats: Floats, writes: Writes | None
-) -> tuple[Array, Array]:
-    out = finish(layout, attend_codes(layout, codes, queries, visits), floats, queries.softcap)
-    if writes is not None:
-        # Always 0. On CPU, jax 0.10 drops the barrier of `write_after` too early, so the order needs real data.
-        writes = writes._replace(start=writes.start + (out[:, 0, 0, 0] < -jnp.inf))
-    return write_after(out, write, layout, codes, writes)
+# The bytes of the decoded keys, or of the scores, that one turn of the loop works on. A CPU wants them to stay in its
+# caches, and a short text not to pay for many more tokens. An accelerator wants few turns.
+_CPU_BYTES, _CPU_TOKENS = 2**21, 1024
+_ACCELERATOR_BYTES = 2**26
 
 
-def attend_codes(layout: Layout, codes: Array, queries: Queries, visits: Visits) -> Partial:
-    on_cpu = layout.backend == "xla" and jax.default_backend() == "cpu"
-    parts, count = (layout.record.keys, layout.record.values), queries.bias.shape[-1]
-    products = [unrolled if on_cpu and unrolled.suits(part, count, layout.tile) else matmul for part in parts]
-    per_token = 4 * codes.shape[1] * (parts[0].dim if matmul in products else parts[0].fields[0].words)
-    tokens = _ACCELERATOR_BYTES // per_token
-    if on_cpu:
-        tokens = min(_CPU_BYTES // per_token, *(_CPU_TOKENS[each] for each in products))
-    block = max(1, min(tokens // layout.tile, visits.tiles.shape[1]))
-    tiles = jnp.pad(visits.tiles, ((0, 0), (0, -visits.tiles.shape[1] % block)))
+def attend(layout: Layout, codes: Array, queries: Queries, visits: Visits) -> Partial:
+    blocks, heads, count = queries.bias.shape
+    token_bytes = 4 * heads * max(layout.spec.head_dim, count)
+    per_block = (dataclasses.replace(queries, softcap=None), visits)
 
-    def row(arguments: tuple) -> Partial:
-        vectors, bias, low, high, visits = arguments
-        own = dataclasses.replace(queries, vectors=vectors, bias=bias, low=low, high=high)
-        return _attend_row(layout, codes, own, visits, block, products)
+    def attend_block(tokens: int, block: tuple[Queries, Visits]) -> Partial:
+        turn = max(1, min(tokens // layout.tile, visits.tiles.shape[1]))
+        return _attend_block(layout, codes, dataclasses.replace(block[0], softcap=queries.softcap), block[1], turn)
 
-    rows = (queries.vectors, queries.bias, queries.low, queries.high, visits._replace(tiles=tiles))
-    return lax.map(row, rows) if on_cpu else jax.vmap(row)(rows)
+    def one_after_another() -> Partial:
+        return lax.map(functools.partial(attend_block, min(_CPU_BYTES // token_bytes, _CPU_TOKENS)), per_block)
+
+    def side_by_side() -> Partial:
+        budget = min(_ACCELERATOR_BYTES, codes.size * 4 // 32)  # temporaries must stay small beside the cache
+        return jax.vmap(functools.partial(attend_block, budget // (token_bytes * blocks)))(per_block)
+
+    return lax.platform_dependent(cpu=one_after_another, default=side_by_side)
 
 
-def _attend_row(
-    layout: Layout, codes: Array, queries: Queries, visits: Visits, block: int, products: list[ModuleType]
-) -> Partial:
-    keys, values = layout.record.keys, layout.record.values
-    key_encoding, value_encoding = keys.format.encoding, values.format.encoding
-    key_products, value_products = products
-    sums = queries.vectors.sum(-1, keepdims=True)
-    slots = jnp.arange(block * layout.tile, dtype=jnp.int32).reshape(block, 1, 1, layout.tile)
+def _attend_block(layout: Layout, codes: Array, queries: Queries, visits: Visits, turn: int) -> Partial:
+    """Scores are `[tiles, heads, queries, tile]`, for `turn` tiles."""
+    record, tile_list = layout.record, jnp.pad(visits.tiles, (0, -len(visits.tiles) % turn))
+    slots = jnp.arange(turn * layout.tile, dtype=jnp.int32).reshape(turn, 1, 1, layout.tile)
 
-    def step(i: Array, so_far: Partial) -> Partial:
-        tiles = lax.dynamic_slice_in_dim(visits.tiles, i * block, block)
+    def operand(part: Part, tiles: Array, live: Array | None = None) -> tuple[Array, Array | None]:
+        encoding, encoded = part.format.encoding, load(part, codes, tiles, live)
+        gain = encoding.gain(encoded.scales)
+        return encoding.levels(encoded, part.format.dtype, -2), None if gain is None else gain[:, :, None]
+
+    def product(part: Part, vectors: Array, tiles: Array) -> Product:
+        levels, gain = operand(part, tiles)
+        with_levels = _einsum("nhqd,nhdt->nhqt", jnp.broadcast_to(vectors, (turn, *vectors.shape)), levels)
+        return Product(with_levels, vectors.sum(-1, keepdims=True), gain)
+
+    def accumulate(i: Array, so_far: Partial) -> Partial:
+        tiles = lax.dynamic_slice_in_dim(tile_list, i * turn, turn)
         positions = layout.visited_positions(slots + i * slots.size, visits.skip)
         seen = is_coded(layout, positions, queries.low[:, None], queries.high[:, None])
-
-        coded = Block(keys, codes, tiles)
-        scores = key_products.scores(coded, queries.vectors)
-        if (gain := key_encoding.gain(coded.scales())) is not None:
-            scores = (scores + key_encoding.offset * sums) * gain[:, :, None]
-        scores = jnp.where(seen, capped(scores + queries.bias[..., None], queries.softcap), MASKED)
+        products = [product(part, vectors, tiles) for part, vectors in zip(record.scored, queries.vectors)]
+        scores = coded_scores(layout, products, queries.bias[..., None], queries.softcap, seen)
         peak = jnp.maximum(so_far.peak, scores.max(3).max(0))
-        weights = jnp.where(seen, jnp.exp(scores - peak[..., None]), 0)
-        total = weights.sum(3).sum(0)
+        decay, weights = jnp.exp(so_far.peak - peak), weights_of(scores, peak[..., None], seen)
+        total = so_far.total * decay + weights.sum(3).sum(0)
 
         # A stale NaN would survive a weight of zero.
-        coded = Block(values, codes, tiles, layout.in_range(positions, visits.low, visits.high))
-        if (gain := value_encoding.gain(coded.scales())) is not None:
-            weights *= gain[:, :, None]
-        weighted = value_products.weighted(coded, weights)
-        if value_encoding.offset:
-            weighted += value_encoding.offset * weights.sum(3).sum(0)[:, None]
-        decay = jnp.exp(so_far.peak - peak)
-        return Partial(so_far.weighted * decay[:, None] + weighted, so_far.total * decay + total, peak)
+        levels, gain = operand(record.values, tiles, layout.in_range(positions, visits.low, visits.high))
+        weights = with_gain(weights, gain)
+        weighted = _einsum("nhdt,nhqt->nhdq", levels, weights).sum(0)
+        weighted = with_offset(record.values, weighted, weights.sum(3).sum(0)[:, None])
+        return Partial(so_far.weighted * decay[:, None] + weighted, total, peak)
 
     heads, count = queries.bias.shape
     zeros = jnp.zeros((heads, count), jnp.float32)
-    nothing = Partial(jnp.zeros((heads, values.dim, count), jnp.float32), zeros, zeros + MASKED)
-    result = lax.fori_loop(0, ceil_div(visits.needed, block), step, nothing)
+    nothing = Partial(jnp.zeros((heads, record.values.dim, count), jnp.float32), zeros, zeros + MASKED)
+    result = lax.fori_loop(0, ceil_div(visits.needed, turn), accumulate, nothing)
     return result._replace(weighted=result.weighted.swapaxes(1, 2))
+
+
+_einsum = functools.partial(jnp.einsum, precision="highest")

@@ -1,0 +1,268 @@
+// Attention of one item's queries, as a running softmax over a few hundred tokens at a time.
+//
+// It is compiled once for each vector path, whose name is JKV_PATH. Scores follow backends/scores.py.
+#include "products.h"
+
+namespace {
+
+constexpr float kMasked = -1e38f;
+// A turn's codes, and the next turn's as they arrive, stay in the second-level cache, and its scores in the first.
+constexpr int kTurnBytes = 128 << 10, kMostChunks = 512 / kLanes;
+// Up to this many queries, each group decodes for itself. More of them share one decoding.
+constexpr int kMostDirectQueries = 8;
+
+// How the products get at a part's levels.
+struct Operand {
+  const Part *part;
+  bool is_direct;    // a codec feeds them; otherwise `decode` does
+  jkv::Field field;  // of what they read
+  int slots;         // its elements, with padding up to whole strips
+  Place *places;
+};
+
+// Up to kGroup queries, and their running softmax.
+struct Group {
+  int size;
+  float *queries[2];  // for each part of the key
+  float query_sums[2][kGroup], bias[kGroup], peak[kGroup];
+  int low[kGroup], high[kGroup];
+  Floats total[kGroup], scaled[kGroup];  // sums of the weights, plain and times the values' gains
+  Floats decay;                          // what this turn shrinks earlier weights by; lane i is for query i % kGroup
+  Floats *weighted;
+  Floats scores[kMostChunks][kGroup];  // which then become weights
+};
+
+class Item {
+ public:
+  // Lays the scratch memory out. With none, it only counts the bytes.
+  Item(const jkv::Job &job, void *scratch) : job_(job), g_(job.geometry), scratch_(static_cast<char *>(scratch)) {
+    const int most_queries = min(g_.queries, jkv::kItemQueries);
+    int most_decoded = kMostChunks;
+    for (int i = 0; i <= g_.key_parts; i++) {
+      const Part &part = i < g_.key_parts ? g_.keys[i] : g_.values;
+      bool is_direct = most_queries <= kMostDirectQueries && with_codec(part, [](auto) {});
+      jkv::Field field = is_direct ? part.low : jkv::Field{0, part.dim, 32};
+      int slots = ceil_div(field.words * (32 / field.width), kStrip) * kStrip;
+      (i < g_.key_parts ? keys_[i] : values_) = {&part, is_direct, field, slots, take<Place>(part.dim)};
+      most_decoded = max(most_decoded, part.dim);
+    }
+    turn_chunks_ = max(min(kTurnBytes / (g_.words * 4 * kLanes), kMostChunks), kMostChunks / 2) / kStrip * kStrip;
+    for (Words *&spare : spare_) spare = take<Words>(turn_chunks_ * g_.words);
+    decoded_ = take<Floats>(most_decoded * kStrip);
+    groups_ = take<Group>(ceil_div(most_queries, kGroup));
+    for (int i = 0; i < ceil_div(most_queries, kGroup); i++) {
+      float *queries[2] = {};
+      for (int k = 0; k < g_.key_parts; k++) queries[k] = take<float>(keys_[k].slots * kGroup);
+      Floats *weighted = take<Floats>(values_.slots * kGroup / kLanes);
+      if (scratch) groups_[i].queries[0] = queries[0], groups_[i].queries[1] = queries[1], groups_[i].weighted = weighted;
+    }
+  }
+
+  size_t scratch_bytes() const { return used_; }
+
+  void attend(int64_t index) {
+    auto next_digit = [&](int base) { return int(exchange(index, index / base) % base); };
+    const int first_query = next_digit(ceil_div(g_.queries, jkv::kItemQueries)) * jkv::kItemQueries;
+    const int head = next_digit(g_.heads), split = next_digit(g_.splits), block = next_digit(g_.blocks);
+    const int queries = min(g_.queries - first_query, jkv::kItemQueries);
+    const size_t first = (size_t(block) * g_.heads + head) * g_.queries + first_query;
+    const Range seen = begin(first, size_t(block) * g_.queries + first_query, queries);
+
+    const Range kept = {g_.first_coded, split == 0 ? min(g_.keep, seen.end) : 0};
+    Walk walk(job_, block, head, kept, share({max(seen.begin, max(g_.keep, g_.first_coded)), seen.end}, split));
+    Chunk lists[2][kMostChunks];
+    for (int side = 0, count = walk.take(lists[0], turn_chunks_, spare_[0]); count; side ^= 1) {
+      Chunk *chunks = lists[side], *following = lists[side ^ 1];
+      int next_count = walk.take(following, turn_chunks_, spare_[side ^ 1]);
+      for (int c = 0; c < min(count, next_count); c++)
+        if (following[c].stride == chunks[c].stride) chunks[c].soon = following[c].words;
+      for (int c = count; c % kStrip; c++) chunks[c] = chunks[c - 1];  // scored, then ignored
+      for (int k = 0; k < g_.key_parts; k++) score(k, chunks, count);
+      for (int i = 0; i < group_count_; i++) weigh(groups_[i], chunks, count);
+      add_values(chunks, count);
+      count = next_count;
+    }
+    finish(first + size_t(split) * g_.blocks * g_.heads * g_.queries, queries);
+  }
+
+ private:
+  template <class T>
+  T *take(size_t count) {
+    size_t at = exchange(used_, used_ + (count * sizeof(T) + 63) / 64 * 64);
+    return scratch_ ? reinterpret_cast<T *>(scratch_ + at) : nullptr;
+  }
+
+  // Sets the groups up, and gives the range that any of their queries sees.
+  Range begin(size_t first, size_t first_in_block, int queries) {
+    const int key_dim = g_.keys[0].dim + (g_.key_parts == 2 ? g_.keys[1].dim : 0);
+    Range seen = {INT32_MAX, 0};
+    group_count_ = ceil_div(queries, kGroup);
+    for (int i = 0; i < queries; i++) {
+      Group &group = groups_[i / kGroup];
+      const int g = i % kGroup;
+      if (g == 0) {
+        for (int k = 0; k < g_.key_parts; k++) __builtin_memset(group.queries[k], 0, keys_[k].slots * kGroup * 4);
+        __builtin_memset(group.weighted, 0, values_.slots * kGroup * 4);
+      }
+      group.size = g + 1, group.bias[g] = job_.bias[first + i], group.peak[g] = kMasked;
+      group.low[g] = job_.low[first_in_block + i], group.high[g] = job_.high[first_in_block + i];
+      group.total[g] = group.scaled[g] = Floats{};
+      if (group.high[g] > 0) seen = {min(seen.begin, group.low[g]), max(seen.end, group.high[g])};
+      const float *vector = job_.vectors + (first + i) * key_dim;
+      for (int k = 0; k < g_.key_parts; vector += g_.keys[k++].dim) {
+        float sum = 0;
+        each_slot(keys_[k], [&](int e, int slot) { sum += group.queries[k][slot * kGroup + g] = vector[e]; });
+        group.query_sums[k][g] = sum;
+      }
+    }
+    for (int i = 0; i <= g_.key_parts; i++)
+      if (const Operand &each = i < g_.key_parts ? keys_[i] : values_; !each.is_direct) find_places(*each.part, each.places);
+    return seen;
+  }
+
+  // One split's run of a range.
+  Range share(Range whole, int split) const {
+    auto bound = [&](int64_t i) {
+      int64_t position = whole.begin + (int64_t(whole.end) - whole.begin) * i / g_.splits;
+      return i == g_.splits ? whole.end : max(whole.begin, int(position / kLanes * kLanes));
+    };
+    return whole.begin < whole.end ? Range{bound(split), bound(split + 1)} : Range{0, 0};
+  }
+
+  // Adds one part of the keys to the scores.
+  void score(int k, const Chunk *chunks, int count) {
+    const Operand &keys = keys_[k];
+    const Part &part = *keys.part;
+    auto multiply = [&](auto codec, const Chunk *source, int first) {
+      Floats gains[kStrip], products[kStrip][kGroup];
+      for (int c = 0; c < kStrip; c++) gains[c] = chunks[first + c].gain(part);
+      for (Group *group = groups_; group < groups_ + group_count_; group++)
+        with_constant(group->size, [&](auto size) {
+          multiply_keys<size>(codec, keys.field, source, group->queries[k], products);
+          for (int g = 0; g < size; g++) {
+            // Without an offset, a sum that overflowed must not turn the score into NaN.
+            const float offset = part.offset ? part.offset * group->query_sums[k][g] : 0;
+            for (int c = 0; c < kStrip; c++) {
+              Floats &score = group->scores[first + c][g];
+              score = (products[c][g] + offset) * gains[c] + (k ? score : filled(group->bias[g]));
+            }
+          }
+        });
+    };
+    Chunk decoded[kStrip];
+    for (int c = 0; c < kStrip; c++) decoded[c] = decoded_chunk(c, kStrip);
+    for (int first = 0; first < count; first += kStrip) {
+      if (keys.is_direct) {
+        with_codec(part, [&](auto codec) { multiply(codec, chunks + first, first); });
+      } else {
+        decode(part, keys.places, part.dim, chunks + first, kStrip, decoded_, kStrip, 1);
+        multiply(Decoded{}, decoded, first);
+      }
+    }
+  }
+
+  // Turns a group's scores into weights for the values' levels.
+  void weigh(Group &group, const Chunk *chunks, int count) const {
+    const float softcap = *job_.softcap;
+    const Ints lanes = lane_numbers(Lanes{});
+    Floats peaks = filled(kMasked), earlier_peaks = peaks;
+    for (int g = 0; g < group.size; g++) {
+      Floats top = filled(group.peak[g]);
+      for (int c = 0; c < count; c++) {
+        Floats score = softcap ? tanh_of(group.scores[c][g] * (1 / softcap)) * softcap : group.scores[c][g];
+        const int position = chunks[c].position, end = min(group.high[g], position + chunks[c].count);
+        if (position < group.low[g] || position + kLanes > end) {
+          const Ints token = position + lanes;
+          score = (token < end) & ((token >= group.low[g]) | (token < g_.keep)) ? score : filled(-__builtin_inff());
+        }
+        top = max(top, group.scores[c][g] = score);
+      }
+      const float earlier = exchange(group.peak[g], max_of(top));
+      earlier_peaks = lanes % kGroup == g ? filled(earlier) : earlier_peaks;
+      peaks = lanes % kGroup == g ? filled(group.peak[g]) : peaks;
+    }
+    group.decay = exp_of(earlier_peaks - peaks);
+
+    Floats gains[kMostChunks];
+    for (int c = 0; c < count; c++) gains[c] = chunks[c].gain(g_.values);
+    for (int g = 0; g < group.size; g++) {
+      Floats total = group.total[g] * group.decay[g], scaled = group.scaled[g] * group.decay[g];
+      const float peak = group.peak[g];
+      for (int c = 0; c < count; c++) {
+        Floats weight = exp_of(group.scores[c][g] - peak);
+        total += weight, scaled += group.scores[c][g] = weight * gains[c];
+      }
+      group.total[g] = total, group.scaled[g] = scaled;
+    }
+  }
+
+  void add_values(const Chunk *chunks, int count) {
+    const Part &part = g_.values;
+    auto multiply = [&](auto codec, const jkv::Field &field, const Chunk *source, int first_slot) {
+      for (Group *group = groups_; group < groups_ + group_count_; group++)
+        with_constant(group->size, [&](auto size) {
+          Floats *weighted = group->weighted + first_slot * kGroup / kLanes;
+          multiply_values<size>(codec, field, source, count, group->scores, group->decay, weighted);
+        });
+    };
+    if (values_.is_direct) {
+      with_codec(part, [&](auto codec) { multiply(codec, values_.field, chunks, 0); });
+      return;
+    }
+    Chunk decoded[kMostChunks];
+    for (int c = 0; c < count; c++) decoded[c] = decoded_chunk(c * kStrip, 1);
+    for (int first = 0; first < part.dim; first += kStrip) {
+      const int elements = min(kStrip, part.dim - first);
+      decode(part, values_.places + first, elements, chunks, count, decoded_, 1, kStrip);
+      multiply(Decoded{}, {0, elements, 32}, decoded, first);
+    }
+  }
+
+  Chunk decoded_chunk(int first, int step) const {
+    const uint32_t *words = reinterpret_cast<const uint32_t *>(decoded_ + first);
+    return {words, step * kLanes, words, 0, kLanes};
+  }
+
+  void finish(size_t first, int queries) const {
+    for (int i = 0; i < queries; i++) {
+      const Group &group = groups_[i / kGroup];
+      const int g = i % kGroup;
+      const float offset = g_.values.offset ? g_.values.offset * sum_of(group.scaled[g]) : 0;
+      const float *weighted = reinterpret_cast<const float *>(group.weighted);
+      float *out = job_.weighted + (first + i) * g_.values.dim;
+      each_slot(values_, [&](int e, int slot) { out[e] = weighted[slot * kGroup + g] + offset; });
+      job_.total[first + i] = sum_of(group.total[g]), job_.peak[first + i] = group.peak[g];
+    }
+  }
+
+  // Calls `use(element, slot)`, with the place that each element has in the products' order.
+  template <class Use>
+  static void each_slot(const Operand &operand, Use use) {
+    const int planes = 32 / operand.field.width, words = operand.field.words, dim = operand.part->dim;
+    for (int plane = 0; plane < planes; plane++)
+      for (int word = 0; word < min(words, dim - plane * words); word++) use(plane * words + word, word * planes + plane);
+  }
+
+  const jkv::Job &job_;
+  const jkv::Geometry &g_;
+  char *scratch_;
+  size_t used_ = 0;
+  Operand keys_[2], values_;
+  int turn_chunks_, group_count_ = 0;
+  Words *spare_[2];
+  Floats *decoded_;
+  Group *groups_;
+};
+
+}  // namespace
+
+#define JKV_TEXT_OF(name) #name
+#define JKV_TEXT(name) JKV_TEXT_OF(name)
+
+namespace jkv {
+extern const Path JKV_PATH = {
+    JKV_TEXT(JKV_PATH),
+    [](const Job &job) { return Item(job, nullptr).scratch_bytes(); },
+    [](const Job &job, int64_t item, void *scratch) { Item(job, scratch).attend(item); },
+};
+}  // namespace jkv

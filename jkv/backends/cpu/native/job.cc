@@ -1,0 +1,138 @@
+// Checks a job before the kernel trusts it, and chooses the vector path.
+#include "job.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <initializer_list>
+#include <vector>
+
+namespace jkv {
+
+extern const Path avx512, avx2, neon, plain;
+
+namespace {
+
+constexpr int kMostDim = 4096;
+
+std::vector<const Path *> available_paths() {
+#if defined(__x86_64__)
+  std::vector<const Path *> paths;
+  bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) paths.push_back(&avx512);
+  if (has_avx2) paths.push_back(&avx2);
+  paths.push_back(&plain);
+  return paths;
+#elif defined(__aarch64__)
+  return {&neon};
+#else
+  return {&plain};
+#endif
+}
+
+std::atomic<const Path *> &chosen_path() {
+  static std::atomic<const Path *> path = available_paths().front();
+  return path;
+}
+
+bool is_among(int value, std::initializer_list<int> choices) {
+  return std::find(choices.begin(), choices.end(), value) != choices.end();
+}
+
+bool fits(const Field &field, int dim, int record_words) {
+  return is_among(field.width, {1, 2, 4, 8, 16, 32}) && field.words == (dim * field.width + 31) / 32 &&
+         field.row >= 0 && field.row <= record_words - field.words;
+}
+
+bool fits(const Part &part, int record_words) {
+  if (part.dim < 1 || part.dim > kMostDim || !fits(part.low, part.dim, record_words)) return false;
+  if (part.high.width && !fits(part.high, part.dim, record_words)) return false;
+  if (part.kind < kFloat32 || part.kind > kAffine) return false;
+  if (part.kind == kTable && part.low.width + part.high.width > 8) return false;
+  const int float_widths[] = {32, 16, 16, 8};
+  if (part.kind <= kFp8 && (part.low.width != float_widths[part.kind] || part.high.width)) return false;
+  if (part.kind > kFp8 && part.low.width + part.high.width > 16) return false;
+  int scales = part.has_gain ? 1 : 0;
+  if (part.kind == kAffine) {
+    if (part.group_size < 1 || part.dim % part.group_size) return false;
+    scales = part.dim / part.group_size * (part.dtype == kFloat32 ? 4 : 2);
+  }
+  return !scales || (part.first_scale >= 0 && part.first_scale <= 2 * int64_t(record_words) - scales);
+}
+
+bool has_size(const Buffer &buffer, std::initializer_list<int32_t> shape) {
+  size_t size = 1;
+  for (int32_t n : shape)
+    if (n < 1 || __builtin_mul_overflow(size, size_t(n), &size)) return false;
+  return buffer.size == size;
+}
+
+// Every tile that a block's queries reach must be in its list, and in the codes.
+const char *check_block(const Job &job, int64_t block) {
+  const Geometry &g = job.geometry;
+  int64_t skip = job.skip[block], keep_tiles = (int64_t(g.keep) + g.tile - 1) / g.tile, needed = 0;
+  for (int64_t i = block * g.queries; i < (block + 1) * g.queries; i++) {
+    int64_t low = job.low[i], high = job.high[i], last = (high - 1) / g.tile;
+    if (high <= 0) continue;
+    if (high > INT32_MAX - (1 << 16) || low < 0 || skip < 0) return "a length is out of range";
+    if (skip && low / g.tile < keep_tiles + skip) return "a query sees a tile that its list skips";
+    needed = std::max({needed, std::min(last + 1, keep_tiles), last - skip + 1});
+  }
+  if (needed > g.visits) return "a length reaches past the list of tiles";
+  const int32_t *tiles = job.tiles + block * g.visits;
+  bool in_range = std::all_of(tiles, tiles + needed, [&](int32_t id) { return id >= 0 && id < g.tiles; });
+  return in_range ? nullptr : "a tile id is out of range";
+}
+
+}  // namespace
+
+const char *prepare(Job &job, const void *geometry, size_t geometry_bytes, const Buffer *buffers) {
+  if (geometry_bytes != sizeof(Geometry)) return "the library was built from other sources; install jkv again";
+  Geometry &g = job.geometry;
+  std::memcpy(&g, geometry, sizeof g);
+  if (!is_among(g.key_parts, {1, 2}) || g.keep < 0 || g.first_coded < 0 || g.words < 1) return "the geometry is invalid";
+  for (const Part *part : {&g.keys[0], &g.keys[g.key_parts - 1], &g.values})
+    if (!fits(*part, g.words)) return "a format does not fit the record";
+
+  bool sizes_agree = true;
+  auto take = [&](auto *&pointer, std::initializer_list<int32_t> shape) {
+    sizes_agree &= has_size(*buffers, shape);
+    pointer = static_cast<std::remove_reference_t<decltype(pointer)>>(buffers++->data);
+  };
+  take(job.codes, {g.tiles, g.heads, g.words, g.tile});
+  take(job.tiles, {g.blocks, g.visits});
+  take(job.skip, {g.blocks});
+  take(job.vectors, {g.blocks, g.heads, g.queries, g.keys[0].dim + (g.key_parts == 2 ? g.keys[1].dim : 0)});
+  take(job.bias, {g.blocks, g.heads, g.queries});
+  take(job.low, {g.blocks, g.queries});
+  take(job.high, {g.blocks, g.queries});
+  take(job.softcap, {1});
+  take(job.weighted, {g.splits, g.blocks, g.heads, g.queries, g.values.dim});
+  take(job.total, {g.splits, g.blocks, g.heads, g.queries});
+  take(job.peak, {g.splits, g.blocks, g.heads, g.queries});
+  if (!sizes_agree) return "an array does not have the size that the geometry gives it";
+
+  for (int block = 0; block < g.blocks; block++)
+    if (const char *error = check_block(job, block)) return error;
+  return nullptr;
+}
+
+int64_t count_items(const Job &job) {
+  const Geometry &g = job.geometry;
+  return int64_t(g.splits) * g.blocks * g.heads * ((g.queries - 1) / kItemQueries + 1);
+}
+
+const Path &current_path() { return *chosen_path(); }
+
+}  // namespace jkv
+
+const char *jkv_path() { return jkv::current_path().name; }
+
+bool jkv_use_path(const char *name) {
+  for (const jkv::Path *path : jkv::available_paths())
+    if (std::strcmp(path->name, name) == 0) {
+      jkv::chosen_path() = path;
+      return true;
+    }
+  return false;
+}

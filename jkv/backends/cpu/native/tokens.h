@@ -1,0 +1,139 @@
+// Finds a block's tokens in the tiles, and decodes those that no codec can feed straight into a product.
+#pragma once
+
+#include "codecs.h"
+
+namespace {
+
+using jkv::Part;
+
+// The records of up to one vector of consecutive tokens.
+struct Chunk {
+  const uint32_t *words;
+  ptrdiff_t stride;     // from one word of a record to the next
+  const uint32_t *soon;  // another chunk's, to fetch from memory while this one is in use
+  int position, count;
+
+  JKV_INLINE Words word(int row) const { return load(words + row * stride); }
+  JKV_INLINE void prefetch(int row) const { __builtin_prefetch(soon + row * stride, 0, 2); }
+
+  // The 16-bit scale at an index, in the low bits.
+  JKV_INLINE Words scale(int index) const { return word(index / 2) >> (index % 2 * 16); }
+
+  JKV_INLINE Floats gain(const Part &part) const {
+    if (!part.has_gain) return filled(1);
+    prefetch(part.first_scale / 2);
+    return Bfloat16{}(scale(part.first_scale), 0);
+  }
+
+  // The scale at an index, for a part whose scales have its logical dtype.
+  JKV_INLINE Floats number(const Part &part, int index) const {
+    int at = part.first_scale + (part.dtype == jkv::kFloat32 ? 2 * index : index);
+    prefetch(at / 2);
+    if (part.dtype == jkv::kFloat32) return (Floats)((scale(at) & 0xFFFF) | scale(at + 1) << 16);
+    return part.dtype == jkv::kBfloat16 ? Bfloat16{}(scale(at), 0) : Float16{}(scale(at), 0);
+  }
+};
+
+struct Range {
+  int begin, end;
+};
+
+// Walks through one head's tokens in two ranges of positions: the kept ones, and the others.
+class Walk {
+ public:
+  Walk(const jkv::Job &job, int block, int head, Range kept, Range others)
+      : job_(job), g_(job.geometry), block_(block), head_(head), range_(kept), next_(others) {}
+
+  // Lists up to `most` more chunks, and says how many. `spare` has room for as many copies of a chunk.
+  int take(Chunk *chunks, int most, Words *spare) {
+    int count = 0;
+    while (count < most && !is_done()) {
+      int logical = range_.begin / g_.tile, lane = range_.begin % g_.tile;
+      int end = lane + min(g_.tile - lane, range_.end - range_.begin);
+      for (const uint32_t *words = tile(logical); lane < end && count < most; count++) {
+        int tokens = min(end - lane, kLanes - lane % kLanes);
+        chunks[count] = {words + lane, g_.tile, words + lane, range_.begin, tokens};
+        if (tokens < kLanes) isolate(chunks[count], spare + count * g_.words);
+        lane += tokens, range_.begin += tokens;
+      }
+    }
+    return count;
+  }
+
+ private:
+  bool is_done() {
+    if (range_.begin >= range_.end) range_ = next_, next_ = {0, 0};
+    return range_.begin >= range_.end;
+  }
+
+  const uint32_t *tile(int logical) const {
+    int visit = int64_t(logical) * g_.tile < g_.keep ? logical : logical - job_.skip[block_];
+    size_t id = job_.tiles[size_t(block_) * g_.visits + visit];
+    return job_.codes + (id * g_.heads + head_) * g_.words * g_.tile;
+  }
+
+  // The lanes beside a short chunk may be stale NaN, or past the end of the codes, so it moves to where they are zeros.
+  void isolate(Chunk &chunk, Words *copy) const {
+    for (int row = 0; row < g_.words; row++) {
+      copy[row] = Words{};
+      __builtin_memcpy(copy + row, chunk.words + row * chunk.stride, chunk.count * sizeof(uint32_t));
+    }
+    chunk.words = chunk.soon = reinterpret_cast<uint32_t *>(copy), chunk.stride = kLanes;
+  }
+
+  const jkv::Job &job_;
+  const jkv::Geometry &g_;
+  int block_, head_;
+  Range range_, next_;
+};
+
+// Where an element's bits lie in a record.
+struct Place {
+  int low_row, low_shift, high_row, high_shift, group;
+};
+
+void find_places(const Part &part, Place *places) {
+  const jkv::Field &low = part.low, &high = part.high.width ? part.high : part.low;
+  for (int e = 0; e < part.dim; e++)
+    places[e] = {low.row + e % low.words, e / low.words * low.width, high.row + e % high.words,
+                 e / high.words * high.width, part.kind == jkv::kAffine ? e / part.group_size : 0};
+}
+
+// Decodes some elements of some chunks, in any format, to `levels[element * element_step + chunk * chunk_step]`.
+void decode(const Part &part, const Place *places, int elements, const Chunk *chunks, int count, Floats *levels,
+            int element_step, int chunk_step) {
+  auto each = [&](auto level) {
+    for (int c = 0; c < count; c++) {
+      const Chunk chunk = chunks[c];
+      for (int e = 0; e < elements; e++) {
+        const Place place = places[e];
+        if (!place.low_shift) chunk.prefetch(place.low_row), chunk.prefetch(place.high_row);
+        levels[e * element_step + c * chunk_step] = level(chunk, place);
+      }
+    }
+  };
+  auto with_own_codec = [&](auto codec) {
+    each([&](const Chunk &chunk, const Place &place) { return codec(chunk.word(place.low_row), place.low_shift); });
+  };
+  if (with_codec(part, with_own_codec)) return;
+
+  const int low_width = part.low.width, bits = low_width + part.high.width;
+  const uint32_t low_mask = (1u << low_width) - 1, high_mask = ((1u << bits) - 1) & ~low_mask;
+  auto code = [=](const Chunk &chunk, const Place &place) {
+    Words high = chunk.word(place.high_row) >> place.high_shift << low_width;
+    return (chunk.word(place.low_row) >> place.low_shift & low_mask) | (high & high_mask);
+  };
+  if (part.kind == jkv::kAffine) {
+    each([&](const Chunk &chunk, const Place &place) {
+      Floats step = chunk.number(part, 2 * place.group), bias = chunk.number(part, 2 * place.group + 1);
+      return round_to(round_to(to_floats((Ints)code(chunk, place)) * step, part.dtype) + bias, part.dtype);
+    });
+  } else if (part.kind == jkv::kSigned && (kLanes < 16 || bits > 4)) {
+    each([&](const Chunk &chunk, const Place &place) { return signed_levels(code(chunk, place), 0, bits); });
+  } else {
+    each([&](const Chunk &chunk, const Place &place) { return look_up(part.table, code(chunk, place), bits); });
+  }
+}
+
+}  // namespace

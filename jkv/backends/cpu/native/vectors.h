@@ -1,0 +1,134 @@
+// Vectors as wide as the instruction set that this is being compiled for, with one token in each lane.
+//
+// Everything here has internal linkage and calls no library template. The linker would otherwise keep one copy of a
+// function for all the paths, perhaps with instructions that the processor lacks.
+#pragma once
+
+#include <stdint.h>
+
+#include <utility>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define JKV_INLINE inline __attribute__((always_inline))
+#define JKV_UNROLL _Pragma("GCC unroll 16")
+
+namespace {
+
+// kStrip is how many vectors a product works on at once. With four queries each, their sums take half the registers.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kStrip = 4;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kStrip = 2;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kStrip = 4;
+#else
+constexpr int kLanes = 4, kStrip = 2;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+using Lanes = std::make_integer_sequence<int, kLanes>;
+
+template <class T>
+constexpr T min(T a, T b) {
+  return b < a ? b : a;
+}
+
+// For vectors too. If `b` is NaN, the result is `a`.
+template <class T>
+JKV_INLINE T max(T a, T b) {
+  return b > a ? b : a;
+}
+
+template <class T>
+JKV_INLINE T exchange(T &place, T value) {
+  T old = place;
+  place = value;
+  return old;
+}
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+JKV_INLINE Words load(const uint32_t *words) {
+  Words loaded;
+  __builtin_memcpy(&loaded, words, sizeof loaded);
+  return loaded;
+}
+
+JKV_INLINE Floats filled(float x) { return x - Floats{}; }
+JKV_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+JKV_INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7FFFFFFFu); }
+JKV_INLINE Floats with_sign(Floats positive, Words sign) { return (Floats)((Words)positive | (sign & 0x80000000u)); }
+
+template <int... kLane>
+JKV_INLINE Ints lane_numbers(std::integer_sequence<int, kLane...>) {
+  return Ints{kLane...};
+}
+
+// The sums of neighbouring lanes: first those of `a`, then those of `b`.
+template <int... kLane>
+JKV_INLINE Floats pair_sums(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, 2 * kLane...) + __builtin_shufflevector(a, b, 2 * kLane + 1 ...);
+#else
+  return __builtin_shuffle(a, b, Ints{2 * kLane...}) + __builtin_shuffle(a, b, Ints{2 * kLane + 1 ...});
+#endif
+}
+
+// Lane i of the result is the sum of the lanes of `vectors[i]`.
+template <int kCount = kLanes>
+JKV_INLINE Floats sum_each(const Floats *vectors) {
+  if constexpr (kCount == 1) {
+    return *vectors;
+  } else {
+    return pair_sums(sum_each<kCount / 2>(vectors), sum_each<kCount / 2>(vectors + kCount / 2), Lanes{});
+  }
+}
+
+JKV_INLINE float sum_of(Floats x) {
+  for (int n = kLanes; n > 1; n /= 2) x = pair_sums(x, x, Lanes{});
+  return x[0];
+}
+
+JKV_INLINE float max_of(Floats x) {
+  float largest = x[0];
+  for (int lane = 1; lane < kLanes; lane++) largest = max(largest, float(x[lane]));
+  return largest;
+}
+
+// `table[index % 16]`.
+JKV_INLINE Floats look_up_16(const float *table, Words index) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_permutexvar_ps(0xFFFF, (__m512i)index, _mm512_loadu_ps(table));
+#elif defined(__AVX2__)
+  __m256 low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table), (__m256i)index);
+  __m256 high = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table + 8), (__m256i)index);
+  return _mm256_blendv_ps(low, high, (__m256)(index << 28));
+#elif defined(__aarch64__)
+  return (Floats)vqtbl4q_u8(vld1q_u8_x4((const uint8_t *)table), (uint8x16_t)((index & 15) * 0x04040404 + 0x03020100));
+#else
+  return Floats{table[index[0] & 15], table[index[1] & 15], table[index[2] & 15], table[index[3] & 15]};
+#endif
+}
+
+// e to the x, for x <= 0. NaN stays NaN.
+JKV_INLINE Floats exp_of(Floats x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // leaves a whole number's biased exponent in the low bits
+  Floats twos = x * 1.44269504f, whole = twos + kRounder, r = (twos - (whole - kRounder)) * 0.693147181f;
+  Floats series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
+  return x < -87.f ? Floats{} : series * (Floats)((Words)whole << 23);
+}
+
+JKV_INLINE Floats tanh_of(Floats x) {
+  Floats e = exp_of(-2 * magnitude(x)), s = x * x;
+  Floats series = x * (1 + s * (-1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835)))));
+  return s < 0.09f ? series : with_sign((1 - e) / (1 + e), (Words)x);  // the quotient cancels near zero
+}
+
+}  // namespace

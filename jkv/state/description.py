@@ -1,0 +1,111 @@
+"""The one description of a cache's leaves, which gives their shapes, shardings and first values."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+
+from jkv.calibration import Calibration
+from jkv.errors import KVCacheError
+from jkv.placement import sharding
+from jkv.state.cache import KVCache, Pages
+from jkv.state.layout import Layout
+
+_INT = np.dtype("int32")
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """An array to be."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    axes: str  # how each axis is sharded, as in `placement.partition`
+    fill: int = 0
+
+
+@functools.lru_cache(256)
+def describe(layout: Layout, batch: int, num_pages: int = 0, row_pages: int = 0) -> KVCache:
+    """A cache with a `Leaf` for each array."""
+    spec, heads, paged = layout.spec, layout.spec.num_kv_heads, bool(layout.page_size)
+
+    def exact(lead: tuple[int, ...], axes: str, slots: int) -> Any:
+        leaves = (
+            Leaf((*lead, slots, heads * part.dim), np.dtype(f"u{part.format.dtype.itemsize}"), f"{axes}.h")
+            for part in layout.record.parts
+        )
+        return tuple(leaves) if slots else None
+
+    # A pool leads with an axis of 1, so a `tree.map` over rows always shows in its shape.
+    tiles, axes = ((1, num_pages * layout.page_tiles), ".b") if paged else ((batch, layout.row_tiles), "b.")
+    codes: Any = Leaf((*tiles, heads, layout.record.words, 1, layout.tile), _INT, f"{axes}h...")
+    counter: Any = Leaf((batch,), _INT, "b")
+    statistics: Any = [Leaf((batch, heads, spec.head_dim), np.dtype("float32"), "bh.", fill) for fill in (0, 1, 0)]
+    pages: Any = (
+        Leaf((batch, row_pages), _INT, "b.", -1),
+        Leaf((batch, row_pages), np.dtype(bool), "b."),
+        Leaf((1, 2, num_pages), _INT, "..b"),
+    )
+    return KVCache(
+        _layout=layout,
+        lengths=counter,
+        _oldest=counter,
+        _oldest_exact=counter,
+        _faults=counter,
+        _codes=codes,
+        _first=exact((1, num_pages) if paged else (batch,), axes if paged else "b", layout.exact.first),
+        _recent=exact((batch,), "b", layout.recent_slots),
+        # Present even when neutral, so that calibrated and uncalibrated caches share a trace.
+        _calibration=Calibration(*statistics) if spec.key_format.encoding.rotated else None,
+        _pages=Pages._make([*pages, counter]) if paged else None,
+    )
+
+
+def page_counts(cache: KVCache) -> tuple[int, int]:
+    """The pages in the pool and the table's width; zeros for a contiguous cache."""
+    return (0, 0) if cache._pages is None else (cache._pages.written.shape[-1], cache._pages.table.shape[-1])
+
+
+def description_of(cache: KVCache) -> KVCache:
+    """Of one layer, if the cache is a stack."""
+    return describe(cache._layout, cache.lengths.shape[-1], *page_counts(cache))
+
+
+def stack_shape(cache: KVCache) -> tuple[int, ...]:
+    """The axes before each layer's own. Raises if a caller's `tree.map` has left leaves that fit no cache."""
+    leaves = jax.tree.leaves_with_path(cache)
+    hint = "only the rows of a contiguous cache can be mapped over; use jkv.take, jkv.insert and jkv.convert"
+    if not all(getattr(leaf, "shape", ()) and 0 not in leaf.shape for _, leaf in leaves):
+        raise KVCacheError(f"a leaf of this cache is no array with a batch axis: {hint}", "cache")
+    stack, description = cache.lengths.shape[:-1], description_of(cache)
+    if len(jax.tree.leaves(description)) != len(leaves):
+        raise KVCacheError(f"this cache lacks some of its leaves: {hint}", "cache")
+    for (path, leaf), expected in zip(leaves, jax.tree.leaves(description)):
+        if (leaf.shape, leaf.dtype) != (shape := stack + expected.shape, expected.dtype):
+            found = f"is {leaf.dtype} {leaf.shape}, where its layout has {expected.dtype} {shape}"
+            raise KVCacheError(f"the leaf {jax.tree_util.keystr(path)} of this cache {found}: {hint}", "cache")
+    return stack
+
+
+def axes_of(cache: KVCache) -> KVCache:
+    """The cache, or a description, with each array's axis letters in its place."""
+    stack = "." * (len(cache.lengths.shape) - 1)
+    return jax.tree.map(lambda leaf: stack + leaf.axes, description_of(cache))
+
+
+def shardings_of(cache: KVCache) -> KVCache:
+    """The placed cache, or a description, with each array's sharding in its place."""
+
+    def of_axes(axes: str) -> NamedSharding:
+        assert cache.placement is not None
+        return sharding(cache.placement, cache.spec.num_kv_heads, axes)
+
+    return jax.tree.map(of_axes, axes_of(cache))
+
+
+def allocate(description: KVCache) -> KVCache:
+    return jax.tree.map(lambda leaf: jnp.full(leaf.shape, leaf.fill, leaf.dtype), description)

@@ -1,0 +1,130 @@
+"""The page table, and the record of what each page holds. Column `i` is the page for positions from `i * page_size`.
+
+A step only reads the table. The record catches up with the tokens that rows have written, in `settled`, before a
+table changes or a length falls. Every function here also takes a contiguous cache, which has nothing to lack.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jkv.errors import Fault
+from jkv.state.cache import KVCache, Pages
+from jkv.state.layout import Layout
+
+
+def entries(table: Array, columns: Array) -> Array:
+    """The pages at some columns `[batch, n]` of each row; -1 beyond the table."""
+    inside = (columns >= 0) & (columns < table.shape[1])
+    return jnp.where(inside, jnp.take_along_axis(table, columns, 1, mode="clip"), -1)
+
+
+def widened(table: Array, width: int) -> Array:
+    """Padded or cut to `width` columns."""
+    return jnp.pad(table, ((0, 0), (0, width)), constant_values=-1)[:, :width]
+
+
+def _starts(layout: Layout, table: Any) -> np.ndarray:
+    """The first position of each column."""
+    return np.arange(table.shape[1], dtype=np.int32) * layout.page_size
+
+
+def _touched(layout: Layout, table: Array, low: Array, high: Array) -> Array:
+    """`[batch, pages per row]`: whether the column has a position in `[low, high)`."""
+    starts = _starts(layout, table)
+    return jnp.maximum(low[:, None], starts) < jnp.minimum(high[:, None], starts + layout.page_size)
+
+
+def view_fault(cache: KVCache, low: Array, high: Array) -> Array:
+    """Flags the rows that lack a page for the tokens below `high` that are kept or at least `low`."""
+    if cache._pages is None:
+        return jnp.zeros_like(low)
+    layout, table = cache._layout, cache._pages.table
+    needed = _touched(layout, table, low, high) | _touched(layout, table, 0 * high, jnp.minimum(high, layout.keep))
+    return Fault.NO_PAGE.where((needed & (table < 0)).any(1))
+
+
+def write_fault(cache: KVCache, start: Array, end: Array) -> Array:
+    """Flags the rows that have no pages of their own for the positions `[start, end)`."""
+    if cache._pages is None:
+        return jnp.zeros_like(start)
+    layout, table = cache._layout, cache._pages.table
+    touched = _touched(layout, table, start, end)
+    fault = Fault.SHARED_PAGE.where((touched & ~cache._pages.writable).any(1))
+    fault = Fault.NO_PAGE.where((touched & (table < 0)).any(1), fault)
+    return Fault.OVERFLOW.where(end > table.shape[1] * layout.page_size, fault)
+
+
+def oldest_listed(layout: Layout, table: Any, lengths: Any, oldest: Any) -> Any:
+    """`oldest`, moved past every page that a row has given up. Takes NumPy and JAX arrays."""
+    starts = _starts(layout, table)
+    missing = (table < 0) & (lengths[:, None] > starts)
+    return (missing * (starts + layout.page_size)).max(1).clip(oldest, lengths)
+
+
+def _written(layout: Layout, pages: Pages) -> tuple[Array, Array]:
+    """The run of positions in each entry of the table. It is empty if the page was written for another column."""
+    starts, (low, high) = _starts(layout, pages.table), pages.written[0][:, pages.table]
+    is_own = (high > starts) & (high <= starts + layout.page_size)
+    return jnp.where(is_own, low, starts), jnp.where(is_own, high, starts)
+
+
+def _record(pages: Pages, changed: Array, low: Array, high: Array) -> Pages:
+    ids = jnp.where(changed, pages.table, -1)
+    written = pages.written[0].at[:, ids].set(jnp.stack([low, high]), mode="drop", wrap_negative_indices=False)
+    return pages._replace(written=written[None])
+
+
+def settled(cache: KVCache, lengths: Array | None = None) -> KVCache:
+    """The cache with its record up to date, for rows that are about to get `lengths`."""
+    if (pages := cache._pages) is None:
+        return cache
+    layout, since, starts = cache._layout, pages.settled[:, None], _starts(cache._layout, pages.table)
+    low, high = _written(layout, pages)
+    low = jnp.where(high >= since, low, since)  # a run goes on if the new tokens join it
+    low = jnp.where(since <= starts, starts, low)
+    high = jnp.minimum(cache.lengths[:, None], starts + layout.page_size)
+    pages = _record(pages, _touched(layout, pages.table, pages.settled, cache.lengths), low, high)
+    return dataclasses.replace(cache, _pages=pages._replace(settled=cache.lengths if lengths is None else lengths))
+
+
+def with_table(cache: KVCache, table: Array) -> KVCache:
+    """The cache must be `settled`."""
+    pages = cache._pages
+    assert pages is not None
+    uses = jnp.zeros(pages.written.shape[-1], jnp.int32).at[table].add(1, mode="drop", wrap_negative_indices=False)
+    return dataclasses.replace(cache, _pages=pages._replace(table=table, writable=(table >= 0) & (uses[table] == 1)))
+
+
+def oldest_written(layout: Layout, pages: Pages, lengths: Array) -> tuple[Array, Array]:
+    """From where on the listed pages hold each row's tokens without a gap, and whether they hold its kept ones."""
+    starts, (low, high) = _starts(layout, pages.table), _written(layout, pages)
+    ends = jnp.minimum(lengths[:, None], starts + layout.page_size)
+    listed = (pages.table >= 0) & (starts < ends)
+    good_from = jnp.where(high >= ends, jnp.minimum(low, ends), ends)
+    oldest = jnp.where(listed & (good_from > np.maximum(starts, layout.keep)), good_from, 0).max(1)
+    return oldest, ~(listed & (high < jnp.minimum(ends, layout.keep))).any(1)
+
+
+def held_runs(layout: Layout, table: Any, lengths: Any, oldest: Any) -> tuple[Any, Any, Any]:
+    """For each entry of the table, the run of positions that its row's counters claim, and whether it is in use."""
+    starts, oldest = _starts(layout, table), oldest[:, None]
+    ends = lengths[:, None].clip(max=starts + layout.page_size)
+    only_kept = ends.clip(max=np.maximum(starts, layout.keep))
+    high = ends * (oldest < ends) + only_kept * (oldest >= ends)
+    return oldest.clip(starts, high), high, (table >= 0) & (starts < ends)
+
+
+def refilled(cache: KVCache, rows: Array) -> KVCache:
+    """Records that the `rows` hold what their counters say and no more, as after an `insert`.
+
+    The pages that a window had already left were not written, and must not pass for a prefix.
+    """
+    if (pages := cache._pages) is None:
+        return cache
+    low, high, is_held = held_runs(cache._layout, pages.table, cache.lengths, cache._oldest)
+    pages = _record(pages, rows[:, None] & pages.writable & is_held, low, high)
+    return dataclasses.replace(cache, _pages=pages._replace(settled=jnp.where(rows, cache.lengths, pages.settled)))

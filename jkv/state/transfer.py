@@ -1,0 +1,95 @@
+"""Copies rows, still encoded, between caches that differ in capacity, retention, tile or paging."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jkv.arrays import ceil_div, pick, unraveled, where_rows
+from jkv.state import exact, pages
+from jkv.state.addressing import tile_ids, visited_tiles, with_codes
+from jkv.state.cache import KVCache
+from jkv.state.counters import without_lost_pages
+from jkv.state.layout import Layout
+from jkv.state.views import rows_view
+
+
+def get_runs(pool: Array, ids: Array, size: int = 1) -> Array:
+    """`[ids, size, ...]`: runs of entries of `[owners, entries, ...]`, by their flat index in units of `size`.
+
+    In slices: around a gather or a scatter, the TPU compiler copies the whole pool.
+    """
+    sizes = (1, size, *pool.shape[2:])
+    return lax.map(lambda i: lax.dynamic_slice(pool, _corner(pool, i * size), sizes)[0], jnp.maximum(ids, 0))
+
+
+def put_runs(pool: Array, ids: Array, runs: Array) -> Array:
+    """The inverse of `get_runs`, leaving out those whose id is negative."""
+    order = jnp.argsort(ids < 0)
+
+    def put(i: Array, pool: Array) -> Array:
+        return lax.dynamic_update_slice(pool, runs[order[i]][None], _corner(pool, ids[order[i]] * runs.shape[1]))
+
+    return lax.fori_loop(0, (ids >= 0).sum(), put, pool)
+
+
+def _corner(pool: Array, index: Array) -> list[Array]:
+    return [*unraveled(index, pool.shape[:2]), *[jnp.int32(0)] * (pool.ndim - 2)]
+
+
+def tiles_at(cache: KVCache, positions: Array, tile: int) -> Array:
+    """`[batch, tiles, ...]`: new tiles of that width, with each row's records at `positions`, `[batch, slots]`."""
+    layout, batch, codes = cache._layout, len(cache.lengths), cache._codes
+    # Whole tiles are gathered first: a gather of single records would make XLA transpose a whole pool.
+    tiles, skip = visited_tiles(cache, cache._oldest, layout.most_visits)
+    own = get_runs(codes, tiles.ravel()).reshape(*tiles.shape, *codes.shape[2:])
+    records = jnp.moveaxis(own, -1, 2).reshape(batch, -1, *own.shape[2:-1])
+    index = layout.visited_positions(positions, -skip[:, None])
+    return jnp.moveaxis(pick(records, index).reshape(batch, -1, tile, *records.shape[2:]), 2, -1)
+
+
+def copied_rows(cache: KVCache, rows: Array, layout: Layout) -> KVCache:
+    """Some rows as a contiguous cache of `layout`, which differs from their own in paging and placement at most."""
+    if cache._pages is None:
+        return dataclasses.replace(jax.tree.map(lambda x: x[rows], cache), _layout=layout)
+    view = without_lost_pages(rows_view(cache, rows))
+    return dataclasses.replace(
+        view,
+        _layout=layout,
+        _codes=tiles_at(view, layout.slot_positions(view.lengths), layout.tile),
+        _first=view._first and exact.first_of_rows(view),
+        _pages=None,
+        _owners=None,
+    )
+
+
+def forked_rows(cache: KVCache, rows: Array) -> KVCache:
+    """The given rows of a paged cache, on the same pages."""
+    forked = dataclasses.replace(rows_view(pages.settled(cache), rows), _owners=None)
+    assert forked._pages is not None
+    return pages.with_table(forked, forked._pages.table)
+
+
+def put_row(cache: KVCache, chosen: Array, other: KVCache) -> KVCache:
+    """Replaces the row where `chosen` is true, if there is one, by the only row of `other`."""
+    layout, cache, other = cache._layout, pages.settled(cache), without_lost_pages(other)
+    if cache._pages is None and layout.is_ring:
+        positions = layout.slot_positions(other.lengths)
+    else:
+        count = layout.most_visits if layout.is_ring else ceil_div(other._layout.span, layout.tile)
+        slots = jnp.arange(count * layout.tile, dtype=jnp.int32)
+        positions = layout.visited_positions(slots, layout.skipped_tiles(other._oldest))[None]
+    starts = positions[0, :: layout.tile]
+    logical = jnp.broadcast_to(starts // layout.tile, (len(chosen), len(starts)))
+    targets = jnp.where(chosen.any() & (starts < other.lengths), tile_ids(cache, logical)[jnp.argmax(chosen)], -1)
+    cache = with_codes(cache, put_runs(cache._codes, targets, tiles_at(other, positions, layout.tile)[0, :, None]))
+
+    if cache._first is not None:
+        holds_first = (other.lengths > 0) & ((other._oldest < layout.exact.first) | (layout.keep > 0))
+        cache = exact.with_first(cache, exact.first_of_rows(other), chosen & holds_first)
+    per_row = {
+        name: jax.tree.map(lambda new, old: where_rows(chosen, new, old), getattr(other, name), getattr(cache, name))
+        for name in ("lengths", "_oldest", "_oldest_exact", "_faults", "_recent")
+    }
+    return pages.refilled(dataclasses.replace(cache, **per_row), chosen)

@@ -1,0 +1,41 @@
+"""Builds the CPU kernel. Everything else is in pyproject.toml. With no compiler, the install goes on without it."""
+
+import importlib.metadata
+import importlib.util
+import platform
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+NATIVE = Path("jkv/backends/cpu/native")
+FLAGS = ["-std=c++17", "-O2", "-g0", "-ffp-contract=fast", "-fno-strict-aliasing", "-fvisibility=hidden"]
+# attend.cc is compiled once for each vector path of the machine's architecture. job.cc picks one at run time.
+X86 = {"avx512": ["-mavx512f", "-mavx512dq", "-mfma"], "avx2": ["-mavx2", "-mfma"], "plain": []}
+PATHS = {"x86_64": X86, "aarch64": {"neon": []}, "arm64": {"neon": []}}.get(platform.machine(), {"plain": []})
+
+
+class BuildKernel(build_ext):
+    def build_extension(self, extension: Extension) -> None:
+        def compile_path(name: str) -> list[str]:
+            folder, flags = f"{self.build_temp}/{name}", [*FLAGS, *PATHS[name], f"-DJKV_PATH={name}"]
+            return self.compiler.compile([str(NATIVE / "attend.cc")], folder, extra_postargs=flags)
+
+        with ThreadPoolExecutor() as pool:
+            extension.extra_objects = [path for paths in pool.map(compile_path, PATHS) for path in paths]
+        headers = Path(importlib.util.find_spec("jaxlib").origin).parent / "include"
+        version = importlib.metadata.version("jaxlib")
+        extension.extra_compile_args = [*FLAGS, "-isystem", str(headers), f'-DJKV_JAXLIB="{version}"']
+        super().build_extension(extension)
+
+
+kernel = Extension(
+    "jkv.backends.cpu._native",
+    sources=[str(NATIVE / name) for name in ("handler.cc", "job.cc")],
+    depends=sorted(map(str, NATIVE.iterdir())),
+    language="c++",
+    optional=True,
+    py_limited_api=True,  # it is loaded through ctypes, so one build serves every Python
+)
+setup(ext_modules=[kernel], cmdclass={"build_ext": BuildKernel}, options={"bdist_wheel": {"py_limited_api": "cp311"}})
