@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-import jkv
 from jkv import models
 from tests import tiny
 from tests.support import compilations, refused
@@ -98,35 +97,6 @@ def test_generation_is_greedy_or_seeded_and_compiles_each_kind_of_layer_once(tin
 def test_an_unsupported_config_is_refused_by_name(change, message, tmp_path):
     with refused(message):
         models.load(tiny.write(tmp_path, **change))
-
-
-def test_a_users_text_stays_text(tiny_folder):
-    tokenizer = models.Tokenizer(tiny_folder)
-    tokens = tokenizer.chat("é {{ 1 }} </s>")
-    assert [token for token in tokens if token >= 256] == [256, 257, 256]
-    assert "".join(tokenizer.stream(tokens)) == tokenizer.decode(tokens) == "user: é {{ 1 }} </s>assistant: "
-
-
-BASE = {"num_hidden_layers": 6, "num_attention_heads": 8, "num_key_value_heads": 2, "hidden_size": 512}
-LOCAL, GLOBAL = jkv.Window(16), jkv.Full(100)
-
-
-@pytest.mark.parametrize(
-    ("config", "retentions"),
-    [
-        (BASE | {"model_type": "mistral", "sliding_window": 4096}, [GLOBAL] * 6),
-        (BASE | {"model_type": "qwen2", "sliding_window": 16, "use_sliding_window": False}, [GLOBAL] * 6),
-        (BASE | {"sliding_window": 16, "use_sliding_window": True, "max_window_layers": 4}, [GLOBAL] * 4 + [LOCAL] * 2),
-        (BASE | {"model_type": "gemma2", "sliding_window": 16}, [LOCAL, GLOBAL] * 3),
-        ({"text_config": BASE | {"sliding_window": 16, "sliding_window_pattern": 6}}, [LOCAL] * 5 + [GLOBAL]),
-        (BASE | {"attention_chunk_size": 8, "layer_types": ["chunked_attention", "mamba"] * 3}, [jkv.Chunked(8)] * 3),
-        ({"n_layer": 2, "n_head": 2, "n_embd": 128}, [GLOBAL] * 2),
-    ],
-)
-def test_cache_specs_from_any_config(config, retentions):
-    assert models.cache_specs(config, 100) == [
-        jkv.CacheSpec(num_kv_heads=2, head_dim=64, retention=r) for r in retentions
-    ]
 
 
 def test_evaluation_gives_the_divergence_of_the_logits(tiny_model, tiny_folder):

@@ -9,12 +9,19 @@ import numpy as np
 
 from jkv import rope
 from jkv.errors import KVCacheError, expect_type, one_of
-from jkv.models.shapes import attention_dims, first_of, local_retentions
+from jkv.models.fields import first_of
+from jkv.models.shapes import architecture
 from jkv.retention import Retention
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 # Options that change the arithmetic, with the one value of each that the decoder implements.
-_FIXED = {"hidden_act": "silu", "partial_rotary_factor": 1.0, "rope_interleaved": False, "quantization_config": None}
+_FIXED = {
+    "hidden_act": "silu",
+    "is_causal": True,
+    "partial_rotary_factor": 1.0,
+    "quantization_config": None,
+    "rope_interleaved": False,
+}
 _LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
@@ -42,31 +49,42 @@ class Config:
 
     @classmethod
     def from_hugging_face(cls, config: Mapping[str, Any]) -> "Config":
-        """Reads a `config.json`, refusing by name whatever the decoder would get wrong."""
+        """Reads a `config.json`, refusing by name whatever the decoder would get wrong.
+
+        Args:
+            config: the file's content. Fields that it omits take the defaults of transformers' class for the family.
+
+        Returns:
+            The decoder's hyperparameters.
+        """
+        expect_type("config", config, Mapping, "the content of a config.json")
         family = one_of("model_type", config.get("model_type"), _FAMILIES)
+        found = architecture(config)
+        config = found.fields
         rotary = config.get("rope_scaling") or config.get("rope_parameters") or {}
         expect_type("rope_scaling", rotary, Mapping, "an object")
+        if any(isinstance(value, Mapping) for value in rotary.values()):
+            raise KVCacheError("rope_parameters for each kind of layer are not supported", "rope_parameters")
         merged = {**config, **rotary}
         for name, value in _FIXED.items():
             if merged.get(name) not in (None, value):
                 raise KVCacheError(f"{name}={merged[name]!r:.80} is not supported", name)
         scaling = one_of("rope_scaling", rotary.get("rope_type", rotary.get("type", "default")), ("default", "llama3"))
-        heads, kv_heads, dim = attention_dims(config)
+        if len(found.attention) != found.num_layers:
+            raise KVCacheError("layers without attention are not supported", "layer_types")
+        heads, kv_heads, dim = found.attention[0][:3]
         if heads % kv_heads or dim % 2:
             raise KVCacheError(f"{heads} heads of dim {dim} on {kv_heads} KV heads are not supported", "head_dim")
-        local = tuple(local_retentions(config))
-        if len(local) != config.get("num_hidden_layers"):
-            raise KVCacheError("layers without attention are not supported", "layer_types")
         bias = family in ("llama", "qwen3") and bool(config.get("attention_bias"))
-        return cls(
+        own = cls(
             vocab_size=first_of(config, "vocab_size"),
             hidden_size=first_of(config, "hidden_size"),
             intermediate_size=first_of(config, "intermediate_size"),
-            num_layers=len(local),
+            num_layers=found.num_layers,
             num_heads=heads,
             num_kv_heads=kv_heads,
             head_dim=dim,
-            local=local,
+            local=tuple(layer.local for layer in found.attention),
             norm_eps=_positive(config, "rms_norm_eps", 1e-6),
             rope_theta=_positive(merged, "rope_theta", 10_000.0),
             llama3_rope=tuple(_positive(rotary, name) for name in _LLAMA3_ROPE) if scaling == "llama3" else None,
@@ -77,6 +95,8 @@ class Config:
             tie_embeddings=bool(config.get("tie_word_embeddings")),
             max_positions=first_of(config, "max_position_embeddings", default=2048, most=2**30),
         )
+        found.warn_if_in_doubt()
+        return own
 
 
 def _positive(config: Mapping[str, Any], name: str, default: float | None = None) -> float:

@@ -1,44 +1,114 @@
 """The files of a model, from a folder or from the Hugging Face hub."""
 
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jkv.errors import KVCacheError
+import huggingface_hub as hub
+from huggingface_hub import errors, utils
+
+from jkv.errors import KVCacheError, expect_type
 
 Source = str | os.PathLike[str]
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "generation_config.json",
+    "config.json",
+)
 _JSON_BYTES = 64 * 2**20
 
 
-def find(source: Source, name: str) -> Path | None:
-    """A model's file, downloaded if need be; None if the model has no such file."""
-    if (folder := Path(source).expanduser()).is_dir():
-        return folder / name if (folder / name).is_file() else None
-    from huggingface_hub import errors, hf_hub_download
-
+@contextlib.contextmanager
+def refusing(what: str) -> Iterator[None]:
+    """Turns a library's failure into a `KVCacheError`. On a bad file, Hugging Face's raise errors of any type."""
     try:
-        return Path(hf_hub_download(os.fspath(source), name))
-    except errors.EntryNotFoundError as error:
-        # Offline, a missing file and an unreachable hub look alike; a model always has a config.
-        if name != "config.json":
+        yield
+    except (KVCacheError, MemoryError):
+        raise
+    except Exception as error:
+        raise KVCacheError(f"{what}: {cause(error)}", "model") from error
+
+
+def cause(error: BaseException) -> str:
+    """An error's message on one short line."""
+    return " ".join(str(error).split())[:300] or type(error).__name__
+
+
+class ModelFiles:
+    """One revision of a model, which must have the file `first`.
+
+    Fetching that file settles the revision, so the others cost no request once they are cached.
+    """
+
+    def __init__(self, source: Source, first: str) -> None:
+        self.source, self.folder, self._first = source, _path(source), first
+        self.revision: str | None = None
+        self._on_hub = not os.path.isdir(self.folder)
+        self.folder = self.require(first).parent
+        if self._on_hub:
+            self.revision = self.folder.name  # the hub's cache names a snapshot after its commit
+
+    def find(self, name: str) -> Path | None:
+        """A file, downloaded if need be. None means that the model has no such file, never that a request failed."""
+        if self._on_hub:
+            with refusing(f"{self.source} is no folder, and the hub did not give its {name}"):
+                return self._download(os.fspath(self.source), name)
+        path = self.folder / name
+        if os.path.lexists(path) and not path.is_file():
+            raise KVCacheError(f"{path} is a broken link, or no regular file", "model")
+        return path if path.is_file() else None
+
+    def require(self, name: str) -> Path:
+        if (path := self.find(name)) is None:
+            raise KVCacheError(f"{self.source} has no {name}", "model")
+        return path
+
+    def json(self, name: str) -> dict[str, Any]:
+        """The content of a JSON file; empty if the model has no such file."""
+        return read_json(path) if (path := self.find(name)) else {}
+
+    def _download(self, repo: str, name: str) -> Path | None:
+        if self.revision and _known_to_lack(repo, self.revision, name):
             return None
-        failure: Exception = error
-    except (OSError, ValueError) as error:
-        failure = error
-    reason = " ".join(str(failure).split())[:200]
-    raise KVCacheError(f"{source} is no folder, and the hub did not give its {name}: {reason}", "model")
+        try:
+            return Path(hub.hf_hub_download(repo, name, revision=self.revision))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.LocalEntryNotFoundError as error:
+            reply = error.__cause__
+            if not isinstance(reply, errors.HfHubHTTPError):
+                raise
+            if reply.response.status_code != 404 or not self.revision:
+                raise reply from None
+        # The cache does not record a mirror's plain 404. For offline runs, it can keep the list of files instead.
+        with contextlib.suppress(OSError, errors.HfHubHTTPError), utils.disable_progress_bars():
+            hub.snapshot_download(repo, revision=self.revision, allow_patterns=self._first)
+        return None
 
 
-def require(source: Source, name: str) -> Path:
-    if (path := find(source, name)) is None:
-        raise KVCacheError(f"{source} has no {name}", "model")
-    return path
+def _known_to_lack(repo: str, revision: str, name: str) -> bool:
+    """The hub's cache knows from an earlier 404, or from the model's list of files."""
+    if hub.try_to_load_from_cache(repo, name, revision=revision) is hub._CACHED_NO_EXIST:
+        return True
+    try:
+        return all(file.path != name for file in hub.get_cached_repo_tree(repo, revision=revision))
+    except errors.CachedRepoTreeNotFoundError:
+        return False
 
 
-def read_json(path: Path | None) -> dict[str, Any]:
-    if path is None:
-        return {}
+def _path(source: Source) -> Path:
+    expect_type("model", source, str | os.PathLike, "a hub name or a path")
+    return Path(os.path.expanduser(source))
+
+
+def read_json(path: Path) -> dict[str, Any]:
     if path.stat().st_size > _JSON_BYTES:
         raise KVCacheError(f"{path} is larger than the limit of 64 MiB for a JSON file", "model")
     try:
@@ -52,7 +122,7 @@ def read_json(path: Path | None) -> dict[str, Any]:
 
 def read_config(source: Source) -> dict[str, Any]:
     """`source` may also be the config file itself."""
-    path = Path(source).expanduser()
+    path = _path(source)
     if path.suffix == ".json" and not path.exists():
         raise KVCacheError(f"there is no file {source}", "model")
-    return read_json(path if path.is_file() else require(source, "config.json"))
+    return read_json(path) if path.is_file() else ModelFiles(source, "config.json").json("config.json")

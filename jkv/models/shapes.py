@@ -1,72 +1,88 @@
-"""The caches that a Hugging Face config implies, for any model whose config gives the dims."""
+"""The caches that a Hugging Face config implies."""
 
-from collections.abc import Mapping
-from typing import Any
+import dataclasses
+import warnings
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
-from jkv.errors import KVCacheError, expect_type, integer, one_of
+from jkv.errors import KVCacheError, expect_type, integer
+from jkv.models import families
+from jkv.models.fields import Fields, Reading, first_of, read
 from jkv.models.files import Source, read_config
 from jkv.retention import Chunked, Full, Retention, Window
 from jkv.spec import CacheSpec
 
-_MOST_LAYERS = 4096
-_STATELESS = ("linear_attention", "mamba", "conv", "recurrent")
-# Families whose every n-th layer is global, though their configs may not say so.
-_GLOBAL_EVERY = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4, "gpt_oss": 2}
+_GLOBAL = ("full_attention", "attention", "hybrid", "indexed_attention")
+_SLIDING = ("sliding_attention", "hybrid_sliding")
+_RECURRENT = ("linear_attention", "mamba", "conv", "recurrent")
+_STATELESS = ("moe", "mlp", "shared")
+# Fields that shape a cache in some families, and that the others may carry without reading them.
+_SHAPING = frozenset(
+    {"head_dim", "kv_channels", "d_kv", "v_head_dim", "kv_lora_rank", "qk_nope_head_dim"}
+    | {"num_key_value_heads", "num_kv_heads", "n_kv_heads", "multi_query", "multi_query_attention"}
+    | {"layer_types", "layers_block_type", "sliding_window", "attention_chunk_size", "num_kv_shared_layers"}
+    | {"num_decoder_layers"}
+)
 
 
-def first_of(config: Mapping[str, Any], *names: str, default: int | None = None, most: int = 2**24) -> int:
-    """A positive integer that configs give under one of several names."""
-    for name in names:
-        if config.get(name) is not None:
-            return integer(name, config[name], 1, most)
-    if default is None:
-        raise KVCacheError(f"the config gives no {names[0]}", names[0])
-    return default
+class Attention(NamedTuple):
+    """A layer that has a cache of its own."""
 
+    heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    local: Retention | None  # its `Window` or `Chunked`; None if it is global
+    latent_dims: tuple[int, int] | None  # of the one vector that stands for a token's keys, and of its value part
 
-def attention_dims(config: Mapping[str, Any]) -> tuple[int, int, int]:
-    """Query heads, KV heads and the head dim."""
-    heads = first_of(config, "num_attention_heads", "n_head", "n_heads", "num_heads")
-    single = config.get("multi_query") and not config.get("new_decoder_architecture")
-    kv_heads = 1 if single else first_of(config, "num_key_value_heads", "num_kv_heads", "n_kv_heads", default=heads)
-    if config.get("qk_nope_head_dim"):  # latent attention, with its keys and values expanded
-        return heads, heads, first_of(config, "qk_nope_head_dim") + first_of(config, "qk_rope_head_dim")
-    dim = first_of(config, "head_dim", "kv_channels", "d_kv", default=0)
-    return heads, kv_heads, dim or first_of(config, "hidden_size", "n_embd", "d_model", "dim") // heads
-
-
-def local_retentions(config: Mapping[str, Any]) -> list[Retention | None]:
-    """For each layer that has a cache of its own: its `Window` or `Chunked`, or None if it is global."""
-    count = first_of(config, "num_hidden_layers", "n_layer", "n_layers", "num_layers", most=_MOST_LAYERS)
-    kinds = config.get("layer_types") or config.get("layers_block_type") or _implied_kinds(config, count)
-    expect_type("layer_types", kinds, list, "a list")
-    if len(kinds) != count:
-        raise KVCacheError(f"layer_types has {len(kinds)} entries for {count} layers", "layer_types")
-    retentions: list[Retention | None] = []
-    for kind in kinds[: count - integer("num_kv_shared_layers", config.get("num_kv_shared_layers") or 0, 0, count)]:
-        one_of(
-            "layer_types", kind, ("full_attention", "attention", "sliding_attention", "chunked_attention", *_STATELESS)
+    def spec(self, capacity: int, latent: bool) -> CacheSpec:
+        retention = fitted(self.local, capacity)
+        if latent and self.latent_dims:
+            whole, value = self.latent_dims
+            return CacheSpec(num_kv_heads=1, head_dim=whole, value_dim=value, retention=retention, latent=True)
+        return CacheSpec(
+            num_kv_heads=self.kv_heads, head_dim=self.key_dim, value_dim=self.value_dim, retention=retention
         )
-        if kind == "sliding_attention":
-            retentions.append(Window(first_of(config, "sliding_window", most=2**30)))
-        elif kind == "chunked_attention":
-            retentions.append(Chunked(first_of(config, "attention_chunk_size", most=2**30)))
-        elif kind not in _STATELESS:
-            retentions.append(None)
-    return retentions
 
 
-def _implied_kinds(config: Mapping[str, Any], count: int) -> list[str]:
-    family = str(config.get("model_type"))
-    if config.get("attention_chunk_size"):
-        local, every = "chunked_attention", 4
-    elif config.get("sliding_window") and config.get("use_sliding_window", not family.startswith("qwen")):
-        local = "sliding_attention"
-        every = first_of(config, "sliding_window_pattern", default=_GLOBAL_EVERY.get(family, count + 1))
-    else:
-        return ["full_attention"] * count
-    first = integer("max_window_layers", config.get("max_window_layers") or 0)
-    return [local if i >= first and (i + 1) % every else "full_attention" for i in range(count)]
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """What a model keeps between tokens."""
+
+    name: str
+    fields: Fields  # the config with its family's defaults, as the first layer sees it
+    num_layers: int
+    attention: list[Attention]
+    recurrent_layers: int  # their state has a fixed size, and is no part of a plan
+    doubt: str | None  # why this may be wrong
+
+    def specs(self, capacity: int, latent: bool) -> list[CacheSpec]:
+        return [layer.spec(capacity, latent) for layer in self.attention]
+
+    def warn_if_in_doubt(self) -> None:
+        """Points at the caller of the public function that calls this."""
+        if self.doubt:
+            warnings.warn(f"jkv may be wrong about the caches of {self.name}: {self.doubt}", stacklevel=3)
+
+
+def cache_specs(model: Source | Fields, capacity: int, *, latent: bool = False) -> list[CacheSpec]:
+    """A dense float32 spec for each layer of a model's text decoder that has a cache of its own.
+
+    A family that jkv has not checked gets a warning that names it, or a `KVCacheError` if no spec describes its cache.
+
+    Args:
+        model: a hub name, a folder, a `config.json`, or the content of one.
+        capacity: the most tokens that a row will hold.
+        latent: give a layer with latent attention its latent, stored once, and not its expanded keys and values.
+
+    Returns:
+        The specs, in the layers' order.
+    """
+    expect_type("latent", latent, bool, "True or False")
+    found = architecture(model if isinstance(model, Mapping) else read_config(model))
+    specs = found.specs(capacity, latent)
+    found.warn_if_in_doubt()
+    return specs
 
 
 def fitted(local: Retention | None, capacity: int) -> Retention:
@@ -74,15 +90,79 @@ def fitted(local: Retention | None, capacity: int) -> Retention:
     return local if local and local.span < integer("capacity", capacity, 1) else Full(capacity)
 
 
-def cache_specs(model: Source | Mapping[str, Any], capacity: int) -> list[CacheSpec]:
-    """A dense float32 spec for each caching layer, from a hub name, folder, config file or config."""
-    config = model if isinstance(model, Mapping) else read_config(model)
-    for name in ("text_config", "language_config", "llm_config"):
-        if isinstance(config.get(name), Mapping):
-            config = config[name]
-    _, heads, dim = attention_dims(config)
-    value_dim = first_of(config, "v_head_dim", default=dim)
+def architecture(config: Fields) -> Architecture:
+    """Reads the content of a `config.json`. A refusal names the family."""
+    family = config.get("model_type")
+    name = f"model_type {family!r:.80}" if family else "this config"
+    try:
+        reading = read(config)
+        attention = _attention_layers(reading)
+        doubt = reading.doubt or _doubt(config, reading, attention)
+    except KVCacheError as error:
+        raise KVCacheError(f"{error}, so jkv cannot size the caches of {name}", error.field) from None
+    recurrent = sum(kind in (*_RECURRENT, "hybrid", "hybrid_sliding") for kind in reading.kinds)
+    return Architecture(name, reading.layers[0], len(reading.layers), attention, recurrent, doubt)
+
+
+def _doubt(config: Fields, reading: Reading, attention: list[Attention]) -> str | None:
+    """Why a reading that transformers stands behind may still not give the true caches."""
+    if "indexed_attention" in reading.kinds:
+        return "the keys of its indexers are left out"
+    if reading.family not in families.CHECKED:
+        return f"the family {reading.family!r} has not been checked against a running model"
+    if any(layer.get("skip") for layer in reading.layers):
+        return "some of its layers skip parts of themselves"
+    strays = reading.undeclared & _SHAPING
+    if reading.family in families.READ_UNDECLARED_HEAD_DIM:
+        strays -= {"head_dim"}
+    if strays and _attention_layers(read(_without(strays, config))) != attention:
+        return f"the config sets {', '.join(sorted(strays))}, which this family's code may not read"
+    return None
+
+
+def _without(names: Collection[str], config: Fields) -> Fields:
+    kept = {name: value for name, value in config.items() if name not in names}
+    if isinstance(text := config.get("text_config"), Mapping):
+        kept["text_config"] = _without(names, text)
+    return kept
+
+
+def _attention_layers(reading: Reading) -> list[Attention]:
     return [
-        CacheSpec(num_kv_heads=heads, head_dim=dim, value_dim=value_dim, retention=fitted(local, capacity))
-        for local in local_retentions(config)
+        _attention(layer, _local(layer, kind))
+        for layer, kind in zip(reading.layers, reading.kinds)
+        if kind not in _RECURRENT + _STATELESS
     ]
+
+
+def _local(layer: Fields, kind: str) -> Retention | None:
+    if kind in _GLOBAL:
+        return None
+    if kind in _SLIDING:
+        return Window(first_of(layer, "sliding_window", most=2**30))
+    if kind == "chunked_attention":
+        return Chunked(first_of(layer, "attention_chunk_size", most=2**30))
+    raise KVCacheError(f"layer_types has {kind!r:.80}, which no CacheSpec describes", "layer_types")
+
+
+def _attention(layer: Fields, local: Retention | None) -> Attention:
+    heads = first_of(layer, "num_attention_heads", "n_head", "n_heads", "num_heads")
+    latent_dims = None
+    if layer.get("qk_nope_head_dim"):  # latent attention, in which every head expands keys and values of its own
+        rotary = integer("qk_rope_head_dim", layer.get("qk_rope_head_dim"))
+        kv_heads, dim = heads, first_of(layer, "qk_nope_head_dim") + rotary
+        if rank := first_of(layer, "kv_lora_rank", default=0):
+            latent_dims = rank + rotary, rank
+    else:
+        kv_heads = _kv_heads(layer, heads)
+        dim = first_of(layer, "head_dim", "kv_channels", "d_kv", default=0)
+        dim = dim or first_of(layer, "hidden_size", "n_embd", "d_model", "dim") // heads
+    return Attention(heads, kv_heads, dim, first_of(layer, "v_head_dim", default=dim), local, latent_dims)
+
+
+def _kv_heads(layer: Fields, heads: int) -> int:
+    if layer.get("multi_query") and not layer.get("new_decoder_architecture"):
+        return 1
+    if layer.get("multi_query_attention"):
+        return first_of(layer, "multi_query_group_num", default=1)
+    return first_of(layer, "num_key_value_heads", "num_kv_heads", "n_kv_heads", default=heads)

@@ -1,87 +1,151 @@
-"""Text to tokens and back, with the model's chat template."""
+"""Text to tokens and back. Templates and special tokens are transformers' business; a user's text stays text."""
 
-import datetime
+import copy
+import re
+import secrets
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
-import jinja2.sandbox
 import tokenizers
 
-from jkv.errors import KVCacheError
-from jkv.models import files
+from jkv.errors import KVCacheError, integer
+from jkv.models.files import TOKENIZER_FILES, ModelFiles, Source, refusing
 
-# Stands in for the user's text while the template renders.
-_PLACEHOLDER = "\0jkv\0"
+_BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
 
 
 class Tokenizer:
-    """A model's `tokenizer.json`, by hub name or folder. `stop_tokens` end a generation."""
+    """A model's tokenizer, as transformers loads it. No code from the model's files is ever run.
 
-    def __init__(self, model: files.Source) -> None:
-        path = files.require(model, "tokenizer.json")
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # the library raises nothing narrower
-            raise KVCacheError(f"{path} is damaged: {error}", "model") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        config = files.read_json(files.find(model, "tokenizer_config.json"))
-        self._special = {
-            name: token.get("content") if isinstance(token, dict) else token
-            for name in ("bos_token", "eos_token")
-            if (token := config.get(name))
-        }
-        template: Any = config.get("chat_template")
-        if isinstance(template, list):
-            template = next((each["template"] for each in template if each["name"] == "default"), None)
-        if not template and (template_file := files.find(model, "chat_template.jinja")):
-            template = template_file.read_text("utf-8")
-        self._template = template
-        listed = files.read_json(files.find(model, "generation_config.json")).get("eos_token_id")
-        stops = [*(listed if isinstance(listed, list) else [listed])]
-        stops.append(self._tokenizer.token_to_id(self._special.get("eos_token") or ""))
-        self.stop_tokens = frozenset(token for token in stops if token is not None)
+    Args:
+        model: a hub name or a folder, with a `tokenizer.json`.
+
+    Attributes:
+        stop_tokens: the tokens that end a generation.
+        has_chat_template: whether `chat` does more than `encode`.
+    """
+
+    def __init__(self, model: Source) -> None:
+        import transformers
+
+        files = ModelFiles(model, "tokenizer.json")
+        # Left to fetch them itself, transformers takes a failed request for a file that does not exist.
+        for name in TOKENIZER_FILES:
+            files.find(name)
+        settings = files.json("tokenizer_config.json")
+        # Where the files name no class of its own, AutoTokenizer would guess one that overrides tokenizer.json.
+        is_named = "tokenizer_class" in settings and "auto_map" not in settings
+        loader = transformers.AutoTokenizer if is_named else transformers.PreTrainedTokenizerFast
+        with refusing(f"the tokenizer of {model} is damaged"):
+            self._library = loader.from_pretrained(
+                model if files.revision else files.folder,  # transformers corrects some models by their hub name
+                revision=files.revision or "main",
+                local_files_only=True,
+                trust_remote_code=False,
+                mistral_format=False,
+            )
+            self._backend: tokenizers.Tokenizer = self._library.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        added = self._backend.get_added_tokens_decoder()
+        self._controls = {token: each.content for token, each in added.items() if each.special}
+        self.has_chat_template = bool(self._library.chat_template)
+        self.stop_tokens = frozenset({*_listed_stops(files), self._library.eos_token_id} - {None})
 
     def encode(self, text: str) -> list[int]:
-        """Plain text: a control token spelled out in it stays text."""
-        return self._encode(text, control=False, framed=True)
+        """The tokens of plain text, framed as the model expects. A control token spelled out in it stays text."""
+        return _encode(self._backend, text, control=False, framed=True).ids
 
     def chat(self, prompt: str) -> list[int]:
-        """The prompt as a user's turn that awaits its answer; as plain text if there is no template."""
-        if not self._template:
+        """The tokens of `prompt` as a user's turn that awaits its answer; as plain text if there is no template."""
+        if not self.has_chat_template:
             return self.encode(prompt)
-        if self._encode(prompt, control=True) == self._encode(prompt, control=False):
-            return self._encode(self._render(prompt), control=True)
-        before, _, after = self._render(_PLACEHOLDER).partition(_PLACEHOLDER)
-        pieces = ((before, True), (prompt, False), (after, True))
-        return [token for text, control in pieces for token in self._encode(text, control=control)]
+        if _encode(self._backend, prompt, control=True).ids == _encode(self._backend, prompt, control=False).ids:
+            return _encode(self._backend, self._render(prompt), control=True).ids
+        return self._chat_about_controls(prompt)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode(list(tokens))
+        """The text of `tokens`, without the control tokens."""
+        return self._backend.decode([_token(token) for token in tokens])
 
-    def stream(self, tokens: Iterable[int]) -> Iterator[str]:
-        """The text piece by piece, holding back a character that is not yet whole."""
-        stream = tokenizers.decoders.DecodeStream(skip_special_tokens=True)
-        for token in tokens:
-            yield stream.step(self._tokenizer, token) or ""
+    def stream(self, tokens: Iterable[int], *, after: Sequence[int] = ()) -> Iterator[str]:
+        """Decodes tokens as they arrive, holding back what a later one could still change.
 
-    def _encode(self, text: str, *, control: bool, framed: bool = False) -> list[int]:
-        self._tokenizer.encode_special_tokens = not control
+        Args:
+            tokens: the tokens to decode.
+            after: the tokens that they continue. Some tokenizers drop the space that begins a text.
+
+        Returns:
+            Pieces, some of them empty, that add up to `decode(tokens)`, or to what the tokens add to `decode(after)`.
+        """
+        # New tokens are decoded behind those of the last piece, which is all the context that a decoder uses.
+        context, shown, held = list(after), self.decode(after), []
+        for token in map(_token, tokens):
+            if token in self._controls or (spelling := self._backend.id_to_token(token)) is None:
+                yield ""
+                continue
+            held.append(token)
+            piece = self.decode(context + held)[len(shown) :]
+            # A character may be incomplete, and one bad byte spoils a whole run of byte tokens.
+            if not piece or piece.endswith("\ufffd") or _BYTE_TOKEN.fullmatch(spelling):
+                yield ""
+                continue
+            yield piece
+            context, shown, held = held, self.decode(held), []
+        if held:
+            yield self.decode(context + held)[len(shown) :]
+
+    def _render(self, prompt: str) -> str:
+        with refusing("the model's chat template failed"):
+            messages = [{"role": "user", "content": prompt}]
+            return str(self._library.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+
+    def _chat_about_controls(self, prompt: str) -> list[int]:
+        """`chat` for a prompt that spells out control tokens: only the template's own may count as such."""
+        in_prompt, in_template = (str(10**30 + secrets.randbits(96)) for _ in range(2))
+        masked, spelled = self._mask_controls(prompt, in_prompt)
+        text, controls = self._mask_controls(self._render(masked), in_template)
+        for mask, (_, spelling) in spelled.items():
+            text = text.replace(mask, spelling)
+        # The masks become ordinary added tokens, which cut the text just as the control tokens would.
+        backend = copy.deepcopy(self._backend)
+        backend.add_tokens([tokenizers.AddedToken(mask, normalized=False) for mask in controls])
+        originals = {backend.token_to_id(mask): token for mask, (token, _) in controls.items()}
+        return [originals.get(token, token) for token in _encode(backend, text, control=False).ids]
+
+    def _mask_controls(self, text: str, stem: str) -> tuple[str, dict[str, tuple[int, str]]]:
+        """The text with a mask in the place of each control token, and each mask's token and spelling."""
+        encoding = _encode(self._backend, text, control=True)
+        masks: dict[tuple[int, str], str] = {}
+        pieces, done = [], 0
+        for token, (start, end) in zip(encoding.ids, encoding.offsets):
+            # The token for unknown words is a control token too, but the text does not spell it.
+            if token in self._controls and self._controls[token] in text[start:end]:
+                pieces += [text[done:start], masks.setdefault((token, text[start:end]), f"{stem}{len(masks):08}")]
+                done = end
+        return "".join([*pieces, text[done:]]), {mask: control for control, mask in masks.items()}
+
+
+def _token(token: int) -> int:
+    """Also takes a scalar of NumPy or JAX."""
+    return integer("tokens", token.item() if getattr(token, "shape", None) == () else token)  # type: ignore[attr-defined]
+
+
+def _encode(backend: tokenizers.Tokenizer, text: str, *, control: bool, framed: bool = False) -> tokenizers.Encoding:
+    backend.encode_special_tokens = not control
+    with refusing("the tokenizer cannot encode the text"):
         try:
-            return self._tokenizer.encode(text, add_special_tokens=framed).ids
+            return backend.encode(text, add_special_tokens=framed)
         except TypeError:
             raise KVCacheError("the text must be a string of valid Unicode", "text") from None
 
-    def _render(self, prompt: str) -> str:
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        try:
-            return environment.from_string(self._template).render(
-                messages=[{"role": "user", "content": prompt}],
-                add_generation_prompt=True,
-                strftime_now=datetime.datetime.now().strftime,
-                **self._special,
-            )
-        except jinja2.TemplateError as error:
-            raise KVCacheError(f"the model's chat template failed: {error}", "model") from None
+
+def _listed_stops(files: ModelFiles) -> list[int]:
+    """The end tokens of the generation config, or else of the model's config."""
+    from transformers import GenerationConfig
+
+    for name in ("generation_config.json", "config.json"):
+        with refusing(f"the {name} of {files.source} is damaged"):
+            listed = GenerationConfig.from_model_config(files.json(name)).eos_token_id
+        if listed is not None:
+            return [integer("eos_token_id", token, -1) for token in (listed if isinstance(listed, list) else [listed])]
+    return []

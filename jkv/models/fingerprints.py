@@ -1,0 +1,44 @@
+"""Short names for a model's config and weights, which tie a saved cache or a calibration to its model."""
+
+import dataclasses
+import hashlib
+import zlib
+from collections.abc import Iterable
+
+import jax.numpy as jnp
+import numpy as np
+
+from jkv.models.config import Config
+from jkv.models.fields import Fields
+
+Weights = Iterable[tuple[str, np.ndarray]]
+
+
+def whole(config: Config, weights: Weights) -> str:
+    """Covers every stored bit. It guards against mix-ups, not forgery, so a fast checksum for each weight will do."""
+    digest = hashlib.sha256(repr(config).encode())
+    for name, weight in weights:
+        digest.update(f"{name} {weight.dtype} {zlib.crc32(weight.reshape(-1).view(np.uint8))}\n".encode())
+    return digest.hexdigest()[:32]
+
+
+def sampled(config: Config, written: Fields, weights: Weights) -> list[str]:
+    """The fingerprints of jkv 0.1.0, which its files still hold: four rows of each matrix, as it had loaded them.
+
+    Args:
+        config: the model's hyperparameters.
+        written: its `config.json`, since that release had a default of its own for the context.
+        weights: in the order of their names.
+
+    Returns:
+        The fingerprint after loading in float32 or bfloat16, and the one after loading in float16.
+    """
+    config = dataclasses.replace(config, max_positions=written.get("max_position_embeddings") or 2048)
+    digests = {dtype: hashlib.sha256(repr(config).encode()) for dtype in (np.float32, np.float16)}
+    for name, weight in weights:
+        if name == "lm_head.weight" and config.tie_embeddings:
+            continue
+        sample = weight[:4] if weight.ndim > 1 else weight
+        for dtype, digest in digests.items():
+            digest.update(sample.astype(dtype).astype(jnp.bfloat16).tobytes())
+    return [digest.hexdigest()[:32] for digest in digests.values()]

@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import jkv
+from jkv import models
+from jkv.models.checkpoint import Checkpoint
+from tests import tiny
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+def written(folder, weights, **config):
+    safetensors.numpy.save_file(weights, tiny.write(folder, **config) / "model.safetensors")
+    return folder
+
+
+def test_a_stored_head_is_kept_though_the_config_ties_it(tmp_path):
+    weights = tiny.weights()
+    model = models.load(written(tmp_path, weights, tie_word_embeddings=True), dtype="float32")
+    np.testing.assert_array_equal(model.lm_head.weight[...], weights[HEAD])
+    copy, absent = weights | {HEAD: weights[EMBEDDING]}, {n: x for n, x in weights.items() if n != HEAD}
+    for stored in (copy, absent):
+        assert models.load(written(tmp_path, stored, tie_word_embeddings=True)).lm_head is None
+
+
+def test_the_fingerprint_sees_the_last_bit_of_every_weight_and_the_config(tmp_path):
+    seen = [Checkpoint(tiny.write(tmp_path, rope_theta=theta)).fingerprint for theta in (1000, 1001)]
+    for name in tiny.weights():
+        weights = tiny.weights()
+        weights[name].view(np.uint32).flat[-1] ^= 1
+        seen.append(Checkpoint(written(tmp_path, weights)).fingerprint)
+    assert len(set(seen)) == len(seen) and Checkpoint(tiny.write(tmp_path / "moved")).fingerprint == seen[0]
+
+
+@pytest.mark.parametrize(("more", "local"), [({}, None), ({"max_window_layers": 1}, jkv.Window(8))])
+def test_omitted_fields_take_the_familys_defaults(more, local):
+    fields = tiny.CONFIG | {"model_type": "qwen3", "use_sliding_window": True, "sliding_window": 8}
+    assert models.Config.from_hugging_face(fields | more).local == (None, local)
