@@ -3,11 +3,14 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import jkv
-from jkv.cli import main, selftest
+from jkv import models
+from jkv.cli import inspect, main, selftest, terminal
+from jkv.models.checkpoint import Checkpoint
 from tests import tiny
 from tests.support import HAS_GPU_KERNELS, make_spec
 
@@ -61,6 +64,64 @@ def test_a_prompt_cache_skips_the_shared_prefix(run, tmp_path):
     assert "Format(float32, RotatedInt(8))" in shown and "[86]" in shown and '"fingerprint"' in shown
 
 
+def test_a_prompt_cache_from_the_first_release_opens_and_can_be_updated_in_place(run, tmp_path):
+    fields = {"model_type": "mistral", "sliding_window": 64, "tie_word_embeddings": True}
+    same, other = (tiny.write(tmp_path / str(seed), seed, **fields) for seed in (0, 1))
+    Path("p").write_bytes((Path(__file__).parent / "data/prompt-cache-0.1.0.safetensors").read_bytes())
+    line = "generate --raw --prompt Once_more --max-new-tokens 4 --preset 8bit --model"
+    assert "another model" in run(f"{line} {other} --prompt-cache p", code=1).err
+    old = run(f"{line} {same} --prompt-cache p --save-prompt-cache p")
+    assert "4 of 9 tokens reused" in old.err and "only a sample" in old.err and old.out == run(f"{line} {same}").out
+    assert jkv.load("p")[1]["fingerprint"] == Checkpoint(same).fingerprint
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "generate --prompt-file text.svg --save-prompt-cache text.svg",
+        "generate --prompt-file text.svg --save-prompt-cache link.svg",
+        "generate --save-prompt-cache m/model.safetensors",
+        "generate --save-prompt-cache m/../m/tokenizer.json",
+        "eval --text link.svg --plot text.svg",
+    ],
+)
+def test_an_output_never_replaces_an_input(run, tmp_path, line):
+    tiny.write(Path("m"))
+    Path("text.svg").write_text("Some text. " * 9)
+    Path("link.svg").symlink_to("text.svg")
+    before = (output := Path(line.split()[-1])).read_bytes()
+    assert "would overwrite the input" in run(f"{line} --model m", code=1).err and output.read_bytes() == before
+
+
+@pytest.mark.parametrize("length", [5000, 2**24])
+def test_a_long_prompt_is_refused_before_the_weights_load_or_all_of_it_is_tokenized(run, monkeypatch, length):
+    lengths, encode = [], models.Tokenizer.encode
+    monkeypatch.setattr(models.Tokenizer, "encode", lambda self, text: lengths.append(len(text)) or encode(self, text))
+    monkeypatch.delattr(Checkpoint, "load")
+    assert "context of 4096" in run("generate --raw --prompt", "x" * length, code=1).err and sum(lengths) < 10**5
+
+
+def test_no_escape_code_reaches_the_terminal(run, monkeypatch, capsys):
+    escape = "\x1b[2J\x9b"
+    template = {"chat_template": f"{{{{ raise_exception('{escape}') }}}}"}
+    (tiny.write(Path("m")) / "tokenizer_config.json").write_text(json.dumps(template))
+    jkv.save(escape, jkv.init(make_spec(jkv.Full(4)), 1))
+    for shown in (run("generate --model m", code=1).err, run("inspect", escape).out, run("plan", escape, code=2).err):
+        assert r"\x1b[2J\x9b" in shown
+    terminal.write_generated(f"{escape}\té\n")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    terminal.write_generated(f"{escape}\té\n")
+    assert capsys.readouterr().out == f"{escape}\té\n\\x1b[2J\\x9b\té\n"
+
+
+@pytest.mark.skipif(sys.flags.dev_mode, reason="this mode shows tracebacks")
+@pytest.mark.parametrize(("error", "message"), [(MemoryError(), "out of memory"), (KeyError("a\nb"), "KeyError")])
+def test_an_unforeseen_error_is_one_line_too(run, monkeypatch, error, message):
+    monkeypatch.setattr(inspect, "run", mock.Mock(side_effect=error))
+    shown = run("inspect file", code=1).err
+    assert message in shown and shown.count("\n") == 1
+
+
 def test_inspect_reads_mlx_files_and_shows_metadata_harmlessly(run):
     assert (
         "Affine(4, 32)"
@@ -93,6 +154,26 @@ def test_plan_needs_only_a_config(run):
     assert run("plan --model config.json --preset dense --budget 64KiB").out.split()[-2] == str((65536 - 32) // 512)
 
 
+def test_plan_says_what_it_counts_and_what_it_doubts(run):
+    def plan(code=0, **config):
+        Path("config.json").write_text(json.dumps(config))
+        return run("plan --model config.json --context 32k", code=code)
+
+    latent = plan(model_type="deepseek_v3", num_hidden_layers=1)
+    assert "latent of dim 576, counted once" in latent.out and "dense   36.0 MiB" in latent.out and not latent.err
+    assert "36 layers: recurrent state" in plan(model_type="qwen3_next").out
+    assert plan(**tiny.CONFIG | {"model_type": "novel"}).err.startswith("jkv plan: warning: jkv may be wrong")
+    assert "'mamba' has no layer with a KV cache" in plan(model_type="mamba", code=1).err
+
+
+@pytest.mark.skipif(not HAS_GPU_KERNELS, reason="the GPU kernels need jax 0.11.2")
+def test_plan_goes_on_past_a_preset_that_the_back_end_refuses(run):
+    Path("config.json").write_text(json.dumps(tiny.CONFIG | {"head_dim": 256}))
+    line = "plan --model config.json --backend gpu --dtype float32 --preset dense"
+    assert "shared memory" in run(line, code=1).err
+    assert [row.split()[0] for row in run(line, "4bit").out.splitlines()[-2:]] == ["4bit", "dense:"]
+
+
 def test_selftest_passes_and_can_fail(run, monkeypatch):
     line = "selftest --preset 4bit --dim 64 --tokens 200"
     assert "6 passed, 0 failed" in run(line).out
@@ -111,6 +192,9 @@ def test_selftest_passes_and_can_fail(run, monkeypatch):
         ("generate --max-new-tokens 5k", "context of 4096"),
         ("generate --prompt-cache nothing", "No such file"),
         ("generate --prompt-file utf16", "save it as UTF-8"),
+        ("generate --save-prompt-cache .", "no regular file"),
+        ("generate --save-prompt-cache nowhere/p", "no folder nowhere"),
+        ("eval --context 1G --windows 1G --text short", "at least 32 tokens"),
         ("eval --text short", "at least 32 tokens"),
         ("eval --plot plot.doc", ".png"),
         ("plan --context lots", "4096 or 32k"),

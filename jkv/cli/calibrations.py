@@ -1,22 +1,17 @@
 """Each model's calibration on the built-in prose, kept in the user's cache folder between runs."""
 
-import os
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import jkv
-from jkv.cli.common import say
+from jkv.cli.process import cache_folder
+from jkv.cli.terminal import say
 
 if TYPE_CHECKING:
     from jkv import models
 
 
-def calibration_for(model: "models.Decoder", tokenizer: "models.Tokenizer") -> list[jkv.Calibration]:
-    from jkv.models import calibrate
-    from jkv.models.checkpoint import fingerprint
-
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jkv"
-    path = folder / f"calibration-{fingerprint(model)}.safetensors"
+def calibration_for(model: "models.Decoder", tokenizer: "models.Tokenizer", fingerprint: str) -> list[jkv.Calibration]:
+    path = cache_folder() / f"calibration-{fingerprint}.safetensors"
     # Empty caches carry it, so the file is validated like any other.
     specs = model.cache_specs(1, "4bit", dtype="float32")
     try:
@@ -24,10 +19,10 @@ def calibration_for(model: "models.Decoder", tokenizer: "models.Tokenizer") -> l
         return [cache.calibration for cache in jkv.load(path, like=like)[0]]
     except (OSError, jkv.KVCacheError):
         say(f"calibrating, once for this model, into {path}")
-    calibration = calibrate(model, tokenizer)
+    calibration = jkv.models.calibrate(model, tokenizer)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         jkv.save(path, [jkv.init(s, 1, backend="xla", calibration=c) for s, c in zip(specs, calibration)])
-    except OSError as error:
+    except (OSError, jkv.KVCacheError) as error:
         say(f"the calibration could not be kept: {error}")
     return calibration

@@ -2,18 +2,14 @@
 
 import argparse
 import contextlib
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
 
+import jkv
 from jkv import backends
 from jkv.errors import KVCacheError, integer
-from jkv.retention import Full
-from jkv.spec import PRESETS, CacheSpec
-from jkv.state.layout import Layout
 from jkv.units import parse_count
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,11 +35,11 @@ def add_model(parser: argparse.ArgumentParser, what: str = "a hub name or a fold
 
 
 def add_presets(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--preset", nargs="+", action="extend", choices=list(PRESETS), help="default: all")
+    parser.add_argument("--preset", nargs="+", action="extend", choices=list(jkv.PRESETS), help="default: all")
 
 
 def presets(options: argparse.Namespace) -> list[str]:
-    return list(dict.fromkeys(options.preset or PRESETS))
+    return list(dict.fromkeys(options.preset or jkv.PRESETS))
 
 
 def add_backend(parser: argparse.ArgumentParser) -> None:
@@ -55,29 +51,14 @@ def check_device(options: argparse.Namespace) -> None:
     is_pallas = options.backend in ("tpu", "gpu")
     if options.interpret and not is_pallas:
         raise KVCacheError("--interpret needs --backend tpu or --backend gpu", "interpret")
-    backends.resolve(Layout(CacheSpec(num_kv_heads=1, head_dim=64, retention=Full(1)), options.backend))
+    # Planning refuses a back end that this install lacks.
+    jkv.plan(jkv.CacheSpec(num_kv_heads=1, head_dim=64, retention=jkv.Full(1)), 1, backend=options.backend)
     if is_pallas and not options.interpret and jax.default_backend() != options.backend:
         raise KVCacheError(f"JAX sees no {options.backend.upper()}; add --interpret to run its kernels", "backend")
 
 
 def execution_mode(options: argparse.Namespace) -> contextlib.AbstractContextManager:
     return backends.interpreted(options.backend) if options.interpret else contextlib.nullcontext()
-
-
-def read_text(path: Path, most: int) -> str:
-    """Up to `most` characters of a UTF-8 file."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(most)
-    except UnicodeDecodeError as error:
-        raise KVCacheError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8", "text") from None
-    if "\0" in text:
-        raise KVCacheError(f"{path} holds NUL bytes, so it is not UTF-8 text; save it as UTF-8", "text")
-    return text
-
-
-def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 def progress_bar(description: str, total: int) -> Any:

@@ -2,14 +2,16 @@
 
 import argparse
 import dataclasses
+import io
 import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jkv.cli import common
+from jkv.cli import common, paths
 from jkv.cli.calibrations import calibration_for
+from jkv.cli.terminal import printable, say
 from jkv.errors import KVCacheError
 from jkv.format import DTYPES
 from jkv.units import table_text
@@ -33,26 +35,28 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from jkv import models
     from jkv.models.calibration import gains_from_calibration, held_out_text
+    from jkv.models.checkpoint import Checkpoint
 
-    if options.plot:
-        options.plot.parent.stat()
-        if options.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-            raise KVCacheError(f"--plot must end in .png, .svg or .pdf, got {options.plot}", "plot")
-    most = options.context * options.windows * _CHARACTERS_PER_TOKEN
-    text = common.read_text(options.text, most) if options.text else held_out_text()[:most]
-    model, tokenizer = models.load(options.model), models.Tokenizer(options.model)
-    tokens = tokenizer.encode(text)
-    if (length := min(options.context, len(tokens), model.config.max_positions)) < _LEAST_TOKENS:
+    if options.plot and options.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise KVCacheError(f"--plot must end in .png, .svg or .pdf, got {options.plot}", "plot")
+    checkpoint, tokenizer = Checkpoint(options.model), models.Tokenizer(options.model)
+    context = min(options.context, checkpoint.config.max_positions)
+    most = context * options.windows * _CHARACTERS_PER_TOKEN
+    tokens = tokenizer.encode(paths.read_text(options.text, most) if options.text else held_out_text()[:most])
+    if (length := min(context, len(tokens))) < _LEAST_TOKENS:
         raise KVCacheError(f"a window needs at least {_LEAST_TOKENS} tokens, got {length}", "text")
     texts = np.reshape(tokens[: min(options.windows, len(tokens) // length) * length], (-1, length))
+    if options.plot:
+        paths.check_output("--plot", options.plot, [options.text, *checkpoint.paths()])
 
+    model = checkpoint.load()
     calibrated = [p for p in common.presets(options) if gains_from_calibration(p) and not options.no_calibration]
-    calibration = calibration_for(model, tokenizer) if calibrated else None
+    calibration = calibration_for(model, tokenizer, checkpoint.fingerprint) if calibrated else None
     caches = {
         p: model.init_caches(1, length, p, dtype=options.dtype, calibration=calibration if p in calibrated else None)
         for p in common.presets(options)
     }
-    common.say(f"scoring {len(texts)} x {length} tokens against a float32 cache")
+    say(f"scoring {len(texts)} x {length} tokens against a float32 cache")
     with common.progress_bar("eval", texts.size * (len(caches) + 1)) as bar:
         results = models.evaluate(model, texts, caches, progress=bar.update)
 
@@ -81,5 +85,7 @@ def _plot(path: Path, title: str, results: dict[str, Any]) -> None:
         axes.errorbar(*point, result.kl_standard_error, fmt="o", capsize=3)
         axes.annotate(preset, point, xytext=(7, -3), textcoords="offset points")
     axes.set(xlabel="bits per element", ylabel="KL divergence (nats)", yscale="log", xmargin=0.15)
-    axes.set_title(title, parse_math=False)
-    figure.savefig(path, dpi=120)
+    axes.set_title(printable(title), parse_math=False)
+    # Drawn in memory, so that an interruption leaves no half of a picture.
+    figure.savefig(picture := io.BytesIO(), format=path.suffix[1:].lower(), dpi=120)
+    path.write_bytes(picture.getvalue())

@@ -4,17 +4,23 @@ import argparse
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jkv
-from jkv.cli import common, prompt_cache
+from jkv.cli import common, paths, prompt_cache
 from jkv.cli.calibrations import calibration_for
-from jkv.cli.common import say
+from jkv.cli.terminal import say, write_generated
 from jkv.errors import KVCacheError
 from jkv.format import DTYPES
 from jkv.units import parse_count, size_text
 
+if TYPE_CHECKING:
+    from jkv.models import Decoder, Tokenizer
+    from jkv.models.checkpoint import Checkpoint
+
 _PROMPT_CHARACTERS = 2**24
+_PIECE = 2**16  # characters
+_CAPACITY_STEP = 128  # so that prompts of similar lengths share their compiled programs
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,23 +43,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from jkv import models
+    from jkv.models.checkpoint import Checkpoint
 
     _check(options)
     new_tokens = (4 if options.interpret else 128) if options.max_new_tokens is None else options.max_new_tokens
-    text = common.read_text(options.prompt_file, _PROMPT_CHARACTERS + 1) if options.prompt_file else options.prompt
+    text = paths.read_text(options.prompt_file, _PROMPT_CHARACTERS + 1) if options.prompt_file else options.prompt
     if not text.strip() or len(text) > _PROMPT_CHARACTERS:
         raise KVCacheError(f"the prompt must have between 1 and {_PROMPT_CHARACTERS} characters", "prompt")
-    model, tokenizer = models.load(options.model, dtype=options.dtype), models.Tokenizer(options.model)
+    checkpoint, tokenizer = Checkpoint(options.model), models.Tokenizer(options.model)
+    context = checkpoint.config.max_positions
+    _refuse_if_far_too_long(tokenizer, text, context)
     tokens = tokenizer.encode(text) if options.raw else tokenizer.chat(text)
-    if (capacity := len(tokens) + new_tokens) > model.config.max_positions:
-        raise KVCacheError(
-            f"{len(tokens)} prompt tokens and {new_tokens} new ones exceed the model's context of "
-            f"{model.config.max_positions}",
-            "max_new_tokens",
-        )
+    if (needed := len(tokens) + new_tokens) > context:
+        counts = f"{len(tokens)} prompt tokens and {new_tokens} new ones"
+        raise KVCacheError(f"{counts} exceed the model's context of {context}", "max_new_tokens")
+    if options.save_prompt_cache:
+        # Not among the inputs: --prompt-cache, which this brings up to date.
+        paths.check_output("--save-prompt-cache", options.save_prompt_cache, [options.prompt_file, *checkpoint.paths()])
+    model, capacity = checkpoint.load(options.dtype), min(needed + -needed % _CAPACITY_STEP, context)
 
     with common.execution_mode(options):
-        caches, done = _caches(options, model, tokenizer, tokens, capacity)
+        if options.prompt_cache:
+            caches, done = prompt_cache.load(options, checkpoint, model, tokens, capacity)
+        else:
+            caches, done = _empty_caches(options, checkpoint, model, tokenizer, capacity), 0
         plan = jkv.plan(caches)
         say(
             f"cache: {caches[0].key_format} on {caches[0].backend}, {size_text(plan.total_bytes)} for "
@@ -64,9 +77,10 @@ def run(options: argparse.Namespace) -> None:
             logits, caches = models.prefill(model, tokens[done:], caches, progress=bar.update)
         say(f"prefill: {len(tokens) - done} tokens in {time.perf_counter() - start:.1f} s, compilation included")
         if options.save_prompt_cache:
-            prompt_cache.save(options, model, tokens, caches)
+            prompt_cache.save(options, checkpoint.fingerprint, tokens, caches)
         settings = {"temperature": options.temperature, "seed": options.seed, "stop_tokens": tokenizer.stop_tokens}
-        _stream(tokenizer, models.generate(model, logits, caches, max_new_tokens=new_tokens, **settings))
+        generated = models.generate(model, logits, caches, max_new_tokens=new_tokens, **settings)
+        _stream(tokenizer, generated, after=tokens if options.raw or not tokenizer.has_chat_template else [])
 
 
 def _check(options: argparse.Namespace) -> None:
@@ -77,32 +91,39 @@ def _check(options: argparse.Namespace) -> None:
     common.check_device(options)
     if options.prompt_cache:
         options.prompt_cache.stat()
-    if options.save_prompt_cache:
-        options.save_prompt_cache.parent.stat()
 
 
-def _caches(
-    options: argparse.Namespace, model: Any, tokenizer: Any, tokens: list[int], capacity: int
-) -> tuple[Any, int]:
-    """Caches with room for the run, and how many of the prompt's tokens they already hold."""
+def _refuse_if_far_too_long(tokenizer: "Tokenizer", text: str, context: int) -> None:
+    """Tokenizing takes hundreds of bytes a character, so a long text is first counted in pieces."""
+    count = 0
+    for end in range(_PIECE, len(text), _PIECE):
+        count += len(tokenizer.encode(text[end - _PIECE : end]))
+        if count > 2 * context:  # far beyond the few tokens that each cut adds
+            raise KVCacheError(
+                f"the prompt exceeds the model's context of {context} tokens: "
+                f"the first {end} of its {len(text)} characters alone make {count}",
+                "prompt",
+            )
+
+
+def _empty_caches(
+    options: argparse.Namespace, checkpoint: "Checkpoint", model: "Decoder", tokenizer: "Tokenizer", capacity: int
+) -> list[jkv.KVCache]:
     from jkv.models.calibration import gains_from_calibration
 
-    if options.prompt_cache:
-        return prompt_cache.load(options, model, tokens, capacity)
     options.preset = options.preset or "4bit"
     calibrated = gains_from_calibration(options.preset) and not options.no_calibration
-    caches = model.init_caches(
+    return model.init_caches(
         1,
         capacity,
         options.preset,
         rollback=prompt_cache.ROLLBACK if options.save_prompt_cache else 0,
         backend=options.backend,
-        calibration=calibration_for(model, tokenizer) if calibrated else None,
+        calibration=calibration_for(model, tokenizer, checkpoint.fingerprint) if calibrated else None,
     )
-    return caches, 0
 
 
-def _stream(tokenizer: Any, tokens: Iterator[int]) -> None:
+def _stream(tokenizer: "Tokenizer", tokens: Iterator[int], after: list[int]) -> None:
     times = []
 
     def timed() -> Iterator[int]:
@@ -110,8 +131,8 @@ def _stream(tokenizer: Any, tokens: Iterator[int]) -> None:
             times.append(time.perf_counter())
             yield token
 
-    for piece in tokenizer.stream(timed()):
-        print(piece, end="", flush=True)
+    for piece in tokenizer.stream(timed(), after=after):
+        write_generated(piece)
     print(flush=True)
     # The second token waits for the step to compile.
     speed = f"{(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s" if len(times) > 2 else "too few for tokens/s"

@@ -4,6 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
+from jkv.cli.terminal import printable
 from jkv.mlx import layouts, reading
 from jkv.saving import files
 from jkv.saving.container import Reader
@@ -32,7 +33,8 @@ def run(options: argparse.Namespace) -> None:
         spec, nbytes = layer.spec, sum(tensor.nbytes for tensor in layer.tensors().values())
         cells = (spec.retention, spec.key_format, spec.value_format, f"{spec.num_kv_heads} x {spec.head_dim}")
         rows.append([_shown(layer.name)[1:-1], *map(str, cells), _shown(layer.lengths), size_text(nbytes)])
-    print(f"{options.file}: {kind}; {size_text(reader.size)}\n{table_text(rows, left=4)}")
+    print(printable(f"{options.file}: {kind}; {size_text(reader.size)}"))
+    print(table_text(rows, left=4))
     for key, value in metadata.items():
         print(f"{_shown(key)}: {_shown(value)}")
 
@@ -40,5 +42,4 @@ def run(options: argparse.Namespace) -> None:
 def _shown(value: object) -> str:
     """On one short line, and with nothing that a terminal would obey."""
     text = json.dumps(value, ensure_ascii=False)
-    text = text if len(text) <= 100 else f"{text[:96]} ..."
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return printable(text if len(text) <= 100 else f"{text[:96]} ...")

@@ -3,35 +3,38 @@
 import argparse
 import itertools
 import operator
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import jkv
-from jkv.cli.common import say
+from jkv.cli.terminal import say
 from jkv.errors import KVCacheError
+
+if TYPE_CHECKING:
+    from jkv.models import Decoder
+    from jkv.models.checkpoint import Checkpoint
 
 # The end of a chat template differs from what a longer prompt has there, and is trimmed off.
 ROLLBACK = 16
 
 
-def save(options: argparse.Namespace, model: Any, tokens: list[int], caches: Any) -> None:
-    from jkv.models.checkpoint import fingerprint
-
-    metadata = {"model": options.model, "fingerprint": fingerprint(model), "preset": options.preset, "tokens": tokens}
+def save(options: argparse.Namespace, fingerprint: str, tokens: list[int], caches: list[jkv.KVCache]) -> None:
+    metadata = {"model": options.model, "fingerprint": fingerprint, "preset": options.preset, "tokens": tokens}
     jkv.save(options.save_prompt_cache, caches, metadata=metadata)
     say(f"saved {len(tokens)} tokens to {options.save_prompt_cache}")
 
 
-def load(options: argparse.Namespace, model: Any, tokens: list[int], capacity: int) -> tuple[Any, int]:
+def load(
+    options: argparse.Namespace, checkpoint: "Checkpoint", model: "Decoder", tokens: list[int], capacity: int
+) -> tuple[list[jkv.KVCache], int]:
     """The file's caches, cut to the prefix that they share with `tokens`, and that prefix's length."""
-    from jkv.models.checkpoint import fingerprint
-
     path = options.prompt_cache
     caches, metadata = jkv.load(path, backend=options.backend)
     saved = metadata.get("tokens")
-    if not isinstance(saved, list) or not isinstance(caches, list) or "fingerprint" not in metadata:
+    is_flat = isinstance(caches, list) and all(isinstance(cache, jkv.KVCache) for cache in caches)
+    if not is_flat or not isinstance(saved, list) or "fingerprint" not in metadata:
         raise KVCacheError(f"{path} records no model and tokens; make it with --save-prompt-cache", "metadata")
-    if metadata["fingerprint"] != fingerprint(model):
-        raise KVCacheError(f"{path} was made for another model, {metadata.get('model')!r:.100}", "model")
+    _check_model(path, metadata, checkpoint)
     if options.preset not in (None, metadata.get("preset")):
         raise KVCacheError(f"{path} holds the preset {metadata.get('preset')!r:.20}, not {options.preset}", "preset")
     options.preset = metadata.get("preset")
@@ -48,3 +51,11 @@ def load(options: argparse.Namespace, model: Any, tokens: list[int], capacity: i
         say("prompt cache: not reused, since its sliding windows have moved past the shared prefix")
     specs = model.cache_specs(capacity, options.preset, dtype=caches[0].key_format.dtype, rollback=ROLLBACK)
     return list(map(jkv.convert, caches, specs)), shared
+
+
+def _check_model(path: Path, metadata: dict[str, Any], checkpoint: "Checkpoint") -> None:
+    if metadata["fingerprint"] == checkpoint.fingerprint:
+        return
+    if metadata["fingerprint"] not in checkpoint.sampled_fingerprints():
+        raise KVCacheError(f"{path} was made for another model, {metadata.get('model')!r:.100}", "model")
+    say(f"prompt cache: {path} is from jkv 0.1.0, which recorded only a sample of the model's weights")
