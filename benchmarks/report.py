@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 
+from jkv.backends.cpu import library
 from jkv.units import table_text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -22,11 +23,15 @@ RESULTS = Path("results")
 
 def machine() -> str:
     device = jax.devices()[0]
-    kind = f"{platform.machine()} CPU, {os.cpu_count()} cores" if device.platform == "cpu" else device.device_kind
+    kind = _processor() if device.platform == "cpu" else device.device_kind
     peers = "".join(
         f", {name} {sys.modules[name].__version__}" for name in ("torch", "transformers") if name in sys.modules
     )
     return f"{kind}; jax {jax.__version__}{peers}"
+
+
+def _processor() -> str:
+    return f"{platform.machine()} CPU, {os.cpu_count()} cores, {library.vector_path() or 'no native'} kernel"
 
 
 def seconds(run: Callable[[], Any]) -> float:

@@ -8,6 +8,7 @@ from jkv.cli.terminal import printable
 from jkv.mlx import layouts, reading
 from jkv.saving import files
 from jkv.saving.container import Reader
+from jkv.saving.description import Layer, State
 from jkv.saving.limits import Limits
 from jkv.units import size_text, table_text
 
@@ -21,7 +22,7 @@ def run(options: argparse.Namespace) -> None:
         reader = Reader(file, Limits())
         if "2.0" in reader.metadata:
             entries, metadata = layouts.parse(reader, Limits())
-            layers = [layer for layer, _ in reading.examine(reader, entries).values()]
+            layers: list[Layer | State] = [layer for layer, _ in reading.examine(reader, entries).values()]
             kind = f"MLX prompt cache, without checksums; {len(entries)} layers, {len(entries) - len(layers)} empty"
         else:
             description = files.examine(reader, Limits())
@@ -30,13 +31,21 @@ def run(options: argparse.Namespace) -> None:
             kind = f"jkv cache, version {reader.metadata['version']}, checksums correct; {len(layers)} layers"
     rows = [["layer", "retention", "keys", "values", "heads x dim", "lengths", "bytes"]]
     for layer in layers:
-        spec, nbytes = layer.spec, sum(tensor.nbytes for tensor in layer.tensors().values())
-        cells = (spec.retention, spec.key_format, spec.value_format, f"{spec.num_kv_heads} x {spec.head_dim}")
-        rows.append([_shown(layer.name)[1:-1], *map(str, cells), _shown(layer.lengths), size_text(nbytes)])
+        nbytes = sum(tensor.nbytes for tensor in layer.tensors().values())
+        rows.append([_shown(layer.name)[1:-1], *_cells(layer), size_text(nbytes)])
     print(printable(f"{options.file}: {kind}; {size_text(reader.size)}"))
     print(table_text(rows, left=4))
     for key, value in metadata.items():
         print(f"{_shown(key)}: {_shown(value)}")
+
+
+def _cells(layer: Layer | State) -> list[str]:
+    if isinstance(layer, State):
+        return ["recurrent state", str(layer.tensors()["state"]), "", "", ""]
+    spec = layer.spec
+    values = f"the first {spec.value_dim or spec.head_dim} of each key" if spec.latent else spec.value_format
+    cells = (spec.retention, spec.key_format, values, f"{spec.num_kv_heads} x {spec.head_dim}")
+    return [*map(str, cells), _shown(layer.lengths)]
 
 
 def _shown(value: object) -> str:

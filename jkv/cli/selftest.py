@@ -17,6 +17,7 @@ import numpy as np
 import jkv
 from jkv import reference
 from jkv.arrays import ceil_div
+from jkv.backends.cpu import library
 from jkv.cli import common
 from jkv.errors import KVCacheError
 
@@ -48,6 +49,8 @@ def run(options: argparse.Namespace) -> int:
     print(
         f"{jax.device_count()} x {jax.devices()[0].device_kind}; batch 2, 2 KV heads, {tokens} tokens, bfloat16{mode}\n"
     )
+    if jax.default_backend() == "cpu":
+        print(f"{library.status()}\n")
     print(_LINE.format("backend", "preset", "dim", "kernel", "error", "ms", "result"))
     verdicts = []
     with common.execution_mode(options):

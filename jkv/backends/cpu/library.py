@@ -44,6 +44,12 @@ def vector_path() -> str | None:
     return None if isinstance(library := _load(), str) else library.jkv_path().decode()
 
 
+def status() -> str:
+    if reason := missing():
+        return f'"auto" takes XLA, which is slower. The "cpu" back end cannot run: {reason}'
+    return f'The "cpu" back end runs on its {vector_path()} path'
+
+
 def use_vector_path(name: str) -> bool:
     """Switches every later call to a path, if this processor has it."""
     return not isinstance(library := _load(), str) and library.jkv_use_path(name.encode())
