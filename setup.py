@@ -12,7 +12,8 @@ from setuptools.command.build_ext import build_ext
 NATIVE = Path("jkv/backends/cpu/native")
 FLAGS = ["-std=c++17", "-O2", "-g0", "-ffp-contract=fast", "-fno-strict-aliasing", "-fvisibility=hidden"]
 # attend.cc is compiled once for each vector path of the machine's architecture. job.cc picks one at run time.
-X86 = {"avx512": ["-mavx512f", "-mavx512dq", "-mfma"], "avx2": ["-mavx2", "-mfma"], "plain": []}
+AVX512 = ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mfma"]
+X86 = {"vnni": [*AVX512, "-mavx512vnni"], "avx512": AVX512, "avx2": ["-mavx2", "-mfma"], "plain": []}
 PATHS = {"x86_64": X86, "aarch64": {"neon": []}, "arm64": {"neon": []}}.get(platform.machine(), {"plain": []})
 
 

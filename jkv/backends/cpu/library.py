@@ -40,7 +40,7 @@ def missing() -> str | None:
 
 
 def vector_path() -> str | None:
-    """`avx512`, `avx2`, `neon` or `plain`: the instructions that the kernel uses."""
+    """`vnni` (AVX-512 with integer dot products), `avx512`, `avx2`, `neon` or `plain`: the instructions that the kernel uses."""
     return None if isinstance(library := _load(), str) else library.jkv_path().decode()
 
 

@@ -15,19 +15,23 @@ constexpr int kMostDirectQueries = 8;
 struct Operand {
   const Part *part;
   bool is_direct;    // a codec feeds them; otherwise `decode` does
+  bool is_widened;   // before the codec
   jkv::Field field;  // of what they read
   int slots;         // its elements, with padding up to whole strips
   Place *places;
+
+  bool is_paired() const { return is_direct && takes_pairs(*part); }
 };
 
 // Up to kGroup queries, and their running softmax.
 struct Group {
   int size;
   float *queries[2];  // for each part of the key
-  float query_sums[2][kGroup], bias[kGroup], peak[kGroup];
+  float query_sums[2][kGroup], query_units[2][kGroup], bias[kGroup], peak[kGroup];
   int low[kGroup], high[kGroup];
   Floats total[kGroup], scaled[kGroup];  // sums of the weights, plain and times the values' gains
   Floats decay;                          // what this turn shrinks earlier weights by; lane i is for query i % kGroup
+  Floats weight_units[kGroup];
   Floats *weighted;
   Floats scores[kMostChunks][kGroup];  // which then become weights
 };
@@ -37,18 +41,21 @@ class Item {
   // Lays the scratch memory out. With none, it only counts the bytes.
   Item(const jkv::Job &job, void *scratch) : job_(job), g_(job.geometry), scratch_(static_cast<char *>(scratch)) {
     const int most_queries = min(g_.queries, jkv::kItemQueries);
-    int most_decoded = kMostChunks;
+    int most_decoded = kMostChunks * kStrip;
     for (int i = 0; i <= g_.key_parts; i++) {
       const Part &part = i < g_.key_parts ? g_.keys[i] : g_.values;
-      bool is_direct = most_queries <= kMostDirectQueries && with_codec(part, [](auto) {});
-      jkv::Field field = is_direct ? part.low : jkv::Field{0, part.dim, 32};
+      const bool is_widened = can_widen(part);
+      jkv::Field field = is_widened ? jkv::Field{0, 2 * part.low.words, 2 * part.low.width} : part.low;
+      const bool has_codec = (is_widened || !part.high.width) && with_codec(part, field.width, [](auto) {});
+      const bool is_direct = has_codec && (most_queries <= kMostDirectQueries || takes_pairs(part));
+      if (!is_direct) field = {0, part.dim, 32};
       int slots = ceil_div(field.words * (32 / field.width), kStrip) * kStrip;
-      (i < g_.key_parts ? keys_[i] : values_) = {&part, is_direct, field, slots, take<Place>(part.dim)};
-      most_decoded = max(most_decoded, part.dim);
+      (i < g_.key_parts ? keys_[i] : values_) = {&part, is_direct, is_direct && is_widened, field, slots, take<Place>(part.dim)};
+      most_decoded = max(most_decoded, is_direct && is_widened ? field.words * kMostChunks : part.dim * kStrip);
     }
     turn_chunks_ = max(min(kTurnBytes / (g_.words * 4 * kLanes), kMostChunks), kMostChunks / 2) / kStrip * kStrip;
     for (Words *&spare : spare_) spare = take<Words>(turn_chunks_ * g_.words);
-    decoded_ = take<Floats>(most_decoded * kStrip);
+    decoded_ = take<Floats>(most_decoded);
     groups_ = take<Group>(ceil_div(most_queries, kGroup));
     for (int i = 0; i < ceil_div(most_queries, kGroup); i++) {
       float *queries[2] = {};
@@ -112,7 +119,9 @@ class Item {
       for (int k = 0; k < g_.key_parts; vector += g_.keys[k++].dim) {
         float sum = 0;
         each_slot(keys_[k], [&](int e, int slot) { sum += group.queries[k][slot * kGroup + g] = vector[e]; });
+        const jkv::Field &field = keys_[k].field;
         group.query_sums[k][g] = sum;
+        group.query_units[k][g] = keys_[k].is_paired() ? pair_query(group.queries[k], g, field.words, 32 / field.width) : 1;
       }
     }
     for (int i = 0; i <= g_.key_parts; i++)
@@ -144,17 +153,18 @@ class Item {
             const float offset = part.offset ? part.offset * group->query_sums[k][g] : 0;
             for (int c = 0; c < kStrip; c++) {
               Floats &score = group->scores[first + c][g];
-              score = (products[c][g] + offset) * gains[c] + (k ? score : filled(group->bias[g]));
+              score = (products[c][g] * group->query_units[k][g] + offset) * gains[c] + (k ? score : filled(group->bias[g]));
             }
           }
         });
     };
     Chunk decoded[kStrip];
-    for (int c = 0; c < kStrip; c++) decoded[c] = decoded_chunk(c, kStrip);
     for (int first = 0; first < count; first += kStrip) {
       if (keys.is_direct) {
-        with_codec(part, [&](auto codec) { multiply(codec, chunks + first, first); });
+        const Chunk *source = for_codec(keys, chunks + first, kStrip, decoded);
+        with_product_codec(part, keys.field.width, [&](auto codec) { multiply(codec, source, first); });
       } else {
+        for (int c = 0; c < kStrip; c++) decoded[c] = decoded_chunk(c, kStrip);
         decode(part, keys.places, part.dim, chunks + first, kStrip, decoded_, kStrip, 1);
         multiply(Decoded{}, decoded, first);
       }
@@ -193,6 +203,7 @@ class Item {
         total += weight, scaled += group.scores[c][g] = weight * gains[c];
       }
       group.total[g] = total, group.scaled[g] = scaled;
+      if (values_.is_paired()) group.weight_units[g] = pair_weights(group.scores, g, count);
     }
   }
 
@@ -202,20 +213,31 @@ class Item {
       for (Group *group = groups_; group < groups_ + group_count_; group++)
         with_constant(group->size, [&](auto size) {
           Floats *weighted = group->weighted + first_slot * kGroup / kLanes;
-          multiply_values<size>(codec, field, source, count, group->scores, group->decay, weighted);
+          multiply_values<size>(codec, field, source, count, group->scores, group->weight_units, group->decay, weighted);
         });
     };
+    Chunk decoded[kMostChunks];
     if (values_.is_direct) {
-      with_codec(part, [&](auto codec) { multiply(codec, values_.field, chunks, 0); });
+      const Chunk *source = for_codec(values_, chunks, count + count % 2, decoded);
+      with_product_codec(part, values_.field.width, [&](auto codec) { multiply(codec, values_.field, source, 0); });
       return;
     }
-    Chunk decoded[kMostChunks];
     for (int c = 0; c < count; c++) decoded[c] = decoded_chunk(c * kStrip, 1);
     for (int first = 0; first < part.dim; first += kStrip) {
       const int elements = min(kStrip, part.dim - first);
       decode(part, values_.places + first, elements, chunks, count, decoded_, 1, kStrip);
       multiply(Decoded{}, {0, elements, 32}, decoded, first);
     }
+  }
+
+  // The chunks as a codec reads them: themselves, or widened copies.
+  const Chunk *for_codec(const Operand &operand, const Chunk *chunks, int count, Chunk *copies) const {
+    if (!operand.is_widened) return chunks;
+    for (int c = 0; c < count; c++) {
+      widen(*operand.part, chunks[c], reinterpret_cast<Words *>(decoded_) + c * operand.field.words);
+      copies[c] = decoded_chunk(c * operand.field.words, 1);
+    }
+    return copies;
   }
 
   Chunk decoded_chunk(int first, int step) const {

@@ -8,19 +8,26 @@
 
 namespace {
 
-struct Float32 {
+// How a codec's levels enter a product: as floats, one to a lane.
+struct InFloats {
+  using Sum = Floats;
+  static constexpr int kTogether = 1;
+  static JKV_INLINE Sum add(Sum sum, Floats levels, Floats factors) { return sum + levels * factors; }
+};
+
+struct Float32 : InFloats {
   static constexpr int kWidth = 32;
   JKV_INLINE Floats operator()(Words words, int) const { return (Floats)words; }
 };
 
-struct Bfloat16 {
+struct Bfloat16 : InFloats {
   static constexpr int kWidth = 16;
   JKV_INLINE Floats operator()(Words words, int shift) const { return (Floats)(shift ? words & 0xFFFF0000u : words << 16); }
 };
 
 // A float with a short exponent: float16, or fp8, which has no infinity.
 template <int kBits, int kExponent>
-struct ShortFloat {
+struct ShortFloat : InFloats {
   static constexpr int kWidth = kBits, kBias = (1 << (kExponent - 1)) - 1;
 
   JKV_INLINE Floats operator()(Words words, int shift) const {
@@ -41,21 +48,32 @@ JKV_INLINE Floats signed_levels(Words words, int shift, int width) {
 }
 
 template <int kBits>
-struct Signed {
+struct Signed : InFloats {
   static constexpr int kWidth = kBits;
   JKV_INLINE Floats operator()(Words words, int shift) const { return signed_levels(words, shift, kBits); }
 };
 
-struct Table16 {
+struct Table16 : InFloats {
   static constexpr int kWidth = 4;
   const float *table;
   JKV_INLINE Floats operator()(Words words, int shift) const { return look_up_16(table, words >> shift); }
 };
 
-// Calls `use` with the part's codec, if it has one whose width the compiler knows.
+// Signed codes as 16-bit integers, one from each half of a word, to multiply by factors that are 16-bit too.
+template <int kBits>
+struct Pairs {
+  using Sum = Ints;
+  static constexpr int kWidth = kBits, kTogether = 2;
+  JKV_INLINE Shorts operator()(Words words, int shift) const { return (Shorts)(words << (16 - kBits - shift)) >> (16 - kBits); }
+  template <class Levels>
+  static JKV_INLINE Sum add(Sum sum, Levels levels, Floats factors) { return add_pairs(sum, levels, (Words)factors); }
+};
+
+constexpr float kSignedNibbles[] = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
+
+// Calls `use` with the codec for a part's codes in a field of that width, if the compiler knows one.
 template <class Use>
-JKV_INLINE bool with_codec(const jkv::Part &part, Use use) {
-  int width = part.high.width ? 0 : part.low.width;
+JKV_INLINE bool with_codec(const jkv::Part &part, int width, Use use) {
   if (part.kind == jkv::kFloat32) return use(Float32{}), true;
   if (part.kind == jkv::kBfloat16) return use(Bfloat16{}), true;
   if (part.kind == jkv::kFloat16) return use(Float16{}), true;
@@ -64,8 +82,21 @@ JKV_INLINE bool with_codec(const jkv::Part &part, Use use) {
   // Where one vector holds the whole table, a look-up is cheaper than a sign extension and a conversion.
   if constexpr (kLanes < 16)
     if (part.kind == jkv::kSigned && width == 4) return use(Signed<4>{}), true;
-  if (part.kind != jkv::kAffine && width == 4) return use(Table16{part.table}), true;
+  if (part.kind != jkv::kAffine && width == 4) return use(Table16{{}, part.kind == jkv::kTable ? part.table : kSignedNibbles}), true;
   return false;
+}
+
+// Factors of 16 bits are as fine as a 16-bit logical dtype. A float32 cache keeps its float32 products.
+JKV_INLINE bool takes_pairs(const jkv::Part &part) {
+  return kHasPairs && part.kind == jkv::kSigned && part.dtype != jkv::kFloat32;
+}
+
+// The same, with the fastest codec for a product.
+template <class Use>
+JKV_INLINE void with_product_codec(const jkv::Part &part, int width, Use use) {
+  if constexpr (kHasPairs)
+    if (takes_pairs(part)) return width == 4 ? use(Pairs<4>{}) : use(Pairs<8>{});
+  with_codec(part, width, use);
 }
 
 JKV_INLINE Floats look_up(const float *table, Words codes, int bits) {

@@ -9,7 +9,7 @@
 
 namespace jkv {
 
-extern const Path avx512, avx2, neon, plain;
+extern const Path vnni, avx512, avx2, neon, plain;
 
 namespace {
 
@@ -19,7 +19,9 @@ std::vector<const Path *> available_paths() {
 #if defined(__x86_64__)
   std::vector<const Path *> paths;
   bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) paths.push_back(&avx512);
+  bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
+  if (has_avx512 && __builtin_cpu_supports("avx512vnni")) paths.push_back(&vnni);
+  if (has_avx512) paths.push_back(&avx512);
   if (has_avx2) paths.push_back(&avx2);
   paths.push_back(&plain);
   return paths;

@@ -88,6 +88,32 @@ class Walk {
   Range range_, next_;
 };
 
+// Whether `widen` can put codes of 2, 3, 5 or 6 bits into one field of 4 or 8: their fields' words must line up.
+bool can_widen(const Part &part) {
+  const jkv::Field &low = part.low, &high = part.high;
+  if ((part.kind != jkv::kSigned && part.kind != jkv::kTable) || (low.width != 2 && low.width != 4)) return false;
+  return high.width ? high.width < low.width && low.words * high.width == high.words * low.width : low.width == 2;
+}
+
+// Copies a chunk's codes to a field that is twice as wide as their low one.
+void widen(const Part &part, const Chunk &chunk, Words *wide) {
+  const jkv::Field &low = part.low, &high = part.high.width ? part.high : part.low;
+  const int width = low.width, bits = width + part.high.width;
+  const uint32_t ones = width == 2 ? 0x11111111 : 0x01010101;
+  const uint32_t low_mask = ones * ((1 << width) - 1), high_mask = ones * ((1 << bits) - 1) & ~low_mask;
+  const uint32_t signs = part.kind == jkv::kSigned ? ones << (bits - 1) : 0;
+  auto merged = [&](Words low_bits, Words high_bits) {
+    const Words codes = (low_bits & low_mask) | (high_bits & high_mask), sign = codes & signs;
+    return codes | ((sign << (2 * width - bits + 1)) - sign);
+  };
+  for (int word = 0, shift = 0; word < low.words; shift += high.width)
+    for (int row = high.row; row < high.row + high.words; row++, word++) {
+      chunk.prefetch(low.row + word), chunk.prefetch(row);
+      const Words low_bits = chunk.word(low.row + word), high_bits = chunk.word(row) >> shift;
+      wide[word] = merged(low_bits, high_bits << width), wide[low.words + word] = merged(low_bits >> width, high_bits);
+    }
+}
+
 // Where an element's bits lie in a record.
 struct Place {
   int low_row, low_shift, high_row, high_shift, group;
@@ -116,7 +142,7 @@ void decode(const Part &part, const Place *places, int elements, const Chunk *ch
   auto with_own_codec = [&](auto codec) {
     each([&](const Chunk &chunk, const Place &place) { return codec(chunk.word(place.low_row), place.low_shift); });
   };
-  if (with_codec(part, with_own_codec)) return;
+  if (with_codec(part, part.high.width ? 0 : part.low.width, with_own_codec)) return;
 
   const int low_width = part.low.width, bits = low_width + part.high.width;
   const uint32_t low_mask = (1u << low_width) - 1, high_mask = ((1u << bits) - 1) & ~low_mask;

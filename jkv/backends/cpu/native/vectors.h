@@ -33,6 +33,7 @@ constexpr int kLanes = 4, kStrip = 2;
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
 using Lanes = std::make_integer_sequence<int, kLanes>;
 
 template <class T>
@@ -61,8 +62,14 @@ JKV_INLINE Words load(const uint32_t *words) {
   return loaded;
 }
 
-JKV_INLINE Floats filled(float x) { return x - Floats{}; }
+// By its bits, since a pair of integers may read as a NaN or a subnormal.
+JKV_INLINE Floats filled(float x) {
+  uint32_t bits;
+  __builtin_memcpy(&bits, &x, sizeof bits);
+  return (Floats)(bits | Words{});
+}
 JKV_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+JKV_INLINE Floats to_floats(Floats x) { return x; }
 JKV_INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7FFFFFFFu); }
 JKV_INLINE Floats with_sign(Floats positive, Words sign) { return (Floats)((Words)positive | (sign & 0x80000000u)); }
 
@@ -116,6 +123,27 @@ JKV_INLINE Floats look_up_16(const float *table, Words index) {
   return Floats{table[index[0] & 15], table[index[1] & 15], table[index[2] & 15], table[index[3] & 15]};
 #endif
 }
+
+// Adds the products of both 16-bit halves of each lane. Only x86 does that faster than two products of floats.
+#if defined(__AVX2__)
+constexpr bool kHasPairs = true;
+JKV_INLINE Ints add_pairs(Ints sum, Shorts a, Words b) {
+#if defined(__AVX512VNNI__)
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // around the intrinsic, GCC copies every sum
+  return sum;
+#elif defined(__AVX512F__)
+  return sum + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#else
+  return sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#endif
+}
+#else
+constexpr bool kHasPairs = false;
+Ints add_pairs(...) = delete;
+#endif
+
+// The nearest whole number, in the low 16 bits. Unlike a cast, it is defined for NaN too.
+JKV_INLINE Words nearest_short(Floats x) { return (Words)(x + 0x1.8p23f) & 0xFFFF; }
 
 // e to the x, for x <= 0. NaN stays NaN.
 JKV_INLINE Floats exp_of(Floats x) {
