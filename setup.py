@@ -10,8 +10,16 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 NATIVE = Path("jkv/backends/cpu/native")
-FLAGS = ["-std=c++17", "-O2", "-g0", "-ffp-contract=fast", "-fno-strict-aliasing", "-fvisibility=hidden"]
-# attend.cc is compiled once for each vector path of the machine's architecture. job.cc picks one at run time.
+FLAGS = [
+    "-std=c++17",
+    "-O2",
+    "-g0",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-fno-strict-aliasing",
+    "-fvisibility=hidden",
+]
+# path.cc is compiled once for each vector path of the machine's architecture. job.cc picks one at run time.
 AVX512 = ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mfma"]
 X86 = {"vnni": [*AVX512, "-mavx512vnni"], "avx512": AVX512, "avx2": ["-mavx2", "-mfma"], "plain": []}
 PATHS = {"x86_64": X86, "aarch64": {"neon": []}, "arm64": {"neon": []}}.get(platform.machine(), {"plain": []})
@@ -21,7 +29,7 @@ class BuildKernel(build_ext):
     def build_extension(self, extension: Extension) -> None:
         def compile_path(name: str) -> list[str]:
             folder, flags = f"{self.build_temp}/{name}", [*FLAGS, *PATHS[name], f"-DJKV_PATH={name}"]
-            return self.compiler.compile([str(NATIVE / "attend.cc")], folder, extra_postargs=flags)
+            return self.compiler.compile([str(NATIVE / "path.cc")], folder, extra_postargs=flags)
 
         with ThreadPoolExecutor() as pool:
             extension.extra_objects = [path for paths in pool.map(compile_path, PATHS) for path in paths]

@@ -5,12 +5,17 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jkv.arrays import Numbers, floating, is_traced, standard_promotion
+from jkv.encodings import Encoded
 from jkv.encodings.rotation import rotate, unrotate
 from jkv.errors import Fault, KVCacheError, expect_type
-from jkv.format import Format, decode, saturated
+from jkv.format import Format, decode, encode, saturated
+
+QUERY_AXES = 3
+_DAMPING = 0.3  # of the queries' mean variance: what any direction is trusted to have, whatever the sample showed
 
 
 @jax.tree_util.register_dataclass
@@ -18,13 +23,20 @@ from jkv.format import Format, decode, saturated
 class Calibration:
     """One layer's key and query statistics, each float32 `[kv_heads, head_dim]`.
 
-    The rotated encodings store `(key - key_mean) / key_scale`, and avoid errors along `query_mean`,
-    the mean query in units of the queries' spread. Other encodings, and values, make no use of it.
+    The rotated encodings store `(key - key_mean) / key_scale`. Other encodings, and values, make no use of it.
+
+    Attributes:
+        key_mean: The mean key.
+        key_scale: A positive scale for each channel of the keys.
+        query_mean: The mean query, in units of the queries' spread. `RotatedInt` avoids errors along it.
+        query_axes: Up to three directions in which the queries vary most, each as long as an error along it is
+            harmful. With them, `RotatedInt` below 8 bits cancels errors along all four.
     """
 
     key_mean: Array
     key_scale: Array
     query_mean: Array
+    query_axes: tuple[Array, ...] = ()
 
 
 @standard_promotion
@@ -57,7 +69,19 @@ def _statistics(q: Array, k: Array) -> Calibration:
     scale = jnp.sqrt(key_std / query_std)
     scale /= jnp.exp(jnp.log(scale).mean(-1, keepdims=True))
     query_spread = jnp.sqrt(jnp.square(query_std * scale).mean(-1, keepdims=True))
-    return Calibration(k.mean((0, 1)), scale, q.mean((0, 1, 3)) / query_spread)
+    mean = q.mean((0, 1, 3))
+    axes = _leading_axes(lax.stop_gradient((q - mean[:, None]) * scale[:, None])) / scale
+    return Calibration(k.mean((0, 1)), scale, mean / query_spread, tuple(axes))
+
+
+def _leading_axes(q: Array) -> Array:
+    """`[axes, heads, dim]`, for centred queries: their covariance is about `I + sum(axis axis')`, times a constant."""
+    covariance = jnp.einsum("bthgd,bthge->hde", q, q, precision="highest") / (q.size // q.shape[2] // q.shape[4])
+    variances, vectors = jnp.linalg.eigh(covariance)  # the largest come last
+    count = min(QUERY_AXES, q.shape[4] - 1)
+    rest = variances[:, : q.shape[4] - count].mean(-1, keepdims=True)
+    excess = jnp.maximum(variances - rest, 0) / (rest + _DAMPING * variances.mean(-1, keepdims=True) + 1e-12)
+    return jnp.moveaxis(vectors * jnp.sqrt(excess)[:, None], -1, 0)[::-1][:count]
 
 
 def _floored(std: Array) -> Array:
@@ -68,13 +92,22 @@ def _floored(std: Array) -> Array:
 def checked_calibration(calibration: Calibration, heads: int, dim: int) -> Calibration:
     """A caller's calibration in float32, or an error. Under a trace, the caller must ask `is_usable` itself."""
     expect_type("calibration", calibration, Calibration, "a Calibration")
-    arrays = {
-        name: floating(f"calibration.{name}", value, (heads, dim)).astype(jnp.float32)
-        for name, value in vars(calibration).items()
-    }
-    if not is_traced(usable := is_usable(Calibration(**arrays))) and not usable:
+    axes = calibration.query_axes
+    if not isinstance(axes, tuple | list) or len(axes) > QUERY_AXES:
+        raise KVCacheError(f"query_axes must be a tuple of up to {QUERY_AXES} arrays", "calibration.query_axes")
+    axes = (*axes, *[np.zeros((heads, dim), np.float32)] * (QUERY_AXES - len(axes)))
+    named = statistics(dataclasses.replace(calibration, query_axes=axes))
+    arrays = [floating(f"calibration.{name}", x, (heads, dim)).astype(jnp.float32) for name, x in named.items()]
+    checked = Calibration(*arrays[:3], query_axes=tuple(arrays[3:]))
+    if not is_traced(usable := is_usable(checked)) and not usable:
         raise Fault.BAD_CALIBRATION.error()
-    return Calibration(**arrays)
+    return checked
+
+
+def statistics(calibration: Calibration) -> dict[str, Array]:
+    """Its arrays, under the names that files give them."""
+    named = {name: x for name, x in vars(calibration).items() if name != "query_axes"}
+    return named | {f"query_axis_{i}": axis for i, axis in enumerate(calibration.query_axes)}
 
 
 def is_usable(calibration: Calibration) -> Array:
@@ -111,9 +144,19 @@ class Basis:
         return rotate(q * self.calibration.key_scale), (q * self.calibration.key_mean).sum(-1)
 
     @property
-    def direction(self) -> Array | None:
-        """Where an error in a key does the most harm."""
-        return None if self.calibration is None else self.query(self.calibration.query_mean)[0]
+    def harmful(self) -> tuple[Array, ...]:
+        """The queries along which the encoder avoids errors: their mean, then any axes."""
+        if self.calibration is None:
+            return ()
+        return self.calibration.query_mean, *(self.calibration.query_axes if self.format.encoding.refines else ())
+
+    @property
+    def directions(self) -> tuple[Array, ...]:
+        """The same in this basis."""
+        return tuple(self.query(jnp.stack(self.harmful))[0]) if self.harmful else ()
+
+    def encode(self, x: Array) -> Encoded:
+        return encode(self.format, self.enter(x), self.directions)
 
     def roundtrip(self, x: Array) -> Array:
         """What `x` decodes to once stored."""
@@ -121,8 +164,7 @@ class Basis:
 
     def quantize(self, x: Array) -> Array:
         """The same for a vector that is already in this basis."""
-        encoded = self.format.encoding.encode(x, self.format.dtype, self.direction, in_kernel=False)
-        return decode(self.format, encoded)
+        return decode(self.format, encode(self.format, x, self.directions))
 
 
 @standard_promotion

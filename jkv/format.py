@@ -1,6 +1,7 @@
 """What a vector is and how it is stored. Every width in jkv comes from here."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -56,6 +57,12 @@ def vector_bytes(format: Format, dim: int) -> int:
     format.encoding.check_dim("dim", dim)
     words = sum(field_words(dim, width) for width in field_widths(format))
     return 4 * words + 2 * format.encoding.num_scales(dim, format.dtype)
+
+
+def encode(format: Format, x: Array, directions: Sequence[Array] = (), *, in_kernel: bool = False) -> Encoded:
+    """Encodes float32 vectors along the last axis. `directions` are those of `Basis.directions`."""
+    encoded = format.encoding.encode(x, format.dtype, directions[0] if directions else None, in_kernel)
+    return format.encoding.refine(x, encoded, directions, in_kernel) if directions[1:] else encoded
 
 
 def decode(format: Format, encoded: Encoded, axis: int = -1) -> Array:

@@ -11,7 +11,6 @@ from jax import Array, lax
 
 from jkv.backends.interface import Floats, Partial, Queries, Visits, Writes
 from jkv.backends.partial import with_floats
-from jkv.calibration import Basis
 from jkv.state.layout import Layout
 from jkv.state.reach import Reach
 from jkv.state.record import Parts
@@ -55,7 +54,7 @@ class Backend(abc.ABC):
         coded = self.attend(layout, codes, queries, visits)
         if writes is not None:
             coded, codes = self.write_after(coded, layout, codes, writes)
-        weighted = Basis(layout.spec.value_format, floats.calibration).leave(coded.weighted, coded.total[..., None])
+        weighted = layout.record.values.basis(floats.calibration).leave(coded.weighted, coded.total[..., None])
         return with_floats(coded._replace(weighted=weighted), floats, queries.softcap), codes
 
     def write_after(self, read: Partial, layout: Layout, codes: Array, writes: Writes) -> tuple[Partial, Array]:
@@ -74,7 +73,7 @@ def one_by_one(kernel: Callable[..., Result]) -> Callable[..., Result]:
     """Makes `vmap` loop over a kernel, whose own batching rule knows nothing of its copies."""
 
     @functools.wraps(kernel)
-    def run(layout: Layout, *arguments: Any) -> Result:
-        return jax.custom_batching.sequential_vmap(functools.partial(kernel, layout))(*arguments)
+    def run(static: Any, *arguments: Any) -> Result:
+        return jax.custom_batching.sequential_vmap(functools.partial(kernel, static))(*arguments)
 
     return run

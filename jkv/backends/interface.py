@@ -10,7 +10,8 @@ from typing import NamedTuple
 import jax
 from jax import Array
 
-from jkv.calibration import Calibration
+from jkv.calibration import Basis, Calibration
+from jkv.state.layout import Layout
 from jkv.state.record import Parts
 
 # The most tokens that a block has; longer calls run in chunks.
@@ -18,12 +19,15 @@ CHUNK = 128
 
 
 class Writes(NamedTuple):
-    """New tokens at consecutive positions from `start`, in the basis of the codes."""
+    """New tokens at consecutive positions from `start`, in the true basis."""
 
-    vectors: Parts  # [blocks, tokens, heads, dim]
-    directions: tuple[Array | None, ...]  # [blocks, 1, heads, dim], for each part's encoder
+    tokens: Parts  # [blocks, tokens, heads, dim]
+    calibration: Calibration | None  # [blocks, 1, heads, dim]
     start: Array  # [blocks]
     tiles: Array  # [blocks, tokens]; -1 for a token that is not stored
+
+    def bases(self, layout: Layout) -> list[Basis]:
+        return [part.basis(self.calibration) for part in layout.record.parts]
 
 
 @jax.tree_util.register_dataclass
@@ -57,7 +61,7 @@ class Floats(NamedTuple):
     values: Array
     seen: Array  # [blocks, queries, tokens]
     sinks: Array | None = None  # [blocks, heads, queries]
-    calibration: Calibration | None = None  # [blocks, heads, 1, dim]: that of the coded values, as a latent's have
+    calibration: Calibration | None = None  # [blocks, heads, 1, dim]: that of the coded keys
 
 
 class Partial(NamedTuple):

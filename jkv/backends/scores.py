@@ -1,4 +1,4 @@
-"""The one definition of a score, for XLA and for the Pallas kernels. `cpu/native/attend.cc` follows it in C++.
+"""The one definition of a score, for XLA and for the Pallas kernels. `cpu/native/attend.h` follows it in C++.
 
 A coded vector is `(levels + offset) * gain`. Back ends multiply by the levels alone, and these functions supply the
 rest. Their arguments are already broadcast as the back end's registers need.

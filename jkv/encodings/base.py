@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -12,17 +13,24 @@ from jkv.encodings import floats
 
 
 class Encoded(NamedTuple):
+    """Some vectors as they are stored."""
+
     codes: Array  # int32, one for each element; only the low `code_bits` count
     scales: list[Array]  # int32 holding 16 bits, each with one entry for each vector
 
 
 @dataclasses.dataclass(frozen=True)
 class Encoding(abc.ABC):
-    """A vector decodes to `(levels + offset) * gain`, in the rotated basis if `rotated`.
+    """How a vector is stored. Derive a frozen dataclass from this, and name it with `register_encoding`.
 
-    The split lets attention multiply by the levels alone, and apply the rest to scores and
-    probabilities. The methods are traced inside the kernels, so they keep to elementwise
-    operations on 32-bit values and reductions over one axis.
+    A vector decodes to `(levels + offset) * gain`. Attention multiplies by the levels alone, and applies the rest to
+    scores and probabilities. The methods are traced inside the kernels, so they keep to elementwise operations on
+    32-bit values and reductions over one axis. In each method, `dtype` is the logical dtype.
+
+    Attributes:
+        rotated: Whether vectors are calibrated and rotated before they are encoded.
+        signed: Whether codes are in two's complement.
+        levels_fit_bfloat16: Whether bfloat16 holds every level exactly, which saves the GPU a product.
     """
 
     rotated: ClassVar[bool] = False
@@ -30,7 +38,8 @@ class Encoding(abc.ABC):
     levels_fit_bfloat16: ClassVar[bool] = False
 
     @abc.abstractmethod
-    def code_bits(self, dtype: np.dtype) -> int: ...
+    def code_bits(self, dtype: np.dtype) -> int:
+        """The bits of one element's code."""
 
     @abc.abstractmethod
     def encode(self, x: Array, dtype: np.dtype, direction: Array | None, in_kernel: bool) -> Encoded:
@@ -40,18 +49,35 @@ class Encoding(abc.ABC):
     def levels(self, encoded: Encoded, dtype: np.dtype, axis: int) -> Array:
         """The tile decoder: float32 for each code, with the vectors lying along `axis`."""
 
+    @property
+    def refines(self) -> bool:
+        """Whether `refine` does anything."""
+        return False
+
+    def refine(self, x: Array, encoded: Encoded, directions: Sequence[Array], in_kernel: bool) -> Encoded:
+        """Better codes for `x`, given that an error along each of the `directions` costs extra."""
+        return encoded
+
+    def relative_error(self, dtype: np.dtype) -> float:
+        """The typical RMS of an error, over that of its vector. `check` warns by it."""
+        return 1.6 * 2.0 ** -self.code_bits(dtype)
+
     def num_scales(self, dim: int, dtype: np.dtype) -> int:
+        """How many 16-bit scales a vector has."""
         return 1
 
     def gain(self, scales: list[Array]) -> Array | None:
+        """Each vector's factor, or None if there is none. By default it is the first scale, as bfloat16."""
         return floats.from_bits(scales[0], jnp.bfloat16)
 
     @property
     def offset(self) -> float:
+        """What is added to every level."""
         return 0.0
 
     @property
     def runs_in_kernels(self) -> bool:
+        """Whether the methods lower in Pallas. If not, `"auto"` takes XLA."""
         return True
 
     def native_dtype(self, dtype: np.dtype) -> np.dtype | None:

@@ -20,6 +20,9 @@ class Fp8(Encoding):
     def code_bits(self, dtype: np.dtype) -> int:
         return 8
 
+    def relative_error(self, dtype: np.dtype) -> float:
+        return 0.027
+
     def encode(self, x: Array, dtype: np.dtype, direction: Array | None, in_kernel: bool) -> Encoded:
         gain, scales = stored_gain(peak(x) * (1 / _LARGEST))
         scaled = jnp.clip(divide(x, gain), -_LARGEST, _LARGEST)

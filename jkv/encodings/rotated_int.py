@@ -1,6 +1,6 @@
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,14 @@ from jkv.encodings.base import Encoded, Encoding, divide, peak, spread, stored_g
 from jkv.errors import freeze, one_of
 
 # The best uniform step for a standard normal variable, and the multipliers tried around it.
-_STEPS = {2: 0.9957, 3: 0.586, 4: 0.3352}
-_TRIALS, _LEAST, _MOST = 16, 0.75, 1.35
+_STEPS = {2: 0.9957, 3: 0.586, 4: 0.3352, 5: 0.1881, 6: 0.1041}
+TRIALS, _LEAST, _MOST = 16, 0.75, 1.35
+ROUNDS = 8  # of refinement; each moves one code
 
 
 @dataclasses.dataclass(frozen=True)
 class RotatedInt(Encoding):
-    """A fixed rotation, then a uniform grid of 2, 3, 4 or 8 bits with one scale for each vector."""
+    """A fixed rotation, then a uniform grid of 2 to 6 or 8 bits with one scale for each vector."""
 
     bits: int
 
@@ -27,7 +28,7 @@ class RotatedInt(Encoding):
     levels_fit_bfloat16 = True
 
     def __post_init__(self) -> None:
-        freeze(self, bits=one_of("bits", self.bits, (2, 3, 4, 8)))
+        freeze(self, bits=one_of("bits", self.bits, (*_STEPS, 8)))
 
     @property
     def offset(self) -> float:
@@ -53,8 +54,7 @@ class RotatedInt(Encoding):
 
         def grid(trial: Array) -> tuple[Array, Array]:
             """One trial's grid points, and the gain that leaves their error orthogonal to the vector."""
-            growth = jnp.exp(trial * (math.log(_MOST / _LEAST) / (_TRIALS - 1)))
-            scaled = unit * spread(growth * (_LEAST / _STEPS[self.bits]), unit)
+            scaled = unit * spread(self.multiplier(trial), unit)
             points = jnp.clip(floats.nearest(scaled - 0.5), -top, top - 1) + 0.5
             return points, dim / jnp.maximum(jnp.sum(points * unit, axis=-1), 1e-9)
 
@@ -69,12 +69,42 @@ class RotatedInt(Encoding):
         points, gain = grid(_best_trial(cost, rms, in_kernel))
         return Encoded((points - 0.5).astype(jnp.int32), stored_gain(rms * gain)[1])
 
+    def multiplier(self, trial: Array) -> Array:
+        """The steps of a trial's grid in one RMS."""
+        return jnp.exp(trial * (math.log(_MOST / _LEAST) / (TRIALS - 1))) * (_LEAST / _STEPS[self.bits])
+
+    @property
+    def refines(self) -> bool:
+        return self.bits < 8
+
+    def refine(self, x: Array, encoded: Encoded, directions: Sequence[Array], in_kernel: bool) -> Encoded:
+        """Error feedback: moves the code that best cancels the error along the directions by one step, and again.
+
+        The cost is the squared error plus its square along each direction. Without the queries' axes, which follow
+        their mean in `directions`, the codes stay as the search left them.
+        """
+        wanted = divide(x, floats.from_bits(encoded.scales[0], jnp.bfloat16))
+        curvature = sum(each * each for each in directions) + 1
+        axes_size = jnp.sum(sum(axis * axis for axis in directions[1:]) + 0 * x, axis=-1)
+
+        def improve(_: Array, points: Array) -> Array:
+            error = points - wanted
+            slope = sum((spread(jnp.sum(error * each, axis=-1), x) * each for each in directions), error)
+            moved = jnp.where(slope > 0, points - 1, points + 1)
+            saving = jnp.where(jnp.abs(moved) < 2 ** (self.bits - 1), 2 * jnp.abs(slope) - curvature, 0.0)
+            most = jnp.max(saving, axis=-1)
+            return jnp.where(saving == spread(jnp.where((most > 0) & (axes_size > 0), most, jnp.inf), x), moved, points)
+
+        rounds = ROUNDS if in_kernel else ROUNDS * (axes_size > 0).any()
+        points = lax.fori_loop(0, rounds, improve, encoded.codes.astype(jnp.float32) + 0.5)
+        return encoded._replace(codes=(points - 0.5).astype(jnp.int32))
+
 
 def _best_trial(cost: Callable[[Array], Array], like: Array, in_kernel: bool) -> Array:
     """Each vector's cheapest trial. XLA is fastest trying all at once; a kernel has no room to."""
     zeros = jnp.zeros_like(like)
     if not in_kernel:
-        costs = jax.vmap(lambda trial: cost(zeros + trial))(jnp.arange(_TRIALS, dtype=jnp.float32))
+        costs = jax.vmap(lambda trial: cost(zeros + trial))(jnp.arange(TRIALS, dtype=jnp.float32))
         return jnp.argmin(costs, axis=0).astype(jnp.float32)
 
     def attempt(_: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -82,4 +112,4 @@ def _best_trial(cost: Callable[[Array], Array], like: Array, in_kernel: bool) ->
         price = cost(trial)
         return trial + 1, jnp.where(price < least, trial, best), jnp.minimum(price, least)
 
-    return lax.fori_loop(0, _TRIALS, attempt, (zeros, zeros, zeros + jnp.inf))[1]
+    return lax.fori_loop(0, TRIALS, attempt, (zeros, zeros, zeros + jnp.inf))[1]

@@ -8,6 +8,12 @@ import numpy as np
 from jax import Array
 
 
+def signs(dim: int) -> np.ndarray:
+    """The first `dim` of one endless stream."""
+    stream = np.frombuffer(hashlib.shake_128(b"jkv").digest(dim), np.uint8)
+    return np.where(stream & 1, -1, 1).astype(np.float32)
+
+
 @functools.cache
 def _integer_matrix(dim: int) -> tuple[np.ndarray, float]:
     """Random signs, then Walsh-Hadamard, with a reflection mixing any odd factor of `dim`.
@@ -20,9 +26,7 @@ def _integer_matrix(dim: int) -> tuple[np.ndarray, float]:
     matrix = 2 * np.ones((odd, odd), int) - odd * np.eye(odd, dtype=int)
     while len(matrix) < dim:
         matrix = np.block([[matrix, matrix], [matrix, -matrix]])
-    stream = np.frombuffer(hashlib.shake_128(b"jkv").digest(dim), np.uint8)
-    signs = np.where(stream & 1, -1, 1)
-    return (signs[:, None] * matrix).astype(np.float32), 1 / (odd * power**0.5)
+    return (signs(dim)[:, None] * matrix).astype(np.float32), 1 / (odd * power**0.5)
 
 
 def rotation_matrix(dim: int) -> np.ndarray:

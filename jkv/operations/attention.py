@@ -21,7 +21,7 @@ from jkv.operations.calls import chunk_at
 from jkv.operations.writing import appended, logical, writes_of
 from jkv.state import exact
 from jkv.state.addressing import visited_tiles
-from jkv.state.cache import KVCache, bases, basis_of
+from jkv.state.cache import KVCache, bases, row_calibration
 from jkv.state.layout import Layout
 from jkv.state.record import Parts
 
@@ -80,7 +80,7 @@ def attend_chunk(
     groups += [] if own is None or is_long else _own_groups(layout, positions, own)
     floats = _floats(layout, grouped, groups)._replace(
         sinks=None if options.sinks is None else jnp.tile(options.sinks.reshape(heads, -1), (batch, 1, tokens)),
-        calibration=jax.tree.map(lambda x: x.swapaxes(1, 2), basis_of(cache, layout.record.values).calibration),
+        calibration=jax.tree.map(lambda x: x.swapaxes(1, 2), row_calibration(cache)),
     )
     coded = _coded(cache, grouped, positions, tokens, options.softcap)
     whole, codes = backend_of(layout).step(layout, cache._codes, *coded, floats, writes)
@@ -101,7 +101,7 @@ def _coded(cache: KVCache, q: Array, positions: Array, tokens: int, softcap: Arr
     tiles, skip = visited_tiles(cache, jnp.minimum(row_low, row_high), layout.most_visits)
     visits = Visits(jnp.maximum(tiles, 0), ceil_div(row_high, layout.tile) - skip, skip, row_low, row_high)
 
-    vectors, biases = zip(*(basis_of(cache, part).query(part.of_key(q)) for part in layout.record.scored))
+    vectors, biases = zip(*(part.basis(row_calibration(cache)).query(part.of_key(q)) for part in layout.record.scored))
     bias = sum(biases[1:], biases[0]).swapaxes(1, 2)
     return Queries(tuple(x.swapaxes(1, 2) for x in vectors), bias, low, high, softcap, tokens), visits
 

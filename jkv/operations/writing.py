@@ -12,7 +12,7 @@ from jkv.operations.calls import chunk_at, each_chunk
 from jkv.operations.sharded import on_any_head
 from jkv.state import counters, exact
 from jkv.state.addressing import with_codes, write_targets
-from jkv.state.cache import KVCache, bases
+from jkv.state.cache import KVCache, row_calibration
 from jkv.state.layout import Layout
 from jkv.state.record import Parts
 
@@ -52,12 +52,7 @@ def logical(layout: Layout, tokens: Parts) -> Parts:
 
 def writes_of(cache: KVCache, tokens: Parts, count: Array) -> Writes:
     """The back end's share of storing the first `count` of each row's `logical` tokens, which fit one chunk."""
-    return Writes(
-        tuple(basis.enter(x) for basis, x in zip(bases(cache), tokens)),
-        tuple(basis.direction for basis in bases(cache)),
-        cache.lengths,
-        write_targets(cache, tokens[0].shape[1], count),
-    )
+    return Writes(tokens, row_calibration(cache), cache.lengths, write_targets(cache, tokens[0].shape[1], count))
 
 
 def appended(cache: KVCache, tokens: Parts, count: Array, codes: Array) -> KVCache:

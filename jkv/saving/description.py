@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jkv.calibration import Calibration
-from jkv.encodings import ENCODINGS
+from jkv.calibration import Calibration, statistics
+from jkv.encodings import ENCODINGS, RotatedInt
 from jkv.errors import KVCacheError, one_of
 from jkv.format import Format
 from jkv.operations.trees import is_state
@@ -22,7 +22,7 @@ from jkv.state.record import Part, record_of
 
 VERSIONS = (1, 2)
 CHECKSUMS = "checksums"
-STATISTICS = tuple(field.name for field in dataclasses.fields(Calibration))
+_NEW_ENCODINGS = (RotatedInt(5), RotatedInt(6))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Layer:
     lengths: list[int]
     oldest: list[int]
     oldest_exact: list[int]
+    query_axes: int = 0  # how many its calibration has
 
     @property
     def parts(self) -> dict[str, Part]:
@@ -46,11 +47,13 @@ class Layer:
     @property
     def version(self) -> int:
         """The oldest file version that can hold it."""
-        is_built_in = all(type(part.format.encoding) in ENCODINGS.values() for part in self.parts.values())
-        return 1 if is_built_in and not self.spec.latent else 2
+        encodings = [part.format.encoding for part in self.parts.values()]
+        is_new = any(type(each) not in ENCODINGS.values() or each in _NEW_ENCODINGS for each in encodings)
+        return 2 if is_new or self.spec.latent or self.query_axes else 1
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"spec": _spec_json(self.spec)}
+        members = vars(self) | {"spec": _spec_json(self.spec)}
+        return {name: x for name, x in members.items() if name != "query_axes" or x}  # version 1 has no such field
 
     def coded(self, row: int) -> tuple[range, range]:
         """The positions that a row holds: kept ones, and the others."""
@@ -77,8 +80,9 @@ class Layer:
             if self.spec.exact:
                 tensors[f"{side}.exact"] = Tensor(part.format.dtype, (heads, exact, part.dim))
         if self.spec.key_format.encoding.rotated:
-            statistic = Tensor(np.dtype("float32"), (heads, self.spec.head_dim))
-            tensors |= {f"calibration.{name}": statistic for name in STATISTICS}
+            each: Any = Tensor(np.dtype("float32"), (heads, self.spec.head_dim))
+            named = statistics(Calibration(each, each, each, (each,) * self.query_axes))
+            tensors |= {f"calibration.{name}": each for name in named}
         return tensors
 
 

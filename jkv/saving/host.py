@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jkv.arrays import ceil_div, on_host
+from jkv.calibration import QUERY_AXES, statistics
 from jkv.errors import Fault, KVCacheError
 from jkv.operations.faults import check
 from jkv.operations.trees import tree_of
@@ -52,7 +53,7 @@ class HostLayer:
         side, kind = name.split(".")
         cache: Any = self.value
         if side == "calibration":
-            yield from ((of_row[heads], ...) for of_row in getattr(cache._calibration, kind))
+            yield from ((of_row[heads], ...) for of_row in statistics(cache._calibration)[kind])
             return
         part, words = self.layer.parts[side], cache._codes[:, :, heads, :, 0].view(np.uint32)
         if kind == "codes":
@@ -115,7 +116,9 @@ def _saved_layer(slot: Slot) -> Layer:
             raise KVCacheError(f"layer {slot.name}: its rows have different calibrations; save them apart", "caches")
     if cache._pages is not None:
         oldest = oldest_with_pages(slot.name, cache._layout, on_host(cache._pages.table)[slot.place], lengths, oldest)
-    return Layer(slot.name, cache.spec, lengths.tolist(), oldest.tolist(), oldest_exact.tolist())
+    has_axes = cache._calibration and any(on_host(x)[slot.place].any() for x in cache._calibration.query_axes)
+    counters = (x.tolist() for x in (lengths, oldest, oldest_exact))
+    return Layer(slot.name, cache.spec, *counters, query_axes=QUERY_AXES if has_axes else 0)
 
 
 def oldest_with_pages(name: str, layout: Layout, table: np.ndarray, lengths: np.ndarray, oldest: Any) -> np.ndarray:

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jkv.calibration import QUERY_AXES
 from jkv.errors import MAX_LENGTH, KVCacheError, expect_type, integer, one_of
 from jkv.format import DTYPES, Format
 from jkv.operations.create import checked_layout
@@ -127,7 +128,8 @@ def _state(value: Any) -> State:
 
 
 def _layer(value: Any) -> Layer:
-    members = _members("layer", value, _field_names(Layer))
+    expect_type("layer", value, dict, "an object")
+    members = _members("layer", {"query_axes": 0} | value, _field_names(Layer))
     expect_type("name", members["name"], str, "a string")
     expect_type("spec", members["spec"], dict, "an object")
     spec = _members("spec", {"latent": False} | members["spec"], _field_names(CacheSpec))
@@ -139,6 +141,7 @@ def _layer(value: Any) -> Layer:
         with within(field):
             spec[field] = _format(field, spec[field])
     layer = Layer(**members | {"spec": CacheSpec(**spec)})
+    integer("query_axes", layer.query_axes, 0, QUERY_AXES * layer.spec.key_format.encoding.rotated)
     check_counters(layer)
     return layer
 

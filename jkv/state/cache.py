@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jkv.arrays import standard_promotion
+from jkv.arrays import is_traced, on_host, standard_promotion
 from jkv.calibration import Basis, Calibration
 from jkv.format import Format, vector_bytes
 from jkv.placement import Placement
 from jkv.spec import CacheSpec
 from jkv.state.layout import Layout
-from jkv.state.record import Part, Parts
+from jkv.state.record import Parts
 from jkv.units import size_text, table_html
 
 
@@ -71,7 +71,10 @@ class KVCache:
         """Arrays `[kv_heads, head_dim]`. Neutral if none was given; None if the keys' encoding has no use for one."""
         if isinstance(self.lengths, jax.ShapeDtypeStruct):
             return jax.eval_shape(_first_row, self._calibration)
-        return _first_row(self._calibration)
+        calibration = _first_row(self._calibration)
+        if calibration is None or is_traced(calibration) or any(on_host(x).any() for x in calibration.query_axes):
+            return calibration
+        return dataclasses.replace(calibration, query_axes=())  # as it was given
 
     @property
     def key_format(self) -> Format:
@@ -119,15 +122,13 @@ def _first_row(calibration: Calibration | None) -> Calibration | None:
     return jax.tree.map(lambda x: jnp.where(jnp.arange(x.shape[-3])[:, None, None] == 0, x, 0).sum(-3), calibration)
 
 
-def basis_of(cache: KVCache, part: Part) -> Basis:
+def row_calibration(cache: KVCache) -> Calibration | None:
     """For vectors `[batch, tokens, heads, dim]`."""
-    if part.start is None:
-        return Basis(part.format)
-    return Basis(part.format, jax.tree.map(lambda x: part.of_key(x)[:, None], cache._calibration))
+    return jax.tree.map(lambda x: x[:, None], cache._calibration)
 
 
 def bases(cache: KVCache) -> list[Basis]:
-    return [basis_of(cache, part) for part in cache._layout.record.parts]
+    return [part.basis(row_calibration(cache)) for part in cache._layout.record.parts]
 
 
 def is_cache(node: object) -> TypeGuard[KVCache]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jkv.calibration import Calibration
+from jkv.calibration import QUERY_AXES, Calibration
 from jkv.errors import KVCacheError
 from jkv.placement import sharding
 from jkv.state.cache import KVCache, Pages
@@ -45,6 +45,7 @@ def describe(layout: Layout, batch: int, num_pages: int = 0, row_pages: int = 0)
     codes: Any = Leaf((*tiles, heads, layout.record.words, 1, layout.tile), _INT, f"{axes}h...")
     counter: Any = Leaf((batch,), _INT, "b")
     statistics: Any = [Leaf((batch, heads, spec.head_dim), np.dtype("float32"), "bh.", fill) for fill in (0, 1, 0)]
+    axes_of_queries = (statistics[0],) * QUERY_AXES
     pages: Any = (
         Leaf((batch, row_pages), _INT, "b.", -1),
         Leaf((batch, row_pages), np.dtype(bool), "b."),
@@ -60,7 +61,7 @@ def describe(layout: Layout, batch: int, num_pages: int = 0, row_pages: int = 0)
         _first=exact((1, num_pages) if paged else (batch,), axes if paged else "b", layout.exact.first),
         _recent=exact((batch,), "b", layout.recent_slots),
         # Present even when neutral, so that calibrated and uncalibrated caches share a trace.
-        _calibration=Calibration(*statistics) if spec.key_format.encoding.rotated else None,
+        _calibration=Calibration(*statistics, axes_of_queries) if spec.key_format.encoding.rotated else None,
         _pages=Pages._make([*pages, counter]) if paged else None,
     )
 

@@ -103,7 +103,7 @@ def _recode_tile(
             continue
         if (too_large := overflows(x, new.format)) is not None:
             fault = new.range_fault.where((too_large & held).any(), fault)
-        encoded.append(jax.tree.map(lambda y: y[0], new.encode(basis.enter(rounded(x, new.format)), basis.direction)))
+        encoded.append(jax.tree.map(lambda y: y[0], basis.encode(rounded(x, new.format))))
     return jnp.moveaxis(target._layout.record.pack(encoded), 0, -1)[:, :, None], fault
 
 

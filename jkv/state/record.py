@@ -13,9 +13,11 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jkv.calibration import Basis, Calibration
 from jkv.encodings.base import Encoded
 from jkv.errors import Fault
 from jkv.format import WORD_BITS, Format, field_widths, field_words
@@ -93,8 +95,9 @@ class Part:
     def rows(self) -> slice:
         return slice(self.fields[0].row, self.fields[-1].rows.stop)
 
-    def encode(self, x: Array, direction: Array | None = None, *, in_kernel: bool = False) -> Encoded:
-        return self.format.encoding.encode(x, self.format.dtype, direction, in_kernel)
+    def basis(self, calibration: Calibration | None) -> Basis:
+        """Given the calibration of whole keys."""
+        return Basis(self.format, None if self.start is None else jax.tree.map(self.of_key, calibration))
 
     def load_scales(self, row: Callable[[int], Array]) -> list[Array]:
         return [row(half // 2) >> 16 if half % 2 else row(half // 2) for half in self.scales]

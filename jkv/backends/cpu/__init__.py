@@ -1,21 +1,53 @@
-"""Native code for CPUs: attention is the C++ in `native/`, and writes and reads are XLA's."""
+"""Native code for CPUs. The C++ in `native/` attends and encodes, and XLA moves records into and out of the tiles."""
 
 from typing import Any
 
-from jkv.backends.cpu import attend, library
+from jax import Array
+
+from jkv.backends import xla
+from jkv.backends.cpu import jobs, library
 from jkv.backends.cpu.geometry import KINDS
-from jkv.backends.xla import Xla
+from jkv.backends.cpu.lowering import native_or_portable
+from jkv.backends.interface import Floats, Partial, Queries, Visits, Writes
+from jkv.backends.xla.tiles import store
+from jkv.calibration import Calibration
+from jkv.encodings import Encoded, RotatedInt
 from jkv.state.layout import Layout
+from jkv.state.record import Part
 
 
-class Cpu(Xla):
-    attend = staticmethod(attend.attend)
+def _encode_in_xla(part: Part, x: Array, calibration: Calibration | None) -> Encoded:
+    return part.basis(calibration).encode(x)
 
+
+def _encodes_natively(part: Part) -> bool:
+    """Its sums round in another order, which can tip a code over. A float32 cache gets exactly `roundtrip`'s codes."""
+    return isinstance(part.format.encoding, RotatedInt) and part.format.dtype.itemsize == 2
+
+
+_attend = native_or_portable(jobs.attend, lambda *arguments: xla.BACKEND.step(*arguments, None)[0])
+_encode = native_or_portable(jobs.encode, _encode_in_xla)
+
+
+class Cpu(xla.Xla):
     def unsupported(self, layout: Layout, device: Any) -> str | None:
         for part in layout.record.parts:
             if type(part.format.encoding) not in KINDS:
                 return f"its kernel decodes the built-in encodings only, got {part.format}"
         return library.missing()
+
+    def write(self, layout: Layout, codes: Array, writes: Writes) -> Array:
+        encoded = [
+            (_encode if _encodes_natively(part) else _encode_in_xla)(part, x, writes.calibration)
+            for part, x in zip(layout.record.parts, writes.tokens)
+        ]
+        return store(layout, codes, writes, encoded)
+
+    def step(
+        self, layout: Layout, codes: Array, queries: Queries, visits: Visits, floats: Floats, writes: Writes | None
+    ) -> tuple[Partial, Array]:
+        whole = _attend(layout, codes, queries, visits, floats)
+        return (whole, codes) if writes is None else self.write_after(whole, layout, codes, writes)
 
 
 BACKEND = Cpu()

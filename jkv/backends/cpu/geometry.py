@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jkv.encodings import Affine, Dense, Encoded, Fp8, RotatedInt, TurboQuantPolar
+from jkv.encodings.rotated_int import ROUNDS, TRIALS
 from jkv.format import Format
 from jkv.state import record
 from jkv.state.layout import Layout
@@ -38,7 +39,7 @@ class Field(ctypes.Structure):
 
 class Part(ctypes.Structure):
     _fields_ = (
-        *_integers("kind dim"),
+        *_integers("kind dim start is_rotated"),
         ("low", Field),
         ("high", Field),
         *_integers("first_scale has_gain group_size dtype"),
@@ -49,29 +50,32 @@ class Part(ctypes.Structure):
 
 class Geometry(ctypes.Structure):
     _fields_ = (
-        *_integers("tiles heads words tile blocks queries visits keep first_coded splits key_parts"),
+        *_integers("tiles heads words tile blocks queries visits floats keep first_coded splits key_dim key_parts"),
         ("keys", Part * 2),
         ("values", Part),
     )
 
 
-def geometry(layout: Layout, codes: tuple[int, ...], blocks: int, queries: int, visits: int, splits: int) -> np.ndarray:
-    """The bytes of a `Geometry`, for codes of that shape."""
+class Grid(ctypes.Structure):
+    _fields_ = (*_integers("blocks tokens heads dim bits statistics rounds"), ("multipliers", ctypes.c_float * TRIALS))
+
+
+def geometry(layout: Layout, codes: tuple[int, ...], **sizes: int) -> Geometry:
+    """For codes of that shape. `sizes` are the members that depend on the call."""
     (*lead, heads, words, _, tile), keys = codes, tuple(map(_part, layout.record.scored))
-    sizes = (
-        math.prod(lead),
-        heads,
-        words,
-        tile,
-        blocks,
-        queries,
-        visits,
-        layout.keep,
-        layout.exact.first,
-        splits,
-        len(keys),
-    )
-    return np.frombuffer(bytes(Geometry(*sizes, keys, _part(layout.record.values))), np.uint8)
+    of_layout = {"keep": layout.keep, "first_coded": layout.exact.first, "key_dim": layout.spec.head_dim}
+    parts = {"key_parts": len(keys), "keys": keys, "values": _part(layout.record.values)}
+    return Geometry(math.prod(lead), heads, words, tile, **sizes, **of_layout, **parts)
+
+
+def grid(encoding: RotatedInt, shape: tuple[int, ...], statistics: int) -> Grid:
+    return Grid(*shape, encoding.bits, statistics, ROUNDS, _multipliers(encoding) if encoding.bits < 8 else ())
+
+
+@functools.cache
+def _multipliers(encoding: RotatedInt) -> tuple[float, ...]:
+    with jax.core.eval_context():
+        return tuple(jax.jit(encoding.multiplier)(np.arange(TRIALS, dtype=np.float32)).tolist())
 
 
 def _part(part: record.Part) -> Part:
@@ -80,6 +84,8 @@ def _part(part: record.Part) -> Part:
     return Part(
         kind=kind,
         dim=part.dim,
+        start=-1 if part.start is None else part.start,
+        is_rotated=encoding.rotated,
         first_scale=part.scales.start,
         has_gain=kind in (Kind.FP8, Kind.SIGNED, Kind.TABLE),
         group_size=getattr(encoding, "group_size", 0),

@@ -8,7 +8,6 @@ import os
 import jax
 import jaxlib.version
 
-TARGET = "jkv_attend"
 PATH_VARIABLE = "JKV_CPU_PATH"
 
 
@@ -30,7 +29,8 @@ def _load() -> ctypes.CDLL | str:
         return f"its kernel was built for jaxlib {built_with} or later; install jkv again"
     if (wanted := os.environ.get(PATH_VARIABLE)) and not library.jkv_use_path(wanted.encode()):
         return f"{PATH_VARIABLE}={wanted} names no vector path of this processor"
-    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.jkv_attend), platform="cpu")
+    for target in ("jkv_attend", "jkv_encode"):
+        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, target)), platform="cpu")
     return library
 
 

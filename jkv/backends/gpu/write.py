@@ -14,6 +14,7 @@ from jkv.backends.gpu import tiles
 from jkv.backends.gpu.tiles import MATRIX, PER_COLUMN, ROWS, SharedTile
 from jkv.backends.interface import Writes
 from jkv.backends.pallas import KERNEL_TILE, landings
+from jkv.format import encode
 from jkv.state.layout import Layout
 
 _SHORT = 8
@@ -21,11 +22,14 @@ _SHORT = 8
 
 @one_by_one
 def write(layout: Layout, codes: Array, writes: Writes) -> Array:
-    batch, tokens, heads, _ = writes.vectors[0].shape
+    (batch, tokens, heads, _), bases = writes.tokens[0].shape, writes.bases(layout)
     # The token for lane i goes in row i % period, and the kernel repeats the rows to fill its lanes.
     period = _SHORT if tokens <= _SHORT else KERNEL_TILE
     source = jnp.minimum((jnp.arange(period) - writes.start[:, None]) % period, tokens - 1)
-    inputs = [jnp.take_along_axis(x, source[..., None, None], 1).swapaxes(1, 2) for x in writes.vectors]
+    inputs = [
+        jnp.take_along_axis(basis.enter(x), source[..., None, None], 1).swapaxes(1, 2)
+        for basis, x in zip(bases, writes.tokens)
+    ]
     copies = ROWS // min(period, ROWS)
 
     ref = jax.new_ref(tiles.as_rows(codes))
@@ -39,7 +43,7 @@ def write(layout: Layout, codes: Array, writes: Writes) -> Array:
             tiles.buffers(layout.record, ROWS),
             tiles.barrier(layout.record, extra=len(inputs) * copies),
         ],
-    )(landings(writes), inputs, writes.directions)
+    )(landings(writes), inputs, [basis.directions for basis in bases])
     return jax.freeze(ref).reshape(codes.shape)
 
 
@@ -62,9 +66,10 @@ def _kernel(layout: Layout, codes: Any, targets: Any, inputs: list[Any], directi
         fresh = ((lanes >= low) & (lanes < high)).astype(jnp.int32)
         encoded = []
         for part, buffer, along in zip(record.parts, staged, directions):
-            if along is not None:
-                along = tiles.down(plgpu.load(along.at[row, 0, head], layout=PER_COLUMN, optimized=False), ROWS)
-            encoded.append(part.encode(plgpu.load(buffer, layout=MATRIX), along, in_kernel=True))
+            along = [
+                tiles.down(plgpu.load(x.at[row, 0, head], layout=PER_COLUMN, optimized=False), ROWS) for x in along
+            ]
+            encoded.append(encode(part.format, plgpu.load(buffer, layout=MATRIX), along, in_kernel=True))
             for field in part.fields:
                 shared.store(field, encoded[-1].codes, fresh)
         for word, words in record.scale_words(encoded):

@@ -8,7 +8,7 @@ from jkv.backends.tpu import read, write
 from jkv.backends.tpu.attend import launch
 from jkv.state.layout import Layout
 
-_FUSED_ELEMENTS = 2**18  # of new keys, which a fused write holds in VMEM all at once
+_FUSED_ELEMENTS = 2**17  # of new keys, which a fused write holds in VMEM all at once
 
 
 class Tpu(PallasBackend):
@@ -23,7 +23,7 @@ class Tpu(PallasBackend):
     ) -> tuple[Partial, Array]:
         if layout.spec.latent:  # its rotation is too large to keep in VMEM
             return super().step(layout, codes, queries, visits, floats, writes)
-        if writes is not None and queries.tokens == 1 and writes.vectors[0].size <= _FUSED_ELEMENTS:
+        if writes is not None and queries.tokens == 1 and writes.tokens[0].size <= _FUSED_ELEMENTS:
             return launch(layout, codes, queries, visits, floats, writes)
         whole, _ = launch(layout, codes, queries, visits, floats, None)
         return (whole, codes) if writes is None else self.write_after(whole, layout, codes, writes)

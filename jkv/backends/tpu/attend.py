@@ -77,7 +77,9 @@ def launch(
     def whole(x: Any) -> tuple[Array, pl.BlockSpec]:
         return blocked(x, x.shape, lambda *_: (0, 0))
 
-    targets, new_vectors, write_scratch = prepare(codes, writes) if writes else (jnp.zeros(1, jnp.int32), [], [])
+    targets, new_vectors, write_scratch = (
+        prepare(layout, codes, writes) if writes else (jnp.zeros(1, jnp.int32), [], [])
+    )
     float_inputs: Any = floats and (
         per_query(floats.queries),
         *(blocked(x, (None, group, *x.shape[2:]), lambda b, h, i: (b, h, 0, 0)) for x in (floats.keys, floats.values)),

@@ -20,23 +20,24 @@ from jkv.backends.interface import Writes
 from jkv.backends.pallas import KERNEL_TILE, landings
 from jkv.backends.tpu.tiles import as_tiles, pack
 from jkv.encodings.base import spread
+from jkv.format import encode
 from jkv.state.layout import Layout
 
 _BUFFER_BYTES = 4 * 2**20
 
 
-def prepare(codes: Array, writes: Writes) -> tuple[Array, list[list[Array]], list[Any]]:
-    """For `encode_and_store`: the targets, each part's vectors with any directions, and the scratch memory."""
+def prepare(layout: Layout, codes: Array, writes: Writes) -> tuple[Array, list[list[Array]], list[Any]]:
+    """For `encode_and_store`: the targets, each part's vectors with any directions of each row and head, and the scratch memory."""
     tokens = writes.tiles.shape[1]
     run = pl.next_power_of_2(tokens)
 
-    def vectors(x: Array) -> Array:
-        x = jnp.pad(x.swapaxes(1, 2), ((0, 0), (0, 0), (0, run - tokens), (0, 0))).reshape(-1, x.shape[-1])
+    def vectors(x: Array, run: int = 1) -> Array:
+        x = jnp.pad(x.swapaxes(1, 2), ((0, 0), (0, 0), (0, run - x.shape[1]), (0, 0))).reshape(-1, x.shape[-1])
         return jnp.pad(x, ((0, -len(x) % KERNEL_TILE), (0, 0)))
 
     inputs = [
-        [vectors(x)] if direction is None else [vectors(x), vectors(jnp.broadcast_to(direction, x.shape))]
-        for x, direction in zip(writes.vectors, writes.directions)
+        [vectors(basis.enter(x), run), *map(vectors, basis.directions)]
+        for basis, x in zip(writes.bases(layout), writes.tokens)
     ]
     tile_shape = codes.shape[-3:]
     in_flight = max(1, min(KERNEL_TILE // run, _BUFFER_BYTES // (4 * tile_shape[0] * KERNEL_TILE)))
@@ -47,11 +48,14 @@ def prepare(codes: Array, writes: Writes) -> tuple[Array, list[list[Array]], lis
 
 @one_by_one
 def write(layout: Layout, codes: Array, writes: Writes) -> Array:
-    targets, inputs, scratch = prepare(codes, writes)
+    targets, inputs, scratch = prepare(layout, codes, writes)
     run = pl.next_power_of_2(writes.tiles.shape[1])
 
     def kernel(targets: Any, _: Any, inputs: list[Any], codes: Any, *scratch: Any) -> None:
         encode_and_store(layout, run, pl.program_id(0), targets, inputs, codes, scratch)
+
+    def block(x: Array, steps: int) -> pl.BlockSpec:
+        return pl.BlockSpec((KERNEL_TILE, x.shape[1]), lambda i, _: (lax.div(i, steps), 0))
 
     return pl.pallas_call(
         kernel,
@@ -60,7 +64,7 @@ def write(layout: Layout, codes: Array, writes: Writes) -> Array:
             grid=(len(inputs[0][0]) // KERNEL_TILE,),
             in_specs=[
                 pl.BlockSpec(memory_space=pl.ANY),
-                jax.tree.map(lambda x: pl.BlockSpec((KERNEL_TILE, x.shape[1]), lambda i, _: (i, 0)), inputs),
+                [[block(x, 1), *(block(each, run) for each in directions)] for x, *directions in inputs],
             ],
             out_specs=pl.BlockSpec(memory_space=pl.ANY),
             scratch_shapes=scratch,
@@ -71,9 +75,21 @@ def write(layout: Layout, codes: Array, writes: Writes) -> Array:
     )(targets, as_tiles(codes), inputs).reshape(codes.shape)
 
 
-def _encode(layout: Layout, inputs: list[Any], records: Any) -> None:
+def _for_each_vector(directions: Array, run: int, step: Array) -> Array:
+    """One step's share of 128 rows and heads, each repeated for its run. A product does that without a shuffle."""
+    if run == 1:
+        return directions
+    vector, owner = (lax.broadcasted_iota(jnp.int32, (KERNEL_TILE, KERNEL_TILE), axis) for axis in (0, 1))
+    owns = owner == (vector + lax.rem(step, run) * KERNEL_TILE) >> run.bit_length() - 1
+    return jnp.dot(jnp.where(owns, 1.0, 0.0).astype(jnp.float32), directions, precision="highest")
+
+
+def _encode(layout: Layout, run: int, step: Array, inputs: list[Any], records: Any) -> None:
     record = layout.record
-    encoded = [part.encode(*(ref[...] for ref in refs), in_kernel=True) for part, refs in zip(record.parts, inputs)]
+    encoded = [
+        encode(part.format, x[...], [_for_each_vector(ref[...], run, step) for ref in directions], in_kernel=True)
+        for part, (x, *directions) in zip(record.parts, inputs)
+    ]
     for field, codes in record.fields(encoded):
         records[field.rows, :] = pack(field, codes.T)
     for row, words in record.scale_words(encoded):
@@ -86,7 +102,7 @@ def encode_and_store(
     """Writes the `step`-th 128 vectors, which come in runs of `run` for each row and head."""
     batch = targets.shape[0] // 8
     records, buffers, semaphores = scratch
-    _encode(layout, inputs, records)
+    _encode(layout, run, step, inputs, records)
     heads, in_flight = codes.shape[1], buffers.shape[0]
     first = step * (KERNEL_TILE // run)
     end = jnp.minimum(first + KERNEL_TILE // run, batch * heads)

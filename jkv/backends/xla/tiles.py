@@ -5,6 +5,7 @@ from jax import Array, lax
 
 from jkv.arrays import unraveled
 from jkv.backends.interface import Writes
+from jkv.calibration import Basis
 from jkv.encodings.base import Encoded
 from jkv.format import decode
 from jkv.state.layout import Layout
@@ -36,8 +37,11 @@ def read(layout: Layout, codes: Array, tiles: Array) -> Parts:
 
 
 def write(layout: Layout, codes: Array, writes: Writes) -> Array:
-    record = layout.record
-    records = record.pack(list(map(Part.encode, record.parts, writes.vectors, writes.directions)))
+    return store(layout, codes, writes, list(map(Basis.encode, writes.bases(layout), writes.tokens)))
+
+
+def store(layout: Layout, codes: Array, writes: Writes, encoded: list[Encoded]) -> Array:
+    records = layout.record.pack(encoded)
     lanes = (writes.start[:, None] + jnp.arange(writes.tiles.shape[1], dtype=jnp.int32)) % layout.tile
     columns = records.reshape(-1, *[1] * (codes.ndim - 4), *records.shape[2:], 1, 1)
     axes = lax.ScatterDimensionNumbers(tuple(range(1, codes.ndim + 1)), (), tuple(range(codes.ndim)))

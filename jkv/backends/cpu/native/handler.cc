@@ -1,4 +1,4 @@
-// The custom call that XLA makes: it shares a job's items among XLA's own threads.
+// The custom calls that XLA makes: each shares a job's items among XLA's own threads.
 #include <algorithm>
 #include <atomic>
 #include <memory>
@@ -16,6 +16,7 @@ namespace ffi = xla::ffi;
 // Multiply-adds that take about as long as waking a thread.
 constexpr double kWorthAThread = 1e6;
 
+template <class Job>
 struct Work {
   Job job;
   const Path &path = current_path();
@@ -25,38 +26,38 @@ struct Work {
 
   // A thread that wakes too late finds no item, and so touches none of the job's arrays.
   void run() {
-    struct alignas(64) Line {
-      char bytes[64];
-    };
-    thread_local std::vector<Line> scratch;
-    for (int64_t item; (item = next++) < items; done.CountDown()) {
-      scratch.resize(std::max(scratch.size(), path.scratch_bytes(job) / sizeof(Line) + 1));
-      path.attend(job, item, scratch.data());
-    }
+    thread_local Scratch scratch;
+    for (int64_t item; (item = next++) < items; done.CountDown()) run_item(path, job, item, scratch);
   }
 };
 
-double multiply_adds(const Job &job) {
+double multiply_adds(const Attention &job) {
   const Geometry &g = job.geometry;
   double seen = 0;
-  for (int64_t i = 0; i < int64_t(g.blocks) * g.queries; i++) seen += std::max<double>(0, double(job.high[i]) - job.low[i]);
+  for (int64_t i = 0; i < int64_t(g.blocks) * g.queries; i++)
+    seen += g.floats + std::max<double>(0, double(job.high[i]) - job.low[i]);
   // Fewer than four queries save no time, since decoding then takes most of it.
   return seen * g.heads * (g.keys[0].dim + g.values.dim) * std::max(1.0, 4.0 / g.queries);
 }
 
-const char *gather(ffi::RemainingArgs arguments, ffi::RemainingRets results, std::vector<Buffer> &buffers) {
+double multiply_adds(const Encoding &job) {
+  return 8.0 * kTrials * job.grid.dim * job.grid.tokens * count_items(job);
+}
+
+std::vector<Buffer> gather(ffi::RemainingArgs arguments, ffi::RemainingRets results) {
+  std::vector<Buffer> buffers;
   auto add = [&](const ffi::AnyBuffer &buffer) { buffers.push_back({buffer.untyped_data(), buffer.size_bytes() / 4}); };
   for (size_t i = 0; i < arguments.size(); i++) add(*arguments.get<ffi::AnyBuffer>(i));
   for (size_t i = 0; i < results.size(); i++) add(**results.get<ffi::AnyBuffer>(i));
-  return buffers.size() == kBuffers ? nullptr : "the call has the wrong number of arrays";
+  return buffers;
 }
 
-ffi::Future attend(ffi::ThreadPool pool, ffi::Span<const uint8_t> geometry, ffi::RemainingArgs arguments,
-                   ffi::RemainingRets results) {
-  auto work = std::make_shared<Work>();
-  std::vector<Buffer> buffers;
-  const char *error = gather(arguments, results, buffers);
-  if (error || (error = prepare(work->job, geometry.begin(), geometry.size(), buffers.data()))) {
+template <class Job>
+ffi::Future start(ffi::ThreadPool pool, ffi::Span<const uint8_t> description, ffi::RemainingArgs arguments,
+                  ffi::RemainingRets results) {
+  auto work = std::make_shared<Work<Job>>();
+  const std::vector<Buffer> buffers = gather(arguments, results);
+  if (const char *error = prepare(work->job, {description.begin(), description.size(), buffers.data(), buffers.size()})) {
     ffi::Promise failure;
     ffi::Future future(failure);
     failure.SetError(ffi::Error::InvalidArgument(std::string("jkv: ") + error));
@@ -71,17 +72,18 @@ ffi::Future attend(ffi::ThreadPool pool, ffi::Span<const uint8_t> geometry, ffi:
   return future;
 }
 
-XLA_FFI_DEFINE_HANDLER(kAttend, attend,
-                       ffi::Ffi::Bind()
-                           .Ctx<ffi::ThreadPool>()
-                           .Attr<ffi::Span<const uint8_t>>("geometry")
-                           .RemainingArgs()
-                           .RemainingRets());
+auto binding() {
+  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<ffi::Span<const uint8_t>>("description").RemainingArgs().RemainingRets();
+}
+
+XLA_FFI_DEFINE_HANDLER(kAttend, start<Attention>, binding());
+XLA_FFI_DEFINE_HANDLER(kEncode, start<Encoding>, binding());
 
 }  // namespace
 }  // namespace jkv
 
 JKV_EXPORT XLA_FFI_Error *jkv_attend(XLA_FFI_CallFrame *frame) { return jkv::kAttend(frame); }
+JKV_EXPORT XLA_FFI_Error *jkv_encode(XLA_FFI_CallFrame *frame) { return jkv::kEncode(frame); }
 
 // The jaxlib whose headers this was built with. An older one cannot load it.
 JKV_EXPORT const char *jkv_jaxlib() { return JKV_JAXLIB; }

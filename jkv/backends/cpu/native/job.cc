@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstring>
 #include <initializer_list>
+#include <new>
 #include <vector>
 
 namespace jkv {
@@ -62,15 +63,38 @@ bool fits(const Part &part, int record_words) {
   return !scales || (part.first_scale >= 0 && part.first_scale <= 2 * int64_t(record_words) - scales);
 }
 
-bool has_size(const Buffer &buffer, std::initializer_list<int32_t> shape) {
-  size_t size = 1;
-  for (int32_t n : shape)
-    if (n < 1 || __builtin_mul_overflow(size, size_t(n), &size)) return false;
-  return buffer.size == size;
+// Points a job's members at a call's buffers, one after another.
+class Binder {
+ public:
+  explicit Binder(const Call &call) : call_(call) {}
+
+  template <class T>
+  void take(T *&pointer, std::initializer_list<int32_t> shape) {
+    size_t size = 1;
+    for (int32_t n : shape) fits_ &= n >= 0 && !__builtin_mul_overflow(size, size_t(n), &size);
+    if ((fits_ &= taken_ < call_.buffer_count && call_.buffers[taken_].size == size))
+      pointer = static_cast<T *>(call_.buffers[taken_++].data);
+  }
+
+  const char *error() const {
+    return fits_ && taken_ == call_.buffer_count ? nullptr : "the arrays do not have the sizes that the job gives them";
+  }
+
+ private:
+  const Call &call_;
+  size_t taken_ = 0;
+  bool fits_ = true;
+};
+
+template <class Description>
+const char *describe(Description &description, const Call &call) {
+  if (call.description_bytes != sizeof description) return "the library was built from other sources; install jkv again";
+  std::memcpy(&description, call.description, sizeof description);
+  return nullptr;
 }
 
 // Every tile that a block's queries reach must be in its list, and in the codes.
-const char *check_block(const Job &job, int64_t block) {
+const char *check_block(const Attention &job, int64_t block) {
   const Geometry &g = job.geometry;
   int64_t skip = job.skip[block], keep_tiles = (int64_t(g.keep) + g.tile - 1) / g.tile, needed = 0;
   for (int64_t i = block * g.queries; i < (block + 1) * g.queries; i++) {
@@ -88,40 +112,73 @@ const char *check_block(const Job &job, int64_t block) {
 
 }  // namespace
 
-const char *prepare(Job &job, const void *geometry, size_t geometry_bytes, const Buffer *buffers) {
-  if (geometry_bytes != sizeof(Geometry)) return "the library was built from other sources; install jkv again";
+const char *prepare(Attention &job, const Call &call) {
   Geometry &g = job.geometry;
-  std::memcpy(&g, geometry, sizeof g);
-  if (!is_among(g.key_parts, {1, 2}) || g.keep < 0 || g.first_coded < 0 || g.words < 1) return "the geometry is invalid";
-  for (const Part *part : {&g.keys[0], &g.keys[g.key_parts - 1], &g.values})
-    if (!fits(*part, g.words)) return "a format does not fit the record";
+  if (const char *error = describe(g, call)) return error;
+  if (!is_among(g.key_parts, {1, 2}) || g.keep < 0 || g.first_coded < 0 || g.key_dim > kMostDim ||
+      std::min({g.tiles, g.heads, g.words, g.tile, g.blocks, g.queries, g.splits, g.key_dim}) < 1)
+    return "the geometry is invalid";
+  const bool is_calibrated = g.keys[0].is_rotated;
+  for (const Part *part : {&g.keys[0], &g.keys[g.key_parts - 1], &g.values}) {
+    const bool is_in_key = part->start >= 0 && part->start <= int64_t(g.key_dim) - part->dim && bool(part->is_rotated) == is_calibrated;
+    if (!fits(*part, g.words) || !(is_in_key || (part == &g.values && part->start < 0))) return "a format does not fit the record";
+  }
 
-  bool sizes_agree = true;
-  auto take = [&](auto *&pointer, std::initializer_list<int32_t> shape) {
-    sizes_agree &= has_size(*buffers, shape);
-    pointer = static_cast<std::remove_reference_t<decltype(pointer)>>(buffers++->data);
-  };
-  take(job.codes, {g.tiles, g.heads, g.words, g.tile});
-  take(job.tiles, {g.blocks, g.visits});
-  take(job.skip, {g.blocks});
-  take(job.vectors, {g.blocks, g.heads, g.queries, g.keys[0].dim + (g.key_parts == 2 ? g.keys[1].dim : 0)});
-  take(job.bias, {g.blocks, g.heads, g.queries});
-  take(job.low, {g.blocks, g.queries});
-  take(job.high, {g.blocks, g.queries});
-  take(job.softcap, {1});
-  take(job.weighted, {g.splits, g.blocks, g.heads, g.queries, g.values.dim});
-  take(job.total, {g.splits, g.blocks, g.heads, g.queries});
-  take(job.peak, {g.splits, g.blocks, g.heads, g.queries});
-  if (!sizes_agree) return "an array does not have the size that the geometry gives it";
+  Binder binder(call);
+  binder.take(job.codes, {g.tiles, g.heads, g.words, g.tile});
+  binder.take(job.tiles, {g.blocks, g.visits});
+  binder.take(job.skip, {g.blocks});
+  binder.take(job.queries, {g.blocks, g.heads, g.queries, g.key_dim});
+  binder.take(job.low, {g.blocks, g.queries});
+  binder.take(job.high, {g.blocks, g.queries});
+  binder.take(job.softcap, {1});
+  binder.take(job.signs, {std::max(g.key_dim, g.values.dim)});
+  binder.take(job.key_mean, {is_calibrated, g.blocks, g.heads, g.key_dim});
+  binder.take(job.key_scale, {is_calibrated, g.blocks, g.heads, g.key_dim});
+  binder.take(job.float_keys, {g.blocks, g.heads, g.floats, g.key_dim});
+  binder.take(job.float_values, {g.blocks, g.heads, g.floats, g.values.dim});
+  binder.take(job.seen, {g.blocks, g.queries, g.floats});
+  binder.take(job.sinks, {g.blocks, g.heads, g.queries});
+  binder.take(job.weighted, {g.splits, g.blocks, g.heads, g.queries, g.values.dim});
+  binder.take(job.total, {g.splits, g.blocks, g.heads, g.queries});
+  binder.take(job.peak, {g.splits, g.blocks, g.heads, g.queries});
+  if (const char *error = binder.error()) return error;
 
   for (int block = 0; block < g.blocks; block++)
     if (const char *error = check_block(job, block)) return error;
   return nullptr;
 }
 
-int64_t count_items(const Job &job) {
+const char *prepare(Encoding &job, const Call &call) {
+  Grid &g = job.grid;
+  if (const char *error = describe(g, call)) return error;
+  if (std::min({g.blocks, g.tokens, g.heads, g.dim}) < 1 || g.dim > kMostDim || g.bits < 2 || g.bits > 8 ||
+      !is_among(g.statistics, {0, 3, 2 + kDirections}))
+    return "the grid is invalid";
+  Binder binder(call);
+  binder.take(job.vectors, {g.blocks, g.tokens, g.heads, g.dim});
+  binder.take(job.signs, {g.dim});
+  binder.take(job.calibration, {g.blocks, g.heads, g.statistics, g.dim});
+  binder.take(job.codes, {g.blocks, g.tokens, g.heads, g.dim});
+  binder.take(job.gains, {g.blocks, g.tokens, g.heads});
+  return binder.error();
+}
+
+int64_t count_items(const Attention &job) {
   const Geometry &g = job.geometry;
   return int64_t(g.splits) * g.blocks * g.heads * ((g.queries - 1) / kItemQueries + 1);
+}
+
+int64_t count_items(const Encoding &job) { return int64_t(job.grid.blocks) * job.grid.heads; }
+
+Scratch::~Scratch() { operator delete(data_, std::align_val_t(64)); }
+
+void *Scratch::at_least(size_t bytes) {
+  if (bytes > bytes_) {
+    operator delete(data_, std::align_val_t(64));
+    data_ = operator new(bytes_ = bytes, std::align_val_t(64));
+  }
+  return data_;
 }
 
 const Path &current_path() { return *chosen_path(); }

@@ -42,7 +42,7 @@ struct Range {
 // Walks through one head's tokens in two ranges of positions: the kept ones, and the others.
 class Walk {
  public:
-  Walk(const jkv::Job &job, int block, int head, Range kept, Range others)
+  Walk(const jkv::Attention &job, int block, int head, Range kept, Range others)
       : job_(job), g_(job.geometry), block_(block), head_(head), range_(kept), next_(others) {}
 
   // Lists up to `most` more chunks, and says how many. `spare` has room for as many copies of a chunk.
@@ -82,7 +82,7 @@ class Walk {
     chunk.words = chunk.soon = reinterpret_cast<uint32_t *>(copy), chunk.stride = kLanes;
   }
 
-  const jkv::Job &job_;
+  const jkv::Attention &job_;
   const jkv::Geometry &g_;
   int block_, head_;
   Range range_, next_;

@@ -4,6 +4,7 @@
 // function for all the paths, perhaps with instructions that the processor lacks.
 #pragma once
 
+#include <stddef.h>
 #include <stdint.h>
 
 #include <utility>
@@ -62,6 +63,9 @@ JKV_INLINE Words load(const uint32_t *words) {
   return loaded;
 }
 
+JKV_INLINE Floats load(const float *x) { return (Floats)load(reinterpret_cast<const uint32_t *>(x)); }
+JKV_INLINE void store(float *out, Floats x) { __builtin_memcpy(out, &x, sizeof x); }
+
 // By its bits, since a pair of integers may read as a NaN or a subnormal.
 JKV_INLINE Floats filled(float x) {
   uint32_t bits;
@@ -78,14 +82,20 @@ JKV_INLINE Ints lane_numbers(std::integer_sequence<int, kLane...>) {
   return Ints{kLane...};
 }
 
+// The given lanes, counted through `a` and then `b`.
+template <int... kLane>
+JKV_INLINE Floats shuffled(Floats a, Floats b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, kLane...);
+#else
+  return __builtin_shuffle(a, b, Ints{kLane...});
+#endif
+}
+
 // The sums of neighbouring lanes: first those of `a`, then those of `b`.
 template <int... kLane>
 JKV_INLINE Floats pair_sums(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, 2 * kLane...) + __builtin_shufflevector(a, b, 2 * kLane + 1 ...);
-#else
-  return __builtin_shuffle(a, b, Ints{2 * kLane...}) + __builtin_shuffle(a, b, Ints{2 * kLane + 1 ...});
-#endif
+  return shuffled<2 * kLane...>(a, b) + shuffled<2 * kLane + 1 ...>(a, b);
 }
 
 // Lane i of the result is the sum of the lanes of `vectors[i]`.
@@ -98,16 +108,18 @@ JKV_INLINE Floats sum_each(const Floats *vectors) {
   }
 }
 
-JKV_INLINE float sum_of(Floats x) {
-  for (int n = kLanes; n > 1; n /= 2) x = pair_sums(x, x, Lanes{});
-  return x[0];
+// Combines all the lanes, half of them with the other half at a time.
+template <int kHalf = kLanes / 2, class Combine, int... kLane>
+JKV_INLINE float folded(Floats x, Combine combine, std::integer_sequence<int, kLane...> lanes) {
+  if constexpr (kHalf == 0) {
+    return x[0];
+  } else {
+    return folded<kHalf / 2>(combine(x, shuffled<(kLane ^ kHalf)...>(x, x)), combine, lanes);
+  }
 }
 
-JKV_INLINE float max_of(Floats x) {
-  float largest = x[0];
-  for (int lane = 1; lane < kLanes; lane++) largest = max(largest, float(x[lane]));
-  return largest;
-}
+JKV_INLINE float sum_of(Floats x) { return folded(x, [](Floats a, Floats b) { return a + b; }, Lanes{}); }
+JKV_INLINE float max_of(Floats x) { return folded(x, [](Floats a, Floats b) { return max(a, b); }, Lanes{}); }
 
 // `table[index % 16]`.
 JKV_INLINE Floats look_up_16(const float *table, Words index) {
@@ -158,5 +170,8 @@ JKV_INLINE Floats tanh_of(Floats x) {
   Floats series = x * (1 + s * (-1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835)))));
   return s < 0.09f ? series : with_sign((1 - e) / (1 + e), (Words)x);  // the quotient cancels near zero
 }
+
+// A softcap of 0 stands for none.
+JKV_INLINE Floats capped(Floats scores, float softcap) { return softcap ? tanh_of(scores * (1 / softcap)) * softcap : scores; }
 
 }  // namespace

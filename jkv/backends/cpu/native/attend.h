@@ -1,6 +1,9 @@
 // Attention of one item's queries, as a running softmax over a few hundred tokens at a time.
 //
-// It is compiled once for each vector path, whose name is JKV_PATH. Scores follow backends/scores.py.
+// Scores follow backends/scores.py.
+#pragma once
+
+#include "floats.h"
 #include "products.h"
 
 namespace {
@@ -39,7 +42,7 @@ struct Group {
 class Item {
  public:
   // Lays the scratch memory out. With none, it only counts the bytes.
-  Item(const jkv::Job &job, void *scratch) : job_(job), g_(job.geometry), scratch_(static_cast<char *>(scratch)) {
+  Item(const jkv::Attention &job, void *scratch) : job_(job), g_(job.geometry), scratch_(static_cast<char *>(scratch)) {
     const int most_queries = min(g_.queries, jkv::kItemQueries);
     int most_decoded = kMostChunks * kStrip;
     for (int i = 0; i <= g_.key_parts; i++) {
@@ -56,6 +59,7 @@ class Item {
     turn_chunks_ = max(min(kTurnBytes / (g_.words * 4 * kLanes), kMostChunks), kMostChunks / 2) / kStrip * kStrip;
     for (Words *&spare : spare_) spare = take<Words>(turn_chunks_ * g_.words);
     decoded_ = take<Floats>(most_decoded);
+    rotated_ = take<float>(g_.key_dim), float_scores_ = take<Floats>(ceil_div(g_.floats + 2, kLanes));
     groups_ = take<Group>(ceil_div(most_queries, kGroup));
     for (int i = 0; i < ceil_div(most_queries, kGroup); i++) {
       float *queries[2] = {};
@@ -72,8 +76,9 @@ class Item {
     const int first_query = next_digit(ceil_div(g_.queries, jkv::kItemQueries)) * jkv::kItemQueries;
     const int head = next_digit(g_.heads), split = next_digit(g_.splits), block = next_digit(g_.blocks);
     const int queries = min(g_.queries - first_query, jkv::kItemQueries);
-    const size_t first = (size_t(block) * g_.heads + head) * g_.queries + first_query;
-    const Range seen = begin(first, size_t(block) * g_.queries + first_query, queries);
+    head_ = size_t(block) * g_.heads + head;
+    first_ = head_ * g_.queries + first_query, first_in_block_ = size_t(block) * g_.queries + first_query;
+    const Range seen = begin(queries);
 
     const Range kept = {g_.first_coded, split == 0 ? min(g_.keep, seen.end) : 0};
     Walk walk(job_, block, head, kept, share({max(seen.begin, max(g_.keep, g_.first_coded)), seen.end}, split));
@@ -89,7 +94,7 @@ class Item {
       add_values(chunks, count);
       count = next_count;
     }
-    finish(first + size_t(split) * g_.blocks * g_.heads * g_.queries, queries);
+    finish(split, queries);
   }
 
  private:
@@ -99,9 +104,14 @@ class Item {
     return scratch_ ? reinterpret_cast<T *>(scratch_ + at) : nullptr;
   }
 
+  Basis basis_of(const Part &part) const {
+    if (!part.is_rotated || part.start < 0) return {part.dim, part.is_rotated ? job_.signs : nullptr, nullptr, nullptr};
+    const size_t at = head_ * g_.key_dim + part.start;
+    return {part.dim, job_.signs, job_.key_mean + at, job_.key_scale + at};
+  }
+
   // Sets the groups up, and gives the range that any of their queries sees.
-  Range begin(size_t first, size_t first_in_block, int queries) {
-    const int key_dim = g_.keys[0].dim + (g_.key_parts == 2 ? g_.keys[1].dim : 0);
+  Range begin(int queries) {
     Range seen = {INT32_MAX, 0};
     group_count_ = ceil_div(queries, kGroup);
     for (int i = 0; i < queries; i++) {
@@ -111,14 +121,14 @@ class Item {
         for (int k = 0; k < g_.key_parts; k++) __builtin_memset(group.queries[k], 0, keys_[k].slots * kGroup * 4);
         __builtin_memset(group.weighted, 0, values_.slots * kGroup * 4);
       }
-      group.size = g + 1, group.bias[g] = job_.bias[first + i], group.peak[g] = kMasked;
-      group.low[g] = job_.low[first_in_block + i], group.high[g] = job_.high[first_in_block + i];
+      group.size = g + 1, group.bias[g] = 0, group.peak[g] = kMasked;
+      group.low[g] = job_.low[first_in_block_ + i], group.high[g] = job_.high[first_in_block_ + i];
       group.total[g] = group.scaled[g] = Floats{};
       if (group.high[g] > 0) seen = {min(seen.begin, group.low[g]), max(seen.end, group.high[g])};
-      const float *vector = job_.vectors + (first + i) * key_dim;
-      for (int k = 0; k < g_.key_parts; vector += g_.keys[k++].dim) {
+      for (int k = 0; k < g_.key_parts; k++) {
+        group.bias[g] += basis_of(g_.keys[k]).query(job_.queries + (first_ + i) * g_.key_dim + g_.keys[k].start, rotated_);
         float sum = 0;
-        each_slot(keys_[k], [&](int e, int slot) { sum += group.queries[k][slot * kGroup + g] = vector[e]; });
+        each_slot(keys_[k], [&](int e, int slot) { sum += group.queries[k][slot * kGroup + g] = rotated_[e]; });
         const jkv::Field &field = keys_[k].field;
         group.query_sums[k][g] = sum;
         group.query_units[k][g] = keys_[k].is_paired() ? pair_query(group.queries[k], g, field.words, 32 / field.width) : 1;
@@ -179,7 +189,7 @@ class Item {
     for (int g = 0; g < group.size; g++) {
       Floats top = filled(group.peak[g]);
       for (int c = 0; c < count; c++) {
-        Floats score = softcap ? tanh_of(group.scores[c][g] * (1 / softcap)) * softcap : group.scores[c][g];
+        Floats score = capped(group.scores[c][g], softcap);
         const int position = chunks[c].position, end = min(group.high[g], position + chunks[c].count);
         if (position < group.low[g] || position + kLanes > end) {
           const Ints token = position + lanes;
@@ -245,7 +255,11 @@ class Item {
     return {words, step * kLanes, words, 0, kLanes};
   }
 
-  void finish(size_t first, int queries) const {
+  // Gives the results in the true basis. The first split adds the floats.
+  void finish(int split, int queries) const {
+    const size_t first = first_ + size_t(split) * g_.blocks * g_.heads * g_.queries, floats = head_ * g_.floats;
+    const FloatTokens tokens = {g_.floats, g_.key_dim, g_.values.dim, job_.float_keys + floats * g_.key_dim,
+                                job_.float_values + floats * g_.values.dim, *job_.softcap};
     for (int i = 0; i < queries; i++) {
       const Group &group = groups_[i / kGroup];
       const int g = i % kGroup;
@@ -253,7 +267,11 @@ class Item {
       const float *weighted = reinterpret_cast<const float *>(group.weighted);
       float *out = job_.weighted + (first + i) * g_.values.dim;
       each_slot(values_, [&](int e, int slot) { out[e] = weighted[slot * kGroup + g] + offset; });
-      job_.total[first + i] = sum_of(group.total[g]), job_.peak[first + i] = group.peak[g];
+      float &total = job_.total[first + i] = sum_of(group.total[g]), &peak = job_.peak[first + i] = group.peak[g];
+      basis_of(g_.values).leave(out, total);
+      if (split == 0)
+        tokens.add(job_.queries + (first + i) * g_.key_dim, job_.seen + (first_in_block_ + i) * g_.floats,
+                   job_.sinks[first + i], float_scores_, out, total, peak);
     }
   }
 
@@ -265,26 +283,17 @@ class Item {
       for (int word = 0; word < min(words, dim - plane * words); word++) use(plane * words + word, word * planes + plane);
   }
 
-  const jkv::Job &job_;
+  const jkv::Attention &job_;
   const jkv::Geometry &g_;
   char *scratch_;
   size_t used_ = 0;
+  size_t head_ = 0, first_ = 0, first_in_block_ = 0;  // flat indices: of the head, and of the first query
   Operand keys_[2], values_;
   int turn_chunks_, group_count_ = 0;
   Words *spare_[2];
-  Floats *decoded_;
+  Floats *decoded_, *float_scores_;
+  float *rotated_;
   Group *groups_;
 };
 
 }  // namespace
-
-#define JKV_TEXT_OF(name) #name
-#define JKV_TEXT(name) JKV_TEXT_OF(name)
-
-namespace jkv {
-extern const Path JKV_PATH = {
-    JKV_TEXT(JKV_PATH),
-    [](const Job &job) { return Item(job, nullptr).scratch_bytes(); },
-    [](const Job &job, int64_t item, void *scratch) { Item(job, scratch).attend(item); },
-};
-}  // namespace jkv
