@@ -6,6 +6,9 @@ from types import ModuleType
 from jkv.calibration import Calibration, calibrate, roundtrip
 from jkv.encodings import Affine, Dense, Encoded, Encoding, Fp8, RotatedInt, TurboQuantPolar
 from jkv.errors import KVCacheError
+from jkv.fitting.fidelity import Fidelity, fidelity
+from jkv.fitting.fit import fit
+from jkv.fitting.fitted import Fitted
 from jkv.format import Format
 from jkv.operations.attend import attend
 from jkv.operations.convert import convert, maybe_quantize
@@ -39,6 +42,8 @@ __all__ = [
     "Encoded",
     "Encoding",
     "Exact",
+    "Fidelity",
+    "Fitted",
     "Format",
     "Fp8",
     "Full",
@@ -57,6 +62,8 @@ __all__ = [
     "check",
     "convert",
     "copy_pages",
+    "fidelity",
+    "fit",
     "init",
     "init_paged",
     "insert",

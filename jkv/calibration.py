@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -64,22 +65,27 @@ def _statistics(q: Array, k: Array) -> Calibration:
     # Token 0 is an attention sink, unlike any other.
     k = k[:, 1:].astype(jnp.float32)
     q = q[:, 1:].astype(jnp.float32).reshape(q.shape[0], -1, k.shape[2], q.shape[2] // k.shape[2], k.shape[3])
-    key_std, query_std = _floored(k.std((0, 1))), _floored(q.std((0, 1, 3)))
+    centred = q - (mean := q.mean((0, 1, 3)))[:, None]
+    covariance = jnp.einsum("bthgd,bthge->hde", centred, centred, precision="highest") / (q.size // mean.size)
+    return from_moments(k.mean((0, 1)), k.var((0, 1)), mean, covariance)
+
+
+def from_moments(key_mean: Array, key_variance: Array, query_mean: Array, query_covariance: Array) -> Calibration:
+    """The covariance is `[heads, dim, dim]`."""
+    key_std, query_std = (_floored(jnp.sqrt(x)) for x in (key_variance, query_covariance.diagonal(0, 1, 2)))
     # This balance of key and query channels minimises the variance of a score's error.
     scale = jnp.sqrt(key_std / query_std)
     scale /= jnp.exp(jnp.log(scale).mean(-1, keepdims=True))
     query_spread = jnp.sqrt(jnp.square(query_std * scale).mean(-1, keepdims=True))
-    mean = q.mean((0, 1, 3))
-    axes = _leading_axes(lax.stop_gradient((q - mean[:, None]) * scale[:, None])) / scale
-    return Calibration(k.mean((0, 1)), scale, mean / query_spread, tuple(axes))
+    axes = _leading_axes(lax.stop_gradient(query_covariance * scale[:, None] * scale[..., None])) / scale
+    return Calibration(key_mean, scale, query_mean / query_spread, tuple(axes))
 
 
-def _leading_axes(q: Array) -> Array:
-    """`[axes, heads, dim]`, for centred queries: their covariance is about `I + sum(axis axis')`, times a constant."""
-    covariance = jnp.einsum("bthgd,bthge->hde", q, q, precision="highest") / (q.size // q.shape[2] // q.shape[4])
+def _leading_axes(covariance: Array) -> Array:
+    """`[axes, heads, dim]`, such that the covariance is about `I + sum(axis axis')`, times a constant."""
     variances, vectors = jnp.linalg.eigh(covariance)  # the largest come last
-    count = min(QUERY_AXES, q.shape[4] - 1)
-    rest = variances[:, : q.shape[4] - count].mean(-1, keepdims=True)
+    count = min(QUERY_AXES, variances.shape[1] - 1)
+    rest = variances[:, : variances.shape[1] - count].mean(-1, keepdims=True)
     excess = jnp.maximum(variances - rest, 0) / (rest + _DAMPING * variances.mean(-1, keepdims=True) + 1e-12)
     return jnp.moveaxis(vectors * jnp.sqrt(excess)[:, None], -1, 0)[::-1][:count]
 
@@ -92,19 +98,21 @@ def _floored(std: Array) -> Array:
 def checked_calibration(calibration: Calibration, heads: int, dim: int) -> Calibration:
     """A caller's calibration in float32, or an error. Under a trace, the caller must ask `is_usable` itself."""
     expect_type("calibration", calibration, Calibration, "a Calibration")
-    axes = calibration.query_axes
+    axes: Any = calibration.query_axes
     if not isinstance(axes, tuple | list) or len(axes) > QUERY_AXES:
         raise KVCacheError(f"query_axes must be a tuple of up to {QUERY_AXES} arrays", "calibration.query_axes")
     axes = (*axes, *[np.zeros((heads, dim), np.float32)] * (QUERY_AXES - len(axes)))
     named = statistics(dataclasses.replace(calibration, query_axes=axes))
-    arrays = [floating(f"calibration.{name}", x, (heads, dim)).astype(jnp.float32) for name, x in named.items()]
-    checked = Calibration(*arrays[:3], query_axes=tuple(arrays[3:]))
+    mean, scale, query, *axes = (
+        floating(f"calibration.{name}", x, (heads, dim)).astype(jnp.float32) for name, x in named.items()
+    )
+    checked = Calibration(mean, scale, query, tuple(axes))
     if not is_traced(usable := is_usable(checked)) and not usable:
         raise Fault.BAD_CALIBRATION.error()
     return checked
 
 
-def statistics(calibration: Calibration) -> dict[str, Array]:
+def statistics(calibration: Calibration) -> dict[str, Any]:
     """Its arrays, under the names that files give them."""
     named = {name: x for name, x in vars(calibration).items() if name != "query_axes"}
     return named | {f"query_axis_{i}": axis for i, axis in enumerate(calibration.query_axes)}

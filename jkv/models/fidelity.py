@@ -1,6 +1,5 @@
 """How far a cache format moves a model's predictions."""
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,24 +10,12 @@ from jax import Array
 
 import jkv
 from jkv.errors import KVCacheError
+from jkv.fitting.fidelity import Fidelity, bits_per_element, compared, summarize
 from jkv.models.decoder import Decoder
 from jkv.models.generation import hidden_chunks
 
 _FIRST_SCORED = 256
-_BLOCK = 64  # neighbouring tokens err together, so the standard error is taken over blocks of them
 _LOGIT_ROWS = 256
-
-
-@dataclasses.dataclass(frozen=True)
-class Fidelity:
-    """Against the model with an unquantized float32 cache."""
-
-    bits_per_element: float  # everything that the caches allocate
-    kl: float  # mean divergence of the next-token distribution, in nats
-    kl_standard_error: float
-    top_token_agreement: float
-    perplexity_ratio: float
-    scored_tokens: int
 
 
 def evaluate(
@@ -59,12 +46,7 @@ def evaluate(
         reference = run(tokens, model.init_caches(1, len(tokens), dtype="float32", backend="xla"))
         for name, empty in caches.items():
             scores[name].append(token_scores(model, tokens, reference, run(tokens, empty)))
-    return {name: summarize(scores[name], _bits(caches[name])) for name in caches}
-
-
-def _bits(caches: Sequence[jkv.KVCache]) -> float:
-    plan, dtype = jkv.plan(caches), caches[0].key_format.dtype
-    return 8 * dtype.itemsize * plan.total_bytes / plan.logical_bytes
+    return {name: summarize(scores[name], bits_per_element(caches[name])) for name in caches}
 
 
 def token_scores(model: Decoder, tokens: np.ndarray, reference: Array, hidden: Array) -> np.ndarray:
@@ -78,12 +60,4 @@ def token_scores(model: Decoder, tokens: np.ndarray, reference: Array, hidden: A
 def _compare(model: Decoder, reference: Array, hidden: Array, targets: Array) -> Array:
     p, q = (jax.nn.log_softmax(model.logits(x)) for x in (reference, hidden))
     loss = jnp.take_along_axis(p - q, targets[:, None], 1)[:, 0]
-    return jnp.stack([(jnp.exp(p) * (p - q)).sum(-1), p.argmax(-1) == q.argmax(-1), loss])
-
-
-def summarize(scores: list[np.ndarray], bits: float) -> Fidelity:
-    kl, agreement, loss = np.concatenate(scores, 1).astype(np.float64)
-    blocks = [block.mean() for block in np.array_split(kl, min(len(kl), max(2, len(kl) // _BLOCK)))]
-    error = np.std(blocks) / max(len(blocks) - 1, 1) ** 0.5
-    ratio = np.exp(loss.mean())
-    return Fidelity(bits, float(kl.mean()), float(error), float(agreement.mean()), float(ratio), len(kl))
+    return jnp.stack([*compared(p, q), loss])

@@ -16,6 +16,7 @@ from jkv.operations.attention import Attended
 from jkv.operations.calls import Call, bucketed
 from jkv.operations.faults import raise_if_concrete
 from jkv.operations.passes import attend_rows
+from jkv.operations.probes import probed
 from jkv.operations.sharded import QueryHeads, per_shard
 from jkv.operations.trees import batch_size
 from jkv.state.cache import KVCache
@@ -29,6 +30,7 @@ def attend(
 @overload
 def attend(cache: KVCache, q: Numbers, *kv: Numbers | None, **options: Any) -> tuple[Array, KVCache]: ...
 @standard_promotion  # type: ignore[misc]
+@probed
 def attend(
     cache: KVCache,
     q: Numbers,

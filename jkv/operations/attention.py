@@ -19,7 +19,7 @@ from jkv.errors import MAX_LENGTH
 from jkv.operations.arguments import Options
 from jkv.operations.calls import chunk_at
 from jkv.operations.writing import appended, logical, writes_of
-from jkv.state import exact
+from jkv.state import exact, noise
 from jkv.state.addressing import visited_tiles
 from jkv.state.cache import KVCache, bases, row_calibration
 from jkv.state.layout import Layout
@@ -63,7 +63,8 @@ def attend_and_store(
     """The usual step: each admitted row's first `count` tokens attend causally, and are stored."""
     own = own_tokens(cache, tokens, consecutive(cache.lengths, count, q.shape[1]))
     attended, codes = attend_chunk(cache, q, own.positions, own, options, writes_of(cache, own.tokens, count))
-    return attended, appended(cache, own.tokens, count, codes)
+    keys, _ = cache._layout.record.join(own.tokens)
+    return attended, noise.observed(appended(cache, own.tokens, count, codes), q, keys, count, options.scale)
 
 
 def attend_chunk(

@@ -10,6 +10,7 @@ from jkv import backends
 from jkv.arrays import standard_promotion, without_gradient
 from jkv.calibration import Calibration, checked_calibration
 from jkv.errors import KVCacheError, expect_type, integer
+from jkv.operations.faults import warn_again_of
 from jkv.placement import Placement, batch_shards
 from jkv.spec import CacheSpec
 from jkv.state import counters
@@ -82,6 +83,7 @@ def usable_calibration(spec: CacheSpec, calibration: Calibration | None) -> Cali
 
 @standard_promotion
 def create(description: KVCache, calibration: Calibration | None) -> KVCache:
+    warn_again_of(description.spec)
     leaves, structure = jax.tree.flatten(description)
     return _allocator(structure, tuple(leaves))(usable_calibration(description.spec, calibration))
 

@@ -1,5 +1,6 @@
-"""Turns the faults that rows carry into errors."""
+"""Turns the faults that rows carry into errors, and ruinous noise into a warning."""
 
+import warnings
 from collections.abc import Iterable
 
 import jax
@@ -9,7 +10,11 @@ from jax import Array
 from jkv.arrays import is_traced, on_host
 from jkv.errors import Fault, KVCacheError
 from jkv.operations.trees import tree_of
+from jkv.spec import CacheSpec
+from jkv.state import noise
 from jkv.state.cache import KVCache
+
+_warned_of: set[CacheSpec] = set()
 
 
 def raise_if_concrete(caches: dict[str, KVCache], faults: Iterable[Array]) -> None:
@@ -19,7 +24,7 @@ def raise_if_concrete(caches: dict[str, KVCache], faults: Iterable[Array]) -> No
     for (name, cache), codes in zip(caches.items(), map(on_host, faults)):
         if codes.any():
             *stack, row = index = tuple(np.argwhere(codes)[0])
-            where = f"layer {name}{''.join(f'[{i}]' for i in stack)}, row {row}"
+            where = f"{_layer(name, stack)}, row {row}"
             if codes.shape == cache.lengths.shape and not is_traced(cache.lengths):
                 where += f" (length {on_host(cache.lengths)[index]}, {cache.spec.retention})"
             raise Fault(codes[index]).error(where)
@@ -28,14 +33,40 @@ def raise_if_concrete(caches: dict[str, KVCache], faults: Iterable[Array]) -> No
 def check(caches: object) -> None:
     """Reports what went wrong in traced calls, which flag a row where an eager call would raise.
 
+    It also warns, once, if a layer's key format is so coarse for this model that it wrecks attention.
+
     Args:
         caches: A cache, or a pytree of caches and recurrent state. Call it outside `jit`.
 
     Raises:
         KVCacheError: Naming the layer, the row and the cause of the first fault.
     """
-    layers = tree_of(caches).caches
+    raise_faults(layers := tree_of(caches).caches)
+    for name, cache in layers.items():
+        level = 0 if cache._noise is None else on_host(cache._noise).mean(-1)
+        if np.max(level) > noise.RUINOUS:
+            if cache.spec not in _warned_of:
+                _warned_of.update(each.spec for each in layers.values())
+                *stack, _ = np.argwhere(level > noise.RUINOUS)[0]
+                warnings.warn(
+                    f"{_layer(name, stack)}: the errors of {cache.key_format} are large enough to wreck attention on "
+                    "this model. jkv.fit calibrates every layer and chooses formats that suit it.",
+                    stacklevel=2,
+                )
+            return
+
+
+def warn_again_of(spec: CacheSpec) -> None:
+    """A new cache may be another model's, or have another calibration."""
+    _warned_of.discard(spec)
+
+
+def raise_faults(layers: dict[str, KVCache]) -> None:
     faults = [cache._faults for cache in layers.values()]
     if any(isinstance(codes, jax.core.Tracer | jax.ShapeDtypeStruct) for codes in faults):
         raise KVCacheError("check needs concrete caches; call it outside jit", "caches")
     raise_if_concrete(layers, faults)
+
+
+def _layer(name: str, stack: Iterable[int]) -> str:
+    return f"layer {name}{''.join(f'[{i}]' for i in stack)}"

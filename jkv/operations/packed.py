@@ -20,6 +20,7 @@ from jkv.operations.attend import like_queries
 from jkv.operations.attention import attend_and_store
 from jkv.operations.faults import raise_if_concrete
 from jkv.operations.passes import blank_result
+from jkv.operations.probes import probed
 from jkv.operations.sharded import QueryHeads, batch_axes, first_row, per_shard
 from jkv.operations.trees import batch_size
 from jkv.operations.writing import admit, range_faults
@@ -34,6 +35,7 @@ _ROUNDS = ((32, 1), (8, 8), (1, CHUNK))
 
 
 @standard_promotion
+@probed
 def attend_packed(
     cache: KVCache,
     q: Numbers,

@@ -12,7 +12,7 @@ from jkv.operations import recurrent
 from jkv.operations.faults import raise_if_concrete
 from jkv.operations.sharded import per_shard
 from jkv.operations.trees import Caches, tree_of
-from jkv.state import counters
+from jkv.state import counters, noise
 from jkv.state.cache import KVCache
 from jkv.state.description import axes_of
 
@@ -71,6 +71,8 @@ def reset(caches: Caches, mask: Numbers) -> Caches:
 def _reset(layers: list[KVCache], mask: Array) -> list[KVCache]:
     def local(cache: KVCache, mask: Array) -> KVCache:
         faults = jnp.where(mask, counters.calibration_fault(cache._calibration), cache._faults)
-        return counters.with_faults(counters.rewound(cache, jnp.where(mask, 0, cache.lengths)), faults)
+        return counters.with_faults(
+            counters.rewound(noise.forgotten(cache, mask), jnp.where(mask, 0, cache.lengths)), faults
+        )
 
     return [per_shard(c._layout, local, (axes_of(c), "b"), axes_of(c))(c, mask) for c in layers]

@@ -40,7 +40,7 @@ class Tree:
             raise KVCacheError(f"expected caches of one batch size, got sizes {sorted(sizes)}", "caches")
         return sizes.pop()
 
-    def rebuilt(self, caches: Iterable[KVCache], change: Callable[[str, Array], Array] = lambda _, x: x) -> Any:
+    def rebuilt(self, caches: Iterable[KVCache], change: Callable[[str, Array], Array | None] = lambda _, x: x) -> Any:
         """The pytree with other caches, and with each plain array changed."""
         nodes = dict(zip(self.caches, caches)) | {name: change(name, x) for name, x in self.arrays.items()}
         return jax.tree.unflatten(self.structure, [nodes[name] for name in self.nodes])

@@ -9,6 +9,7 @@ from jkv.errors import integer
 from jkv.operations.arguments import checked_layer, checked_tokens, on_layer
 from jkv.operations.calls import Call, bucketed, compact, with_booleans
 from jkv.operations.faults import raise_if_concrete
+from jkv.operations.probes import probed
 from jkv.operations.sharded import per_shard
 from jkv.operations.trees import batch_size
 from jkv.operations.writing import admit, row_range_faults, stored
@@ -18,6 +19,7 @@ from jkv.state.description import axes_of
 
 
 @standard_promotion
+@probed
 def update(
     cache: KVCache, k: Numbers, v: Numbers | None = None, *, valid: Numbers | None = None, layer: Numbers | None = None
 ) -> KVCache:

@@ -10,7 +10,7 @@ import numpy as np
 from jkv.arrays import ceil_div, on_host
 from jkv.calibration import QUERY_AXES, statistics
 from jkv.errors import Fault, KVCacheError
-from jkv.operations.faults import check
+from jkv.operations.faults import raise_faults
 from jkv.operations.trees import tree_of
 from jkv.saving.description import Layer, State
 from jkv.saving.pairing import Slot, slots_of
@@ -102,7 +102,7 @@ Host = HostLayer | HostState
 
 def saved_layers(caches: object) -> list[Layer | State]:
     """What a file will say of each layer. A cache with a fault raises."""
-    check(caches)
+    raise_faults(tree_of(caches).caches)
     return [_saved_layer(slot) if is_cache(slot.node) else State.of(slot.name, slot.node) for slot in slots_of(caches)]
 
 
@@ -117,8 +117,8 @@ def _saved_layer(slot: Slot) -> Layer:
     if cache._pages is not None:
         oldest = oldest_with_pages(slot.name, cache._layout, on_host(cache._pages.table)[slot.place], lengths, oldest)
     has_axes = cache._calibration and any(on_host(x)[slot.place].any() for x in cache._calibration.query_axes)
-    counters = (x.tolist() for x in (lengths, oldest, oldest_exact))
-    return Layer(slot.name, cache.spec, *counters, query_axes=QUERY_AXES if has_axes else 0)
+    axes = QUERY_AXES if has_axes else 0
+    return Layer(slot.name, cache.spec, lengths.tolist(), oldest.tolist(), oldest_exact.tolist(), axes)
 
 
 def oldest_with_pages(name: str, layout: Layout, table: np.ndarray, lengths: np.ndarray, oldest: Any) -> np.ndarray:

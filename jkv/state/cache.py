@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -51,8 +51,10 @@ class KVCache:
     _first: Parts | None  # of each row, or of each page, so that a shared prefix has them
     _recent: Parts | None  # position t lies in slot t % slots
     _calibration: Calibration | None  # [batch, heads, dim]
+    _noise: Array | None  # [batch, heads], unless the keys are dense: see `state/noise.py`
     _pages: Pages | None
     _owners: Array | None = None  # only in a view: see `state/views.py`
+    _probe: Any = None  # only during `fit`: see `operations/probes.py`
 
     @property
     def spec(self) -> CacheSpec:
@@ -129,6 +131,10 @@ def row_calibration(cache: KVCache) -> Calibration | None:
 
 def bases(cache: KVCache) -> list[Basis]:
     return [part.basis(row_calibration(cache)) for part in cache._layout.record.parts]
+
+
+def with_probe(cache: KVCache, probe: object) -> KVCache:
+    return dataclasses.replace(cache, _probe=probe)
 
 
 def is_cache(node: object) -> TypeGuard[KVCache]:

@@ -10,9 +10,10 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jkv.calibration import QUERY_AXES, Calibration
+from jkv.encodings import Dense
 from jkv.errors import KVCacheError
 from jkv.placement import sharding
-from jkv.state.cache import KVCache, Pages
+from jkv.state.cache import KVCache, Pages, with_probe
 from jkv.state.layout import Layout
 
 _INT = np.dtype("int32")
@@ -44,8 +45,9 @@ def describe(layout: Layout, batch: int, num_pages: int = 0, row_pages: int = 0)
     tiles, axes = ((1, num_pages * layout.page_tiles), ".b") if paged else ((batch, layout.row_tiles), "b.")
     codes: Any = Leaf((*tiles, heads, layout.record.words, 1, layout.tile), _INT, f"{axes}h...")
     counter: Any = Leaf((batch,), _INT, "b")
-    statistics: Any = [Leaf((batch, heads, spec.head_dim), np.dtype("float32"), "bh.", fill) for fill in (0, 1, 0)]
-    axes_of_queries = (statistics[0],) * QUERY_AXES
+    zeros, ones = (Leaf((batch, heads, spec.head_dim), np.dtype("float32"), "bh.", fill) for fill in (0, 1))
+    neutral: Any = (zeros, ones, zeros, (zeros,) * QUERY_AXES)
+    noise: Any = Leaf((batch, heads), np.dtype("float32"), "bh")
     pages: Any = (
         Leaf((batch, row_pages), _INT, "b.", -1),
         Leaf((batch, row_pages), np.dtype(bool), "b."),
@@ -61,7 +63,8 @@ def describe(layout: Layout, batch: int, num_pages: int = 0, row_pages: int = 0)
         _first=exact((1, num_pages) if paged else (batch,), axes if paged else "b", layout.exact.first),
         _recent=exact((batch,), "b", layout.recent_slots),
         # Present even when neutral, so that calibrated and uncalibrated caches share a trace.
-        _calibration=Calibration(*statistics, axes_of_queries) if spec.key_format.encoding.rotated else None,
+        _calibration=Calibration(*neutral) if spec.key_format.encoding.rotated else None,
+        _noise=None if isinstance(spec.key_format.encoding, Dense) else noise,
         _pages=Pages._make([*pages, counter]) if paged else None,
     )
 
@@ -78,7 +81,7 @@ def description_of(cache: KVCache) -> KVCache:
 
 def stack_shape(cache: KVCache) -> tuple[int, ...]:
     """The axes before each layer's own. Raises if a caller's `tree.map` has left leaves that fit no cache."""
-    leaves = jax.tree.leaves_with_path(cache)
+    leaves = jax.tree.leaves_with_path(with_probe(cache, None))
     hint = "only the rows of a contiguous cache can be mapped over; use jkv.take, jkv.insert and jkv.convert"
     if not all(getattr(leaf, "shape", ()) and 0 not in leaf.shape for _, leaf in leaves):
         raise KVCacheError(f"a leaf of this cache is no array with a batch axis: {hint}", "cache")

@@ -25,7 +25,7 @@ def recoded(source: KVCache, layout: Layout, calibration: Calibration | None) ->
     source, lengths = pages.settled(source), source.lengths
     oldest = jnp.where(source._oldest > source._layout.keep, source._oldest, 0)
     target = dataclasses.replace(
-        _with_calibration_for(source, layout, calibration),
+        _with_statistics_for(source, layout, calibration),
         _layout=layout,
         _oldest=jnp.maximum(oldest, layout.oldest_held(jnp.minimum(lengths, layout.max_length))),
         _oldest_exact=layout.oldest_exact_held(lengths),
@@ -53,12 +53,13 @@ def recoded(source: KVCache, layout: Layout, calibration: Calibration | None) ->
     return counters.rewound(target, jnp.minimum(lengths, layout.max_length)), faults
 
 
-def _with_calibration_for(source: KVCache, layout: Layout, calibration: Calibration | None) -> KVCache:
-    if not layout.spec.key_format.encoding.rotated:
-        return dataclasses.replace(source, _calibration=None)
-    heads = source._codes.shape[2]
-    neutral = jax.tree.map(lambda x: x[:, :heads], allocate(describe(layout, 1))._calibration)
-    return counters.with_calibration(source, calibration or source._calibration or neutral)
+def _with_statistics_for(source: KVCache, layout: Layout, calibration: Calibration | None) -> KVCache:
+    """With the calibration and the estimate of noise that the new keys need."""
+    fresh = allocate(describe(layout, len(source.lengths)))
+    noise, neutral = jax.tree.map(lambda x: x[:, : source._codes.shape[2]], (fresh._noise, fresh._calibration))
+    is_same = calibration is None and source.key_format == layout.spec.key_format
+    target = dataclasses.replace(source, _noise=source._noise if is_same else noise, _calibration=None)
+    return counters.with_calibration(target, calibration or source._calibration or neutral) if neutral else target
 
 
 def _moved(source: KVCache, target: KVCache) -> tuple[KVCache, Array, Array]:

@@ -90,6 +90,6 @@ def put_row(cache: KVCache, chosen: Array, other: KVCache) -> KVCache:
         cache = exact.with_first(cache, exact.first_of_rows(other), chosen & holds_first)
     per_row = {
         name: jax.tree.map(lambda new, old: where_rows(chosen, new, old), getattr(other, name), getattr(cache, name))
-        for name in ("lengths", "_oldest", "_oldest_exact", "_faults", "_recent")
+        for name in ("lengths", "_oldest", "_oldest_exact", "_faults", "_recent", "_noise")
     }
     return pages.refilled(dataclasses.replace(cache, **per_row), chosen)

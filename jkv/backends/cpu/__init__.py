@@ -16,6 +16,10 @@ from jkv.state.layout import Layout
 from jkv.state.record import Part
 
 
+def _attend_in_xla(layout: Layout, codes: Array, queries: Queries, visits: Visits, floats: Floats) -> Partial:
+    return xla.BACKEND.step(layout, codes, queries, visits, floats, None)[0]
+
+
 def _encode_in_xla(part: Part, x: Array, calibration: Calibration | None) -> Encoded:
     return part.basis(calibration).encode(x)
 
@@ -25,7 +29,7 @@ def _encodes_natively(part: Part) -> bool:
     return isinstance(part.format.encoding, RotatedInt) and part.format.dtype.itemsize == 2
 
 
-_attend = native_or_portable(jobs.attend, lambda *arguments: xla.BACKEND.step(*arguments, None)[0])
+_attend = native_or_portable(jobs.attend, _attend_in_xla)
 _encode = native_or_portable(jobs.encode, _encode_in_xla)
 
 

@@ -40,7 +40,7 @@ def missing() -> str | None:
 
 
 def vector_path() -> str | None:
-    """`vnni` (AVX-512 with integer dot products), `avx512`, `avx2`, `neon` or `plain`: the instructions that the kernel uses."""
+    """The kernel's instructions: `vnni`, which is AVX-512 with dot products, `avx512`, `avx2`, `neon` or `plain`."""
     return None if isinstance(library := _load(), str) else library.jkv_path().decode()
 
 

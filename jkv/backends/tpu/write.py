@@ -27,7 +27,7 @@ _BUFFER_BYTES = 4 * 2**20
 
 
 def prepare(layout: Layout, codes: Array, writes: Writes) -> tuple[Array, list[list[Array]], list[Any]]:
-    """For `encode_and_store`: the targets, each part's vectors with any directions of each row and head, and the scratch memory."""
+    """For `encode_and_store`: the targets, each part's vectors and its heads' directions, and the scratch memory."""
     tokens = writes.tiles.shape[1]
     run = pl.next_power_of_2(tokens)
 

@@ -1,0 +1,1 @@
+"""Measuring a cache format on any model, and fitting formats to it."""

@@ -1,0 +1,116 @@
+"""The result of `fit`."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+
+from jkv.calibration import Calibration
+from jkv.encodings import Dense
+from jkv.errors import KVCacheError
+from jkv.fitting.empty import emptied_like, empty_tree
+from jkv.fitting.fidelity import Fidelity
+from jkv.fitting.survey import Choice
+from jkv.operations.create import init
+from jkv.operations.trees import Caches
+from jkv.retention import Full
+from jkv.saving import files
+from jkv.saving.container import FilePath
+from jkv.saving.pairing import paired
+from jkv.spec import CacheSpec
+from jkv.state.cache import is_cache
+from jkv.units import table_html, table_text
+
+
+class FittedLayer(NamedTuple):
+    name: str
+    spec: CacheSpec
+    calibration: Calibration | None
+    bits_per_element: float
+
+    @property
+    def choice(self) -> Choice:
+        """Its encodings, for any logical dtype."""
+        formats = (self.spec.key_format, self.spec.value_format)
+        keys, values = (Dense() if isinstance(each.encoding, Dense) else each.encoding for each in formats)
+        return Choice(keys, values, self.spec.exact)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Fitted:
+    """Each layer's formats and calibration, as `jkv.fit` chose them. It prints as a table.
+
+    Attributes:
+        layers: For each layer, its `name`, `spec`, `calibration` and `bits_per_element`.
+        fidelity: As measured on the sample that was fitted to. Other text may score a little worse.
+    """
+
+    layers: tuple[FittedLayer, ...]
+    fidelity: Fidelity
+
+    @property
+    def bits_per_element(self) -> float:
+        """With everything counted, at the capacity of the caches that were fitted."""
+        return self.fidelity.bits_per_element
+
+    @property
+    def kl(self) -> float:
+        """Measured on the sample."""
+        return self.fidelity.kl
+
+    def apply(self, caches: Caches) -> Caches:
+        """Empty caches in these formats, with these calibrations.
+
+        Args:
+            caches: Empty caches for the same layers, real or from `jax.eval_shape`. They give the result its batch,
+                capacity, retention, logical dtypes, paging and placement. Layers pair as in `jkv.load`.
+        """
+        tree = empty_tree(caches)
+        slots = paired([layer.name for layer in self.layers], tree.rebuilt(tree.caches.values(), lambda *_: None))
+        by_slot, made = {(slot.leaf, slot.place): layer for slot, layer in zip(slots, self.layers)}, []
+        for name, cache in tree.caches.items():
+            layers = [layer for (leaf, _), layer in sorted(by_slot.items(), key=lambda x: x[0]) if leaf == name]
+            for field in ("num_kv_heads", "head_dim", "value_dim", "latent"):
+                if (wanted := getattr(cache.spec, field)) != (own := getattr(layers[0].spec, field)):
+                    raise KVCacheError(f"layer {name} has {field} {wanted}, and was fitted with {own}", field)
+            if len({layer.choice for layer in layers}) > 1:
+                raise KVCacheError(f"the stack {name} would need several formats; fit it as a stack", "caches")
+            made.append(emptied_like(cache, layers[0].choice.applied(cache.spec), [x.calibration for x in layers]))
+        return tree.rebuilt(made)
+
+    def save(self, path: FilePath) -> None:
+        """Writes a cache file with no tokens, which is validated like any other when it is loaded."""
+        specs = (dataclasses.replace(layer.spec, retention=Full(1), rollback=0) for layer in self.layers)
+        caches = [init(spec, 1, backend="xla", calibration=x.calibration) for spec, x in zip(specs, self.layers)]
+        rows = [[layer.name, layer.bits_per_element] for layer in self.layers]
+        files.save(path, caches, metadata={"fitted": {"layers": rows, "fidelity": vars(self.fidelity)}})
+
+    @classmethod
+    def load(cls, path: FilePath) -> "Fitted":
+        """Reads a file of `save`."""
+        caches, metadata = files.load(path, backend="xla")
+        caches = list(filter(is_cache, jax.tree.leaves(caches, is_leaf=is_cache)))
+        try:
+            rows, figures = metadata["fitted"]["layers"], metadata["fitted"]["fidelity"]
+            pairs = zip(rows, caches, strict=True)
+            layers = tuple(FittedLayer(str(name), c.spec, c.calibration, float(bits)) for (name, bits), c in pairs)
+            return cls(layers, Fidelity(**{f.name: f.type(figures[f.name]) for f in dataclasses.fields(Fidelity)}))  # type: ignore[operator]
+        except (KeyError, TypeError, ValueError):
+            raise KVCacheError(f"{path} holds caches, but no result of jkv.fit", "metadata") from None
+
+    def _rows(self) -> list[list[str]]:
+        rows = [["layer", "keys", "values", "exact tokens", "bits"]]
+        for name, spec, _, bits in self.layers:
+            values = "in the keys" if spec.latent else str(spec.value_format)
+            exact = f"{spec.exact.first} + {spec.exact.recent}" if spec.exact else "-"
+            rows.append([name, str(spec.key_format), values, exact, f"{bits:.2f}"])
+        return rows
+
+    def _summary(self) -> str:
+        return f"{self.bits_per_element:.2f} bits an element, and a KL of {self.kl:.2g} measured on the fitting sample"
+
+    def __repr__(self) -> str:
+        return f"{table_text(self._rows(), left=3)}\n{self._summary()}"
+
+    def _repr_html_(self) -> str:
+        return f"{table_html(self._rows())}<p>{self._summary()}</p>"

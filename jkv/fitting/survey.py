@@ -1,0 +1,136 @@
+"""The passes in which `fit` learns a model: its calibrations, then what each format costs in each layer."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jkv.arrays import on_host
+from jkv.calibration import Calibration, from_moments
+from jkv.encodings import Dense, Encoding, RotatedInt
+from jkv.errors import KVCacheError
+from jkv.fitting.empty import emptied_like
+from jkv.fitting.fidelity import Forward, run, token_scores, unquantized
+from jkv.fitting.probes import Moments, Sampler, Trial
+from jkv.format import Format
+from jkv.operations.faults import raise_faults
+from jkv.operations.trees import Tree
+from jkv.spec import CacheSpec, Exact
+from jkv.state.cache import KVCache, with_probe
+
+# Each gets a pass: bits, and exact recent tokens.
+TRIALS = ((3, 16), (4, 16), (5, 16), (6, 16), (4, 8), (4, 4))
+# A bit more quarters the squared error, so the ends follow from their neighbours.
+_EXTRAPOLATED = {2: (3, 3.5), 8: (6, 1 / 16)}
+_LOUDNESS = 3  # a trial's errors are scaled to this many bits, to stand out from the rounding of the model's own sums
+
+
+class Choice(NamedTuple):
+    keys: Encoding
+    values: Encoding
+    exact: Exact | None
+
+    def applied(self, spec: CacheSpec) -> CacheSpec:
+        keys, values = Format(spec.key_format.dtype, self.keys), Format(spec.value_format.dtype, self.values)
+        return dataclasses.replace(spec, key_format=keys, value_format=values, exact=self.exact)
+
+
+SMALLEST = Choice(RotatedInt(2), RotatedInt(2), Exact(1, 4))
+DENSE = Choice(Dense(), Dense(), None)
+
+
+def calibrated(forward: Forward, tree: Tree) -> tuple[Array, list[list[Calibration]]]:
+    """The exact logits, and for each cache the calibration of each of its layers."""
+    caches = (with_probe(_exact(c), Sampler(Moments.empty(c), Moments.empty(c))) for c in tree.caches.values())
+    logits, filled = run(forward, tree, caches)
+    calibrations = []
+    for name, cache in zip(tree.caches, filled):
+        if cache._probe is None or not on_host(cache._probe.keys.size).any(-1).all():
+            raise KVCacheError(f"layer {name} came back from forward with fewer than 2 tokens, or replaced", "forward")
+        places = np.ndindex(cache.lengths.shape[:-1])
+        calibrations.append([_calibration(jax.tree.map(lambda x, i=i: on_host(x)[i], cache._probe)) for i in places])
+    return logits, calibrations
+
+
+@jax.jit
+def _calibration(sampler: Sampler) -> Calibration:
+    key_mean, key_covariance = sampler.keys.pooled()
+    return from_moments(key_mean, jnp.diagonal(key_covariance, axis1=1, axis2=2), *sampler.queries.pooled())
+
+
+def _exact(cache: KVCache) -> KVCache:
+    return emptied_like(cache, unquantized(cache.spec))
+
+
+class Survey:
+    """Each layer's squared output errors under each trial, and how much divergence one unit of them causes."""
+
+    def __init__(self, forward: Forward, tree: Tree, calibrations: list[list[Calibration]], reference: Array) -> None:
+        self._forward, self._tree, self._calibrations, self._reference = forward, tree, calibrations, reference
+        self._bounds = np.cumsum([0, *map(len, calibrations)])  # of each cache's layers
+        self._errors: dict[tuple[int, int], np.ndarray] = {}  # [layers, keys and values]
+        # For each pass and scored token: its divergence, the layer that was chosen, and that layer's errors.
+        self._tokens: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+
+    def try_out(self, bits: int, recent: int) -> None:
+        layers, tokens = self._bounds[-1], self._reference.shape[1]
+        # The tokens that no layer gets show the divergence that comes from earlier tokens and from rounding.
+        owners = np.random.default_rng(len(self._errors)).permutation(tokens) % (layers + math.ceil(layers / 4))
+        gain = 2.0 ** (bits - _LOUDNESS)
+        caches = [
+            with_probe(_exact(cache), self._trial(i, cache, bits, recent, owners, gain))
+            for i, cache in enumerate(self._tree.caches.values())
+        ]
+        logits, filled = run(self._forward, self._tree, caches)
+        errors = []
+        for name, cache in zip(self._tree.caches, filled):
+            for shadow in cache._probe.shadows:
+                raise_faults({name: shadow})
+            own = on_host(cache._probe.errors).astype(np.float64).sum(-2).reshape(-1, len(cache._probe.shadows))
+            errors.append(np.pad(own, ((0, 0), (0, 2 - own.shape[1]))))
+        self._errors[bits, recent] = np.concatenate(errors)
+        kl = token_scores(self._reference, logits)[0].mean(0)
+        blamed = np.minimum(owners[-len(kl) :], layers)
+        self._tokens.append((kl, blamed, np.append(self._errors[bits, recent].sum(1) * gain**2, 0)[blamed]))
+
+    def _trial(self, index: int, cache: KVCache, bits: int, recent: int, owners: np.ndarray, gain: float) -> Trial:
+        rows, encoding, exact = cache.lengths.shape, RotatedInt(bits), Exact(1, recent)
+        choices = [Choice(encoding, Dense(), exact), Choice(Dense(), encoding, exact)][: 2 - cache.spec.latent]
+        shadows = tuple(emptied_like(cache, c.applied(cache.spec), self._calibrations[index]) for c in choices)
+        layers = np.arange(*self._bounds[index : index + 2]).reshape(*rows[:-1], 1, 1)
+        chosen = jnp.asarray(np.broadcast_to(owners == layers, (*rows, len(owners))))
+        errors = jnp.zeros((*rows, len(shadows)), jnp.float32)
+        return Trial(shadows, errors, chosen, jnp.full(rows, gain, jnp.float32), jnp.zeros(rows, jnp.int32))
+
+    def costs(self) -> Iterator[dict[Choice, float]]:
+        """For each cache, the divergence to expect from each choice."""
+        sensitivity, base = self._sensitivity(), self._errors[4, 16] + 1e-30
+        by_bits = {bits: errors for (bits, recent), errors in self._errors.items() if recent == 16}
+        by_bits |= {bits: by_bits[near] * factor for bits, (near, factor) in _EXTRAPOLATED.items()}
+        by_recent = {recent: errors / base for (bits, recent), errors in self._errors.items() if bits == 4}
+        for cache, start, end in zip(self._tree.caches.values(), self._bounds, self._bounds[1:]):
+            costs = {DENSE: 0.0}
+            for recent, growth in by_recent.items():
+                kl = {
+                    bits: (sensitivity[:, None] * errors * growth)[start:end].sum(0) for bits, errors in by_bits.items()
+                }
+                for keys in kl:
+                    for values in [keys] if cache.spec.latent else kl:
+                        choice = Choice(RotatedInt(keys), RotatedInt(values), Exact(1, recent))
+                        costs[choice] = kl[keys][0] + kl[values][1]
+            yield costs
+
+    def _sensitivity(self) -> np.ndarray:
+        layers = self._bounds[-1]
+        kl, blamed, exposure = map(np.concatenate, zip(*self._tokens))
+        counts, sums, exposures = (np.bincount(blamed, x, layers + 1) for x in (None, kl, exposure))
+        background = sums[-1] / max(counts[-1], 1)
+        own = np.maximum(sums - background * counts, sums / 4)[:-1]
+        # One token's worth of the average keeps a layer that drew few tokens from looking harmless.
+        errors = self._errors[_LOUDNESS, 16].sum(1)
+        return (own + own.sum() / max(counts[:-1].sum(), 1) + 1e-12) / (exposures[:-1] + errors + 1e-30)

@@ -1,0 +1,67 @@
+"""A running estimate of how far the keys' errors move the scores, as a share of the scores' own spread.
+
+One sample is one query and the 16 keys up to it. A decode step takes one every 16 tokens, from the recent ring.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jkv.arrays import pick, where_rows
+from jkv.calibration import Basis
+from jkv.state import exact
+from jkv.state.cache import KVCache, row_calibration
+
+# Above this, attention is wrecked. docs/formats.md has the figures on either side of it.
+RUINOUS = 0.42
+_RUN = 16  # tokens
+_KEPT = 0.75  # of the estimate, at each sample
+
+
+def observed(cache: KVCache, q: Array, k: Array, count: Array, scale: Array) -> KVCache:
+    """`cache` has just stored the first `count` of the keys, which are `[batch, tokens, heads, dim]` like `q`."""
+    before, runs = cache._noise, q.shape[1] // _RUN
+    if before is None or not (runs or cache._layout.recent_slots >= _RUN):
+        return cache
+    if runs:
+        is_due = jnp.arange(1, runs + 1) * _RUN <= count[:, None]
+    else:
+        is_due = (cache.lengths // _RUN > (cache.lengths - count) // _RUN)[:, None]
+
+    def updated() -> Array:
+        queries = q[:, _RUN - 1 : runs * _RUN : _RUN] if runs else pick(q, count[:, None] - 1)
+        keys = k[:, : runs * _RUN].reshape(len(k), runs, _RUN, *k.shape[2:]) if runs else _newest_keys(cache)[:, None]
+        samples = _samples(cache, queries.astype(jnp.float32) * scale, keys)
+        taken = is_due.sum(1, keepdims=True)
+        mean = where_rows(~is_due, 0, jnp.nan_to_num(samples, posinf=0)).sum(1) / jnp.maximum(taken, 1)
+        return before + (mean - before) * (1 - _KEPT ** taken.astype(jnp.float32))
+
+    # An accelerator would wait longer for the condition than for the work.
+    noise = lax.platform_dependent(cpu=lambda: lax.cond(is_due.any(), updated, lambda: before), default=updated)
+    return dataclasses.replace(cache, _noise=noise)
+
+
+def _newest_keys(cache: KVCache) -> Array:
+    positions = cache.lengths[:, None] - _RUN + jnp.arange(_RUN, dtype=jnp.int32)
+    keys, _ = cache._layout.record.join(exact.held(cache)[-1][0])
+    return where_rows(positions < cache._oldest_exact[:, None], jnp.nan, pick(keys, positions % keys.shape[1]))
+
+
+def _samples(cache: KVCache, q: Array, k: Array) -> Array:
+    """`[batch, runs, heads]`, from `[batch, runs, query_heads, dim]` and `[batch, runs, 16, heads, dim]`."""
+    format, q = cache.key_format, q.reshape(*q.shape[:2], k.shape[3], -1, k.shape[4]).swapaxes(2, 3)
+    spread = jnp.sqrt((q[:, :, :, None] * k[:, :, None]).sum(-1).var(3).mean(2))
+    if (calibration := jax.tree.map(lambda x: x[:, None], row_calibration(cache))) is not None:
+        q, k = q * calibration.key_scale, (k - calibration.key_mean) / calibration.key_scale
+        for harmful in Basis(format, calibration).harmful:  # the encoder leaves little error along these
+            along = harmful * calibration.key_scale
+            q -= along * (q * along).sum(-1, keepdims=True) / (1 + jnp.square(along).sum(-1, keepdims=True))
+    size = jnp.sqrt(jnp.square(q).sum(-1).mean(2) * jnp.square(k).mean((2, 4)))
+    # Where scores hardly differ, an error well below 1 still changes little.
+    return format.encoding.relative_error(format.dtype) * size / jnp.maximum(spread, 1)
+
+
+def forgotten(cache: KVCache, rows: Array) -> KVCache:
+    return dataclasses.replace(cache, _noise=jax.tree.map(lambda x: where_rows(rows, 0, x), cache._noise))
