@@ -21,6 +21,7 @@ from benchmarks.report import MODEL, RESULTS, report
 from jkv import models
 from jkv.fitting.fidelity import bits_per_element, summarize, token_scores
 from jkv.models.calibration import builtin_text
+from jkv.state import noise
 
 CONTEXT, WINDOWS = 1024, 2
 MODELS = (MODEL, "openai-community/gpt2", "EleutherAI/pythia-160m")
@@ -87,10 +88,13 @@ class Judge:
                 jkv.check(filled)
                 scores.append(token_scores(reference, logits)[[0, 1, 0], 0])
         result = summarize(scores, bits or bits_per_element(caches))
-        noise = max((float(cache._noise.mean()) for cache in filled if cache._noise is not None), default=0.0)
         figures = {"bits": result.bits_per_element, "KL": result.kl, "+-": result.kl_standard_error}
         warns = any("jkv.fit" in str(each.message) for each in caught)
-        return figures | {"top token": result.top_token_agreement, "noise": noise, "warns": warns}
+        return figures | {
+            "top token": result.top_token_agreement,
+            "noise": float(max(map(noise.level, filled))[0]),
+            "warns": warns,
+        }
 
     def presets(self) -> Iterator[dict[str, Any]]:
         calibrations = []
@@ -111,7 +115,6 @@ class Judge:
         start = time.perf_counter()
         fitted = jkv.fit(functools.partial(self.model.forward, self.sample), self.dense, bits=bits, progress=False)
         figures = {"KL on the sample": fitted.kl, "fit s": time.perf_counter() - start}
-        fitted.save(RESULTS / "fitted.safetensors")
         return {"scheme": f"fit to {bits}", **self.score(fitted.apply(self.dense)), **figures}
 
     def peers(self) -> Iterator[dict[str, Any]]:
@@ -159,7 +162,6 @@ def main() -> None:
     parser.add_argument("--bits", nargs="*", type=float, default=[4.0, 5.0, 5.5], help="the budgets to fit")
     parser.add_argument("--only-fit", action="store_true")
     options = parser.parse_args()
-    RESULTS.mkdir(exist_ok=True)
     for name in options.models:
         judge = Judge(name, options.text.read_text("utf-8"))
         rows = list(map(judge.fitted, options.bits))

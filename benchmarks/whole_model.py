@@ -55,7 +55,7 @@ def main() -> None:
             restore = in_turn({"": functools.partial(jkv.load, path)}, 3)[""]
         rows[name] = {"prefill s": prefill, "compile s": seconds(steps[name]), "restore s": restore}
         rows[name]["cache MiB"] = jkv.plan(empty).total_bytes / 2**20
-    if importlib.util.find_spec("transformers") and jax.default_backend() != "tpu":
+    if importlib.util.find_spec("torch") and jax.default_backend() != "tpu":
         prefill, first, steps["transformers"] = _transformers(tokens)
         rows["transformers"] = {"prefill s": prefill}
         first_tokens.add(first)

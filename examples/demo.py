@@ -2,9 +2,13 @@
 
 import itertools
 import textwrap
+import time
+
+import numpy as np
 
 import jkv
 from jkv import models
+from jkv.backends.cpu import library
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Why is the sky blue?"
@@ -12,16 +16,18 @@ CAPACITY = 2048
 
 
 def main() -> None:
-    print(f"Loading and calibrating {MODEL} ...", flush=True)
+    print(f"{library.status()}.\nLoading and calibrating {MODEL} ...", flush=True)
     model, tokenizer = models.load(MODEL), models.Tokenizer(MODEL)
     calibration, columns = models.calibrate(model, tokenizer), []
     for preset in ("dense", "4bit"):
-        print(f"Generating with the {preset} cache ...", flush=True)
         caches = model.init_caches(1, CAPACITY, preset, dtype="bfloat16", calibration=calibration)
+        print(f"Generating with the {preset} cache on the {caches[0].backend} back end ...", flush=True)
         title = f"{preset}: {jkv.plan(caches).total_bytes / 2**20:.1f} MiB for {CAPACITY} tokens"
         logits, caches = models.prefill(model, tokenizer.chat(PROMPT), caches)
-        tokens = models.generate(model, logits, caches, max_new_tokens=80, stop_tokens=tokenizer.stop_tokens)
-        columns.append([title, "-" * 46, *textwrap.wrap(tokenizer.decode(list(tokens)), 46)])
+        stream = models.generate(model, logits, caches, max_new_tokens=80, stop_tokens=tokenizer.stop_tokens)
+        tokens, times = zip(*((token, time.perf_counter()) for token in stream))
+        speed = f"{1 / np.median(np.diff(times)):.1f} tokens/s"  # the median leaves out the step that compiles
+        columns.append([title, speed, "-" * 46, *textwrap.wrap(tokenizer.decode(list(tokens)), 46)])
     print(f"\n{PROMPT}\n")
     for left, right in itertools.zip_longest(*columns, fillvalue=""):
         print(f"{left:46}   {right}")

@@ -1,7 +1,6 @@
-"""Continuous batching over a paged cache, written to be copied: `python examples/serving.py`.
+"""Continuous batching with packed steps over a paged cache, written to be copied: `python examples/serving.py`.
 
-Rows that prefill and rows that decode share a step. There are two step shapes, so two compilations.
-For a model with layers of several retentions, keep a pool for each, and pass their tables as a mapping.
+A step has a budget of tokens, which rows that decode and rows that prefill share. It compiles for three sizes.
 """
 
 import collections
@@ -31,12 +30,18 @@ class Request:
 
 
 @functools.partial(jax.jit, donate_argnums=1)
-def run_step(model: models.Decoder, caches: Any, table: Any, lengths: Any, tokens: Any, counts: Any) -> Any:
-    """Each row's greedy next token. Inside a donated step, `set_pages` copies nothing."""
-    caches = jkv.set_pages(caches, table, lengths)
-    hidden, caches = model.hidden(tokens, caches, jnp.arange(tokens.shape[1]) < counts[:, None])
-    logits = model.logits(hidden[jnp.arange(len(counts)), counts - 1])
-    return jnp.where(jnp.isnan(logits).any(-1), -1, logits.argmax(-1)), caches
+def run_layer(block: Any, cache: jkv.KVCache, x: Any, table: Any, lengths: Any, starts: Any, positions: Any) -> Any:
+    """Inside a donated step, `set_pages` copies nothing."""
+    q, k, v = (each[0] for each in block.project(x, positions))
+    out, cache = jkv.attend_packed(jkv.set_pages(cache, table, lengths), q, k, v, starts)
+    return block.finish(x, out), cache
+
+
+@jax.jit
+def choose(model: models.Decoder, x: Any, starts: Any) -> Any:
+    """Each row's greedy next token, or -1 if its logits are NaN."""
+    logits = model.logits(x[0, starts[1:] - 1])
+    return jnp.where(jnp.isnan(logits).any(-1), -1, logits.argmax(-1))
 
 
 class Engine:
@@ -48,24 +53,25 @@ class Engine:
         context: int,
         num_pages: int,
         page_size: int = 128,
-        chunk: int = 128,
+        budget: int = 256,  # tokens in a step
         preset: str = "4bit",
         calibration: list[jkv.Calibration] | None = None,
         stop_tokens: Collection[int] = (),
+        host_bytes: int = 0,  # for evicted prefixes
     ) -> None:
         specs = model.cache_specs(context, preset)
-        if len(set(specs)) > 1:
-            raise ValueError("this engine keeps one pool, so all layers must have one retention")
-        self.model, self.chunk, self.stop_tokens = model, chunk, stop_tokens
-        self.longest, self.width = min(context, num_pages * page_size), -(-context // page_size)
-        self.pool = jkv.PagePool(num_pages, page_size, spec=specs[0])
         self.caches = [
-            jkv.init_paged(spec, rows, num_pages=num_pages, page_size=page_size, calibration=own)
+            jkv.init_paged(spec, rows, num_pages=num_pages, page_size=page_size, max_length=context, calibration=own)
             for spec, own in zip(specs, calibration or [None] * len(specs))
         ]
+        store = jkv.PageStore(self.caches, host_bytes, model="this engine's") if host_bytes else None
+        self.pools = jkv.PagePools(self.caches, store=store)
+        self.model, self.rows, self.stop_tokens = model, rows, stop_tokens
+        self.sizes = sorted({rows, max(rows, budget // 8), max(rows, budget)})
+        self.longest, self.width = min(context, num_pages * page_size), -(-context // page_size)
         self.waiting: collections.deque[Request] = collections.deque()
         self.running: dict[int, Request] = {}  # by row, oldest first
-        self.rows, self.preemptions = rows, 0
+        self.preemptions = 0
 
     def submit(self, request: Request) -> None:
         if not request.prompt or not 0 < request.max_new_tokens <= self.longest - len(request.prompt):
@@ -80,64 +86,72 @@ class Engine:
     def step(self) -> list[Request]:
         self._admit()
         feeds = self._reserve()
-        tokens = np.zeros((self.rows, self.chunk if max(map(len, feeds.values())) > 1 else 1), np.int32)
-        lengths, counts = np.zeros((2, self.rows), np.int32)
-        for row, feed in feeds.items():
-            tokens[row, : len(feed)], counts[row] = feed, len(feed)
-            lengths[row] = self.pool.length(self.running[row])
-        table = self.pool.table([self.running.get(row) for row in range(self.rows)], self.width)
-        chosen, self.caches = run_step(self.model, self.caches, table, lengths, tokens, counts)
-
-        finished, chosen = [], np.asarray(chosen)
+        self.caches = self.pools.swap(self.caches)
+        requests = [self.running.get(row) for row in range(self.rows)]
+        lengths = np.array([self.pools.length(each) if each else 0 for each in requests], np.int32)
+        table = self.pools.table(requests, self.width)
+        chosen, finished = self.forward([feeds.get(row, []) for row in range(self.rows)], table, lengths), []
         for row, feed in feeds.items():
             request = self.running[row]
             if chosen[row] < 0:
                 jkv.check(self.caches)
                 raise FloatingPointError(f"the logits of row {row} are NaN")
-            self.pool.advance(request, feed)
-            if self.pool.length(request) == len(request.tokens):
+            self.pools.advance(request, feed)
+            if self.pools.length(request) == len(request.tokens):
                 request.output.append(int(chosen[row]))
                 if len(request.output) == request.max_new_tokens or chosen[row] in self.stop_tokens:
                     finished.append(self._release(row))
         return finished
 
+    def forward(self, feeds: list[list[int]], table: Any, lengths: np.ndarray) -> np.ndarray:
+        """A call for each layer, so that like layers compile once between them."""
+        starts = np.cumsum([0, *map(len, feeds)], dtype=np.int32)
+        tokens, positions = np.zeros((2, 1, next(n for n in self.sizes if n >= starts[-1])), np.int32)
+        for feed, start, length in zip(feeds, starts, lengths):
+            tokens[0, start : start + len(feed)] = feed
+            positions[0, start : start + len(feed)] = range(length, length + len(feed))
+        x = self.model.embed(tokens)
+        for i, (block, cache) in enumerate(zip(self.model.layers, self.caches)):
+            x, self.caches[i] = run_layer(block, cache, x, table[cache.spec.retention], lengths, starts, positions)
+        return np.asarray(choose(self.model, x, starts))
+
     def _admit(self) -> None:
-        """Starts waiting requests while the pool could take all that the rows have yet to feed."""
+        """Starts waiting requests while the pools could take all that the rows have yet to feed."""
         for row in range(self.rows):
             if row in self.running or not self.waiting:
                 continue
             request = self.waiting[0]
-            self.pool.open(request, request.tokens, namespace=request.namespace)
+            self.pools.open(request, request.tokens, namespace=request.namespace)
             self.running[row] = request
-            backlog = (len(each.tokens) - self.pool.length(each) for each in self.running.values())
-            if len(self.running) > 1 and sum(n // self.pool.page_size + 1 for n in backlog) > self.pool.free_pages:
+            backlog = [len(each.tokens) - self.pools.length(each) for each in self.running.values()]
+            if len(backlog) > 1 and not self.pools.has_room(backlog):
                 self._release(row)
                 return
             self.waiting.popleft()
 
     def _reserve(self) -> dict[int, list[int]]:
-        """Each row's next tokens. When pages run out, the youngest request goes back to wait."""
-        feeds = {}
+        """Each row's next tokens: one, and what the budget has left. If pages run out, the youngest waits again."""
+        feeds, spare = {}, self.sizes[-1] - len(self.running)
         for row, request in list(self.running.items()):
             while row in self.running and row not in feeds:
-                feed = request.tokens[self.pool.length(request) :][: self.chunk]
+                feed = request.tokens[self.pools.length(request) :][: 1 + spare]
                 try:
-                    self.pool.reserve(request, len(feed))
-                    feeds[row] = feed
+                    self.pools.reserve(request, len(feed))
+                    feeds[row], spare = feed, spare + 1 - len(feed)
                 except jkv.KVCacheError:
                     self.waiting.appendleft(self._release(next(reversed(self.running))))
                     self.preemptions += 1
         return feeds
 
     def _release(self, row: int) -> Request:
-        self.pool.close(request := self.running.pop(row))
+        self.pools.close(request := self.running.pop(row))
         return request
 
 
 if __name__ == "__main__":
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer = models.Tokenizer(name)
-    engine = Engine(models.load(name), rows=2, context=256, num_pages=4, chunk=32, stop_tokens=tokenizer.stop_tokens)
+    engine = Engine(models.load(name), rows=2, context=256, num_pages=8, budget=64, stop_tokens=tokenizer.stop_tokens)
     for country in ("France", "Japan", "Kenya"):
         engine.submit(Request(tokenizer.chat(f"What is the capital of {country}?"), max_new_tokens=16))
     for done in engine.run():

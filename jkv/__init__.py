@@ -19,7 +19,10 @@ from jkv.operations.read import read
 from jkv.operations.rewind import reset, trim
 from jkv.operations.rows import insert, take
 from jkv.operations.update import next_positions, update
+from jkv.paging.moving import export_pages, import_pages
 from jkv.paging.pool import PagePool
+from jkv.paging.pools import PagePools
+from jkv.paging.store import PageStore
 from jkv.paging.tables import copy_pages, init_paged, set_pages
 from jkv.placement import Placement
 from jkv.planning import MemoryPlan, kv_bytes_for, plan
@@ -52,6 +55,8 @@ __all__ = [
     "Limits",
     "MemoryPlan",
     "PagePool",
+    "PagePools",
+    "PageStore",
     "Placement",
     "RotatedInt",
     "TurboQuantPolar",
@@ -62,8 +67,10 @@ __all__ = [
     "check",
     "convert",
     "copy_pages",
+    "export_pages",
     "fidelity",
     "fit",
+    "import_pages",
     "init",
     "init_paged",
     "insert",

@@ -16,8 +16,15 @@ def at_least(x: Integers, least: int) -> Integers:
     return max(x, least) if isinstance(x, int) else x.clip(least)
 
 
+class _Sortable:
+    """JAX sorts a dict's keys, and tables for `set_pages` go into `jit` as a dict by retention."""
+
+    def __lt__(self, other: object) -> bool:
+        return repr(self) < repr(other)
+
+
 @dataclasses.dataclass(frozen=True)
-class Full:
+class Full(_Sortable):
     """Every earlier token, up to `capacity` of them."""
 
     capacity: int
@@ -35,7 +42,7 @@ class Full:
 
 
 @dataclasses.dataclass(frozen=True)
-class Window:
+class Window(_Sortable):
     """The newest `size` tokens, the query's own included, and the first `keep` of the text."""
 
     size: int
@@ -53,7 +60,7 @@ class Window:
 
 
 @dataclasses.dataclass(frozen=True)
-class Chunked:
+class Chunked(_Sortable):
     """The earlier tokens of the query's own block of `size`."""
 
     size: int

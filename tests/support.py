@@ -14,6 +14,10 @@ HAS_GPU_KERNELS = jax.__version_info__ >= (0, 11, 2)
 COLLECTIVES = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
 
 
+def pair(keys, values, dtype="float32"):
+    return {"key_format": jkv.Format(dtype, keys), "value_format": jkv.Format(dtype, values)}
+
+
 def make_spec(retention, preset="dense", dtype="float32", heads=1, dim=64, **fields):
     spec = jkv.CacheSpec(num_kv_heads=heads, head_dim=dim, retention=retention).with_preset(preset, dtype)
     return jkv.CacheSpec(**vars(spec) | fields)
@@ -33,13 +37,13 @@ def spec_named(name, retention, dtype, **fields):
 def random_qkv(rng, spec, batch, tokens, group=2):
     heads, dim = spec.num_kv_heads, spec.head_dim
     shapes = (heads * group, dim), (heads, dim), (heads, spec.value_dim or dim)
-    return [rng.normal(size=(batch, tokens, *shape)).astype(np.float32) for shape in shapes]
+    return [rng.normal(size=(batch, tokens, *shape)).astype(np.float32) for shape in shapes[: 3 - spec.latent]]
 
 
 def random_calibration(rng, spec):
     shape = (spec.num_kv_heads, spec.head_dim)
     arrays = rng.normal(size=shape) / 2, rng.uniform(0.7, 1.4, shape), rng.normal(size=shape) / 2
-    return jkv.Calibration(*map(jnp.float32, arrays))
+    return jkv.Calibration(*map(jnp.float32, arrays), tuple(jnp.float32(rng.normal(size=(2, *shape)) / 2)))
 
 
 def numbered(*rows, dim=64):
@@ -65,11 +69,11 @@ def tolerance(spec):
 
 
 def assert_close(actual, expected, spec, flips=0.0):
-    """`flips` is the share of vectors allowed to be further off: a rounding may tip a code over."""
+    """`flips` is the share of vectors allowed to be further off, up to a 4-bit code's error: a rounding may tip one."""
     actual, expected = np.asarray(actual).astype(np.float64), np.asarray(expected).astype(np.float64)
     assert actual.shape == expected.shape
     errors = (np.abs(actual - expected) / (1 + np.abs(expected))).max(-1, initial=0)
-    assert np.isfinite(errors).all()
+    assert (errors < 0.6).all(), errors.max()
     assert (errors > tolerance(spec)).mean() <= flips if errors.size else True, errors.max()
 
 

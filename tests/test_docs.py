@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import jkv
+from jkv.backends.cpu import library
 from jkv.encodings import Encoding
 from tests.support import HAS_GPU_KERNELS, make_spec, needs
 
@@ -32,7 +33,7 @@ def test_the_table_of_back_ends():
         return [make_spec(jkv.Full(8), dim=dim, key_format=f, value_format=f) for f in formats for dim in dims]
 
     cases = {
-        "`Dense`, `Fp8`, `RotatedInt`": encoded(jkv.Dense(), jkv.Fp8(), *map(jkv.RotatedInt, (2, 3, 4, 8))),
+        "`Dense`, `Fp8`, `RotatedInt`": encoded(jkv.Dense(), jkv.Fp8(), *map(jkv.RotatedInt, (2, 3, 4, 5, 6, 8))),
         "`Affine`": encoded(*map(jkv.Affine, (2, 3, 4, 5, 6, 8))),
         "`TurboQuantPolar` at 2 to 4 bits": encoded(*map(jkv.TurboQuantPolar, (2, 3, 4))),
         "`TurboQuantPolar(8)`": encoded(jkv.TurboQuantPolar(8)),
@@ -43,11 +44,11 @@ def test_the_table_of_back_ends():
         ],
     }
     table = (ROOT / "docs/formats.md").read_text("utf-8")
-    rows = {m[0]: m[1:] for m in re.findall(r"^\| (.+) \| (yes|no) \| (yes|no) \| (yes|no) \|$", table, re.MULTILINE)}
+    rows = {m[0]: m[1:] for m in re.findall(r"^\| (.+) \|" + r" (yes|no) \|" * 4 + "$", table, re.MULTILINE)}
     assert rows.keys() == cases.keys()
     for name, specs in cases.items():
-        for backend, answer in zip(["xla", "tpu", "gpu"][: 2 + HAS_GPU_KERNELS], rows[name]):
-            for spec in specs:
+        for backend, answer in zip(["xla", "cpu", "tpu", "gpu"][: 3 + HAS_GPU_KERNELS], rows[name]):
+            for spec in specs if backend != "cpu" or not library.missing() else ():
                 try:
                     runs = jkv.plan(spec, 1, backend=backend).total_bytes > 0
                 except jkv.KVCacheError:

@@ -1,5 +1,5 @@
 import collections
-import copy
+import pickle
 import random
 
 import pytest
@@ -72,7 +72,7 @@ def test_no_page_is_leaked_freed_twice_or_written_while_shared(retention, seed):
     memory, outcomes = [[None] * size for _ in range(14)], collections.Counter()
     for name in range(1500):
         own, action = rng.choice([*texts, None]), rng.choice(["write"] * 4 + ["fork", "trim", "close", "close"])
-        before = copy.deepcopy(vars(pool))
+        before = pickle.dumps(pool)
         try:
             if own is None:
                 prompt, namespace = rng.choices([0, 1], [9, 1], k=rng.randrange(12)), rng.choice("ab")
@@ -100,7 +100,7 @@ def test_no_page_is_leaked_freed_twice_or_written_while_shared(retention, seed):
                 pool.close(own)
                 del texts[own]
         except jkv.KVCacheError as error:
-            assert vars(pool) == before
+            assert pickle.dumps(pool) == before
             outcomes[error.field] += 1
         table = pool.table(list(texts), 99)
         assert pool.free_pages == 14 - len(set(table[table >= 0]))
@@ -117,3 +117,27 @@ def test_a_page_that_is_written_again_is_no_longer_its_old_prefix():
     pool.trim("r", 2)
     pool.advance("r", [9])
     assert pool.match([1, 2, 3, 4, 5]) == 0
+
+
+@pytest.mark.parametrize("pages", [16, 15, 4])
+def test_a_window_needs_only_the_pages_that_the_next_query_sees(pages):
+    pool, text = jkv.PagePool(pages, 128, spec=make_spec(jkv.Window(256))), list(range(2048))
+    pool.open("turn")
+    for start in range(0, 2048, 128):
+        pool.reserve("turn", 128)
+        pool.advance("turn", text[start : start + 128])
+    pool.close("turn")
+    assert pool.open("next", text + [7] * 50) == 2048
+    assert (pool.table(["next"], 16)[0] >= 0).nonzero()[0].tolist() == [14, 15]
+    assert pool.match(text[:300]) == (256 if pages == 16 else 0)
+
+
+def test_pages_that_an_insert_left_out_are_no_prefix():
+    pool = jkv.PagePool(16, 4, spec=make_spec(jkv.Window(8)))
+    pool.open("r")
+    pool.reserve("r", 30)
+    pool.advance("r", PROMPT, inserted=True)
+    assert pool.match(PROMPT[:13]) == pool.match(PROMPT) == 0
+    pool.reserve("r", 2)
+    pool.advance("r", [0, 0])
+    assert pool.match([*PROMPT, 0, 0, 0]) == 32

@@ -11,16 +11,13 @@ from tests.support import (
     assert_close,
     assert_reads_like,
     make_spec,
+    pair,
     random_calibration,
     random_qkv,
     spec_named,
 )
 
 BATCH = 3
-
-
-def pair(keys, values, dtype="float32"):
-    return {"key_format": jkv.Format(dtype, keys), "value_format": jkv.Format(dtype, values)}
 
 
 def random_session(spec, backend, seed, long, steps):
@@ -86,6 +83,7 @@ def test_random_operations(spec, backend):
         make_spec(jkv.Full(40), dim=7, value_dim=5, exact=jkv.Exact(2, 3), **pair(jkv.RotatedInt(2), jkv.Fp8())),
         make_spec(jkv.Window(3, keep=9), dim=32, rollback=2, **pair(jkv.Affine(3, 32), jkv.TurboQuantPolar(8))),
         make_spec(jkv.Window(4), "3bit", dim=80, rollback=5),
+        make_spec(jkv.Full(40), "4bit", dim=32, **pair(jkv.RotatedInt(5), jkv.RotatedInt(6), "float16")),
         make_spec(jkv.Window(1), dim=96, exact=jkv.Exact(0, 2), **pair(jkv.Dense(), jkv.Affine(6, 32), "float16")),
         make_spec(
             jkv.Chunked(6), dim=192, rollback=3, exact=jkv.Exact(8, 0), **pair(jkv.TurboQuantPolar(3), jkv.Dense())
@@ -94,9 +92,10 @@ def test_random_operations(spec, backend):
     ],
     ids=str,
 )
-def test_random_operations_on_odd_specs(spec):
-    for seed in range(6):
-        random_session(spec, "xla", seed, long=13, steps=30)
+@pytest.mark.parametrize("name", ["xla", "auto"])
+def test_random_operations_on_odd_specs(spec, name):
+    for seed in range(3):
+        random_session(spec, name, seed + 3 * (name == "auto"), long=13, steps=30)
 
 
 FORMATS = [(name, dim) for name in FORMAT_NAMES for dim in (64, 128)] + [("4bit", 80), ("8bit", 96), ("dense", 96)]

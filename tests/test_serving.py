@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jkv
-from examples.serving import Engine, Request, run_step
+from examples.serving import Engine, Request, run_layer
 from jkv import models
 
 
@@ -18,7 +18,7 @@ def test_each_request_gets_the_tokens_of_running_it_alone(tiny_model):
     rng = np.random.default_rng(0)
     prefix, engine = (
         rng.integers(0, 256, 12).tolist(),
-        Engine(tiny_model, rows=3, context=64, num_pages=14, page_size=4, chunk=8, preset="dense"),
+        Engine(tiny_model, rows=3, context=64, num_pages=14, page_size=4, budget=32, preset="dense"),
     )
     requests = [
         Request(prefix * (i % 2) + rng.integers(0, 256, 1 + i % 4).tolist(), int(rng.integers(5, 30)))
@@ -26,10 +26,11 @@ def test_each_request_gets_the_tokens_of_running_it_alone(tiny_model):
     ]
     for request in requests:
         engine.submit(request)
-    before = run_step._cache_size()
+    before = run_layer._cache_size()
     assert set(engine.run()) == set(requests)
     assert [r.output for r in requests] == [alone(tiny_model, r.prompt, r.max_new_tokens) for r in requests]
-    assert engine.preemptions and engine.pool.free_pages == 14 and run_step._cache_size() - before == 2
+    assert engine.preemptions and run_layer._cache_size() - before <= len(engine.sizes)
+    assert [pool.free_pages for pool in engine.pools.pools.values()] == [14]
     with pytest.raises(ValueError, match="56 tokens"):
         engine.submit(Request(prefix, 50))
 

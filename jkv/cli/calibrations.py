@@ -1,28 +1,67 @@
-"""Each model's calibration on the built-in prose, kept in the user's cache folder between runs."""
+"""Each model's calibration and fitted formats, from the built-in prose, kept in the user's cache folder between runs."""
 
-from typing import TYPE_CHECKING
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
 
 import jkv
 from jkv.cli.process import cache_folder
 from jkv.cli.terminal import say
 
 if TYPE_CHECKING:
-    from jkv import models
+    from jkv.models import Decoder, Tokenizer
+
+Result = TypeVar("Result")
+_FIT_TOKENS = 1024
 
 
-def calibration_for(model: "models.Decoder", tokenizer: "models.Tokenizer", fingerprint: str) -> list[jkv.Calibration]:
-    path = cache_folder() / f"calibration-{fingerprint}.safetensors"
+def calibration_for(model: "Decoder", tokenizer: "Tokenizer", fingerprint: str) -> list[jkv.Calibration]:
     # Empty caches carry it, so the file is validated like any other.
-    specs = model.cache_specs(1, "4bit", dtype="float32")
+    empty = functools.partial(model.init_caches, 1, 1, "4bit", dtype="float32", backend="xla")
+    caches = _kept(
+        f"calibration-with-axes-{fingerprint}",
+        "calibrating",
+        make=lambda: empty(calibration=jkv.models.calibrate(model, tokenizer)),
+        load=lambda path: jkv.load(path, like=empty())[0],
+        save=lambda caches, path: jkv.save(path, caches),
+    )
+    return [cache.calibration for cache in caches]
+
+
+def fitted_for(
+    model: "Decoder", tokenizer: "Tokenizer", fingerprint: str, bits: float, capacity: int, dtype: str
+) -> jkv.Fitted:
+    """`bits` counts everything in caches of that capacity and dtype."""
+    from jkv.models.calibration import builtin_text
+
+    def fit() -> jkv.Fitted:
+        tokens = np.array([tokenizer.encode(builtin_text())[: min(_FIT_TOKENS, capacity)]])
+        return jkv.fit(functools.partial(model, tokens), model.init_caches(1, capacity, dtype=dtype), bits=bits)
+
+    fitted = _kept(f"fit-{bits!r}-{capacity}-{dtype}-{fingerprint}", "fitting", fit, jkv.Fitted.load, jkv.Fitted.save)
+    say(f"fitted: {fitted.bits_per_element:.2f} bits at {capacity} tokens, KL {fitted.kl:.2g} on the built-in prose")
+    return fitted
+
+
+def _kept(
+    name: str,
+    doing: str,
+    make: Callable[[], Result],
+    load: Callable[[Path], Result],
+    save: Callable[[Result, Path], None],
+) -> Result:
+    path = cache_folder() / f"{name}.safetensors"
     try:
-        like = [jkv.init(spec, 1, backend="xla") for spec in specs]
-        return [cache.calibration for cache in jkv.load(path, like=like)[0]]
+        return load(path)
     except (OSError, jkv.KVCacheError):
-        say(f"calibrating, once for this model, into {path}")
-    calibration = jkv.models.calibrate(model, tokenizer)
+        say(f"{doing}, once for this model, into {path}")
+    result = make()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        jkv.save(path, [jkv.init(s, 1, backend="xla", calibration=c) for s, c in zip(specs, calibration)])
+        save(result, path)
     except (OSError, jkv.KVCacheError) as error:
-        say(f"the calibration could not be kept: {error}")
-    return calibration
+        say(f"the result could not be kept: {error}")
+    return result

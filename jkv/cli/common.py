@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -40,6 +41,17 @@ def add_presets(parser: argparse.ArgumentParser) -> None:
 
 def presets(options: argparse.Namespace) -> list[str]:
     return list(dict.fromkeys(options.preset or jkv.PRESETS))
+
+
+def add_fit(parser: Any, what: str) -> None:
+    parser.add_argument("--fit", type=argument(_bits), metavar="BITS", help=f"{what}; see jkv.fit")
+
+
+def _bits(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise KVCacheError(f"expected a number of bits such as 4.5, got {text!r:.80}", "fit")
 
 
 def add_backend(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jkv.cli import common, paths
-from jkv.cli.calibrations import calibration_for
+from jkv.cli.calibrations import calibration_for, fitted_for
 from jkv.cli.terminal import printable, say
 from jkv.errors import KVCacheError
 from jkv.format import DTYPES
@@ -23,6 +23,7 @@ _CHARACTERS_PER_TOKEN = 32  # far more than any text has
 def configure(parser: argparse.ArgumentParser) -> None:
     common.add_model(parser)
     common.add_presets(parser)
+    common.add_fit(parser, "also score formats chosen for each layer, within so many bits an element")
     parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8 text to score (default: built-in prose)")
     parser.add_argument("--context", type=common.positive, default=2048, help="tokens in a window (default: 2048)")
     parser.add_argument("--windows", type=common.positive, default=2, help="the most to score (default: 2)")
@@ -56,6 +57,10 @@ def run(options: argparse.Namespace) -> None:
         p: model.init_caches(1, length, p, dtype=options.dtype, calibration=calibration if p in calibrated else None)
         for p in common.presets(options)
     }
+    if options.fit:
+        fitted = fitted_for(model, tokenizer, checkpoint.fingerprint, options.fit, length, options.dtype)
+        calibrated.append(name := f"fit {options.fit:g}")
+        caches[name] = fitted.apply(model.init_caches(1, length, dtype=options.dtype))
     say(f"scoring {len(texts)} x {length} tokens against a float32 cache")
     with common.progress_bar("eval", texts.size * (len(caches) + 1)) as bar:
         results = models.evaluate(model, texts, caches, progress=bar.update)

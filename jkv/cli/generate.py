@@ -1,6 +1,7 @@
 """Generate text from a model with a jkv cache."""
 
 import argparse
+import functools
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import jkv
 from jkv.cli import common, paths, prompt_cache
-from jkv.cli.calibrations import calibration_for
+from jkv.cli.calibrations import calibration_for, fitted_for
 from jkv.cli.terminal import say, write_generated
 from jkv.errors import KVCacheError
 from jkv.format import DTYPES
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _PROMPT_CHARACTERS = 2**24
 _PIECE = 2**16  # characters
+_FIT_CAPACITY = 2048
 _CAPACITY_STEP = 128  # so that prompts of similar lengths share their compiled programs
 
 
@@ -29,7 +31,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     prompt.add_argument("--prompt", default="What is the capital of France?")
     prompt.add_argument("--prompt-file", type=Path, metavar="FILE", help="a prompt too long to type, in UTF-8")
     parser.add_argument("--raw", action="store_true", help="continue the prompt, with no chat template")
-    parser.add_argument("--preset", choices=list(jkv.PRESETS), help="default: 4bit, or the prompt cache's")
+    formats = parser.add_mutually_exclusive_group()
+    formats.add_argument("--preset", choices=list(jkv.PRESETS), help="default: 4bit, or the prompt cache's")
+    common.add_fit(formats, f"choose each layer's formats, within so many bits an element at {_FIT_CAPACITY} tokens")
     parser.add_argument("--dtype", choices=DTYPES, help="default: float32 on a CPU, else bfloat16")
     count = common.argument(parse_count)
     parser.add_argument("--max-new-tokens", type=count, metavar="N", help="default: 128, or 4 with --interpret")
@@ -68,8 +72,9 @@ def run(options: argparse.Namespace) -> None:
         else:
             caches, done = _empty_caches(options, checkpoint, model, tokenizer, capacity), 0
         plan = jkv.plan(caches)
+        formats = caches[0].key_format if options.preset in list(jkv.PRESETS) else "fitted formats"
         say(
-            f"cache: {caches[0].key_format} on {caches[0].backend}, {size_text(plan.total_bytes)} for "
+            f"cache: {formats} on {caches[0].backend}, {size_text(plan.total_bytes)} for "
             f"{capacity} tokens, {plan.total_bytes / plan.logical_bytes:.2f} of their logical size"
         )
         start = time.perf_counter()
@@ -89,6 +94,10 @@ def _check(options: argparse.Namespace) -> None:
 
     check_sampling(options.temperature, options.seed)
     common.check_device(options)
+    if options.fit:
+        if options.no_calibration:
+            raise KVCacheError("--fit always calibrates; leave out --no-calibration", "fit")
+        options.preset = f"fit {options.fit!r}"  # as a prompt cache records it
     if options.prompt_cache:
         options.prompt_cache.stat()
 
@@ -111,15 +120,15 @@ def _empty_caches(
 ) -> list[jkv.KVCache]:
     from jkv.models.calibration import gains_from_calibration
 
+    settings = {"rollback": prompt_cache.ROLLBACK if options.save_prompt_cache else 0, "backend": options.backend}
+    empty = functools.partial(model.init_caches, 1, capacity, **settings)
+    if options.fit:
+        context, dtype = min(_FIT_CAPACITY, checkpoint.config.max_positions), model.norm.weight.dtype.name
+        return fitted_for(model, tokenizer, checkpoint.fingerprint, options.fit, context, dtype).apply(empty())
     options.preset = options.preset or "4bit"
     calibrated = gains_from_calibration(options.preset) and not options.no_calibration
-    return model.init_caches(
-        1,
-        capacity,
-        options.preset,
-        rollback=prompt_cache.ROLLBACK if options.save_prompt_cache else 0,
-        backend=options.backend,
-        calibration=calibration_for(model, tokenizer, checkpoint.fingerprint) if calibrated else None,
+    return empty(
+        options.preset, calibration=calibration_for(model, tokenizer, checkpoint.fingerprint) if calibrated else None
     )
 
 

@@ -1,6 +1,7 @@
 """The files of `jkv generate --save-prompt-cache`: caches, with the model and the tokens in the metadata."""
 
 import argparse
+import dataclasses
 import itertools
 import operator
 from pathlib import Path
@@ -49,7 +50,8 @@ def load(
     except KVCacheError:
         caches, shared = jkv.reset(caches, [True]), 0
         say("prompt cache: not reused, since its sliding windows have moved past the shared prefix")
-    specs = model.cache_specs(capacity, options.preset, dtype=caches[0].key_format.dtype, rollback=ROLLBACK)
+    retentions = (spec.retention for spec in model.cache_specs(capacity))
+    specs = [dataclasses.replace(c.spec, retention=each, rollback=ROLLBACK) for c, each in zip(caches, retentions)]
     return list(map(jkv.convert, caches, specs)), shared
 
 

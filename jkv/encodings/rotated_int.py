@@ -53,20 +53,26 @@ class RotatedInt(Encoding):
         wanted = 0.0 if direction is None else jnp.sum(unit * direction, axis=-1)
 
         def grid(trial: Array) -> tuple[Array, Array]:
-            """One trial's grid points, and the gain that leaves their error orthogonal to the vector."""
+            """One trial's grid points, and what rounding added to them."""
             scaled = unit * spread(self.multiplier(trial), unit)
             points = jnp.clip(floats.nearest(scaled - 0.5), -top, top - 1) + 0.5
-            return points, dim / jnp.maximum(jnp.sum(points * unit, axis=-1), 1e-9)
+            return points, points - scaled
 
         def cost(trial: Array) -> Array:
-            """The squared error, up to a constant, with its part along `direction` counted again."""
-            points, gain = grid(trial)
-            error = jnp.sum(points * points, axis=-1) * gain * gain
-            if direction is None:
-                return error
-            return error + jnp.square(jnp.sum(points * direction, axis=-1) * gain - wanted)
+            """The squared error, with its part along `direction` counted again.
 
-        points, gain = grid(_best_trial(cost, rms, in_kernel))
+            The gain takes out the rounding's part along the vector. Sums of the small roundings are precise enough
+            for every back end to agree on the best trial.
+            """
+            _, rounding = grid(trial)
+            along = jnp.sum(rounding * unit, axis=-1) * (1 / dim)
+            error = jnp.sum(rounding * rounding, axis=-1) - along * along * dim
+            if direction is not None:
+                error += jnp.square(jnp.sum(rounding * direction, axis=-1) - along * wanted)
+            return error / jnp.square(self.multiplier(trial) + along)
+
+        points, _ = grid(_best_trial(cost, rms, in_kernel))
+        gain = dim / jnp.maximum(jnp.sum(points * unit, axis=-1), 1e-9)
         return Encoded((points - 0.5).astype(jnp.int32), stored_gain(rms * gain)[1])
 
     def multiplier(self, trial: Array) -> Array:

@@ -21,6 +21,7 @@ from jkv.format import Format
 from jkv.operations.faults import raise_faults
 from jkv.operations.trees import Tree
 from jkv.spec import CacheSpec, Exact
+from jkv.state import noise
 from jkv.state.cache import KVCache, with_probe
 
 # Each gets a pass: bits, and exact recent tokens.
@@ -28,6 +29,8 @@ TRIALS = ((3, 16), (4, 16), (5, 16), (6, 16), (4, 8), (4, 4))
 # A bit more quarters the squared error, so the ends follow from their neighbours.
 _EXTRAPOLATED = {2: (3, 3.5), 8: (6, 1 / 16)}
 _LOUDNESS = 3  # a trial's errors are scaled to this many bits, to stand out from the rounding of the model's own sums
+
+_TRUST = 0.7
 
 
 class Choice(NamedTuple):
@@ -74,6 +77,7 @@ class Survey:
         self._forward, self._tree, self._calibrations, self._reference = forward, tree, calibrations, reference
         self._bounds = np.cumsum([0, *map(len, calibrations)])  # of each cache's layers
         self._errors: dict[tuple[int, int], np.ndarray] = {}  # [layers, keys and values]
+        self._noise: dict[int, list[float]] = {}  # by the keys' bits, for each cache
         # For each pass and scored token: its divergence, the layer that was chosen, and that layer's errors.
         self._tokens: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
 
@@ -94,6 +98,7 @@ class Survey:
             own = on_host(cache._probe.errors).astype(np.float64).sum(-2).reshape(-1, len(cache._probe.shadows))
             errors.append(np.pad(own, ((0, 0), (0, 2 - own.shape[1]))))
         self._errors[bits, recent] = np.concatenate(errors)
+        self._noise[bits] = [noise.level(cache._probe.shadows[0]).max() for cache in filled]
         kl = token_scores(self._reference, logits)[0].mean(0)
         blamed = np.minimum(owners[-len(kl) :], layers)
         self._tokens.append((kl, blamed, np.append(self._errors[bits, recent].sum(1) * gain**2, 0)[blamed]))
@@ -113,7 +118,8 @@ class Survey:
         by_bits = {bits: errors for (bits, recent), errors in self._errors.items() if recent == 16}
         by_bits |= {bits: by_bits[near] * factor for bits, (near, factor) in _EXTRAPOLATED.items()}
         by_recent = {recent: errors / base for (bits, recent), errors in self._errors.items() if bits == 4}
-        for cache, start, end in zip(self._tree.caches.values(), self._bounds, self._bounds[1:]):
+        for index, cache in enumerate(self._tree.caches.values()):
+            start, end = self._bounds[index : index + 2]
             costs = {DENSE: 0.0}
             for recent, growth in by_recent.items():
                 kl = {
@@ -122,8 +128,13 @@ class Survey:
                 for keys in kl:
                     for values in [keys] if cache.spec.latent else kl:
                         choice = Choice(RotatedInt(keys), RotatedInt(values), Exact(1, recent))
-                        costs[choice] = kl[keys][0] + kl[values][1]
+                        costs[choice] = kl[keys][0] * self._risk(index, keys) + kl[values][1]
             yield costs
+
+    def _risk(self, index: int, bits: int) -> float:
+        """Keys that `check` would nearly warn of may be harmless on the sample, but are a last resort."""
+        near, factor = _EXTRAPOLATED.get(bits, (bits, 1))
+        return 100 if self._noise[near][index] * factor**0.5 > 0.7 * noise.CALIBRATED_LIMIT else 1
 
     def _sensitivity(self) -> np.ndarray:
         layers = self._bounds[-1]
@@ -133,4 +144,7 @@ class Survey:
         own = np.maximum(sums - background * counts, sums / 4)[:-1]
         # One token's worth of the average keeps a layer that drew few tokens from looking harmless.
         errors = self._errors[_LOUDNESS, 16].sum(1)
-        return (own + own.sum() / max(counts[:-1].sum(), 1) + 1e-12) / (exposures[:-1] + errors + 1e-30)
+        sensitivity = (own + own.sum() / max(counts[:-1].sum(), 1) + 1e-12) / (exposures[:-1] + errors + 1e-30)
+        # Another text leans on other layers, so the differences between them are trusted only in part.
+        harm = sensitivity * errors + 1e-30
+        return sensitivity * (np.median(harm) / harm) ** (1 - _TRUST)

@@ -31,8 +31,7 @@ def held_out_text() -> str:
 
 
 def gains_from_calibration(preset: str) -> bool:
-    keys = jkv.PRESETS[preset].keys
-    return isinstance(keys, jkv.RotatedInt) and keys.bits < 8
+    return isinstance(jkv.PRESETS[preset].keys, jkv.RotatedInt)
 
 
 def calibrate(

@@ -43,17 +43,13 @@ def check(caches: object) -> None:
     """
     raise_faults(layers := tree_of(caches).caches)
     for name, cache in layers.items():
-        level = 0 if cache._noise is None else on_host(cache._noise).mean(-1)
-        if np.max(level) > noise.RUINOUS:
-            if cache.spec not in _warned_of:
-                _warned_of.update(each.spec for each in layers.values())
-                *stack, _ = np.argwhere(level > noise.RUINOUS)[0]
-                warnings.warn(
-                    f"{_layer(name, stack)}: the errors of {cache.key_format} are large enough to wreck attention on "
-                    "this model. jkv.fit calibrates every layer and chooses formats that suit it.",
-                    stacklevel=2,
-                )
-            return
+        if cache.spec not in _warned_of and (ruined := noise.is_ruinous(cache)).any():
+            _warned_of.update(each.spec for each in layers.values())
+            warnings.warn(
+                f"{_layer(name, np.argwhere(ruined)[0][:-1])}: the errors of {cache.key_format} are large enough to "
+                "wreck attention on this model. jkv.fit calibrates every layer and chooses formats that suit it.",
+                stacklevel=2,
+            )
 
 
 def warn_again_of(spec: CacheSpec) -> None:

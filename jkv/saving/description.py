@@ -52,7 +52,7 @@ class Layer:
         return 2 if is_new or self.spec.latent or self.query_axes else 1
 
     def to_json(self) -> dict[str, Any]:
-        members = vars(self) | {"spec": _spec_json(self.spec)}
+        members = vars(self) | {"spec": spec_json(self.spec)}
         return {name: x for name, x in members.items() if name != "query_axes" or x}  # version 1 has no such field
 
     def coded(self, row: int) -> tuple[range, range]:
@@ -136,7 +136,7 @@ class Description:
         return json.dumps({"layers": layers, "tree": _tree_json(self.tree), "metadata": self.metadata})
 
 
-def _spec_json(spec: CacheSpec) -> dict[str, Any]:
+def spec_json(spec: CacheSpec) -> dict[str, Any]:
     def of_format(format: Format, dim: int) -> dict[str, Any]:
         return {"dtype": format.dtype.name, "encoding": encoding_json(format, dim)}
 

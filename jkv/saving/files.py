@@ -76,7 +76,7 @@ def description_checksum(header: dict[str, str]) -> int:
     return zlib.crc32(header["description"].encode(errors="surrogatepass"))
 
 
-def _with_checksums(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def with_checksums(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return tensors | {CHECKSUMS: Tensor(np.dtype("uint32"), (1 + len(tensors),))}
 
 
@@ -93,7 +93,7 @@ def _write(file: BinaryIO, caches: Any, metadata: Any) -> None:
     hosts = host.fetch(caches)
     description, header = header_of([each.layer for each in hosts], caches, metadata)
     tensors = description.tensors()
-    writer = Writer(file, header, _with_checksums(tensors))
+    writer = Writer(file, header, with_checksums(tensors))
 
     def write(name: str) -> int:
         tensor, checksum, (index, field) = tensors[name], 0, name.split(".", 1)
@@ -109,7 +109,7 @@ def _write(file: BinaryIO, caches: Any, metadata: Any) -> None:
 def examine(reader: Reader, limits: Limits) -> Description:
     """Validates all but the tensors' contents."""
     description = validation.parse_description(reader.metadata, limits)
-    validation.check_tensors(_with_checksums(description.tensors()), reader.tensors)
+    validation.check_tensors(with_checksums(description.tensors()), reader.tensors)
     validation.check_checksum("description", reader.read(CHECKSUMS)[0], description_checksum(reader.metadata))
     return description
 

@@ -91,7 +91,8 @@ class HostState:
         self.layer, self.value = layer, value
 
     def get(self, name: str, rows: slice, out: np.ndarray) -> np.ndarray:
-        return self.value[rows].astype(out.dtype, copy=False)
+        out[...] = self.value[rows]
+        return out
 
     def set(self, name: str, rows: slice, piece: np.ndarray) -> None:
         self.value[rows] = piece

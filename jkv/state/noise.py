@@ -7,15 +7,17 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jkv.arrays import pick, where_rows
+from jkv.arrays import on_host, pick, where_rows
 from jkv.calibration import Basis
 from jkv.state import exact
 from jkv.state.cache import KVCache, row_calibration
 
-# Above this, attention is wrecked. docs/formats.md has the figures on either side of it.
-RUINOUS = 0.42
+# Above this, `check` warns. docs/formats.md has the figures on either side. A calibration keeps sound keys far below
+# its lower limit, so there it also catches a text that has drifted away from the sample.
+LIMIT, CALIBRATED_LIMIT = 1.0, 0.4
 _RUN = 16  # tokens
 _KEPT = 0.75  # of the estimate, at each sample
 
@@ -39,7 +41,7 @@ def observed(cache: KVCache, q: Array, k: Array, count: Array, scale: Array) -> 
         return before + (mean - before) * (1 - _KEPT ** taken.astype(jnp.float32))
 
     # An accelerator would wait longer for the condition than for the work.
-    noise = lax.platform_dependent(cpu=lambda: lax.cond(is_due.any(), updated, lambda: before), default=updated)
+    noise = lax.platform_dependent(cpu=lambda: lax.cond(is_due.any(), updated, lambda: before + 0), default=updated)
     return dataclasses.replace(cache, _noise=noise)
 
 
@@ -61,6 +63,17 @@ def _samples(cache: KVCache, q: Array, k: Array) -> Array:
     size = jnp.sqrt(jnp.square(q).sum(-1).mean(2) * jnp.square(k).mean((2, 4)))
     # Where scores hardly differ, an error well below 1 still changes little.
     return format.encoding.relative_error(format.dtype) * size / jnp.maximum(spread, 1)
+
+
+def level(cache: KVCache) -> np.ndarray:
+    """On the host, the estimate of each row."""
+    return np.zeros(cache.lengths.shape) if cache._noise is None else on_host(cache._noise).mean(-1)
+
+
+def is_ruinous(cache: KVCache) -> np.ndarray:
+    if (own := level(cache)).max() <= CALIBRATED_LIMIT or cache._calibration is None:
+        return own > LIMIT
+    return own > np.where(on_host(cache._calibration.key_mean).any((-2, -1)), CALIBRATED_LIMIT, LIMIT)
 
 
 def forgotten(cache: KVCache, rows: Array) -> KVCache:

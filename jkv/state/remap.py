@@ -78,7 +78,8 @@ def with_copied_pages(cache: KVCache, targets: Array) -> tuple[KVCache, Array]:
         return put_runs(pool, targets, get_runs(pool, sources, pool.shape[1] // num_pages))
 
     written = cache._pages.written
-    written = written.at[..., targets].set(written[..., sources], mode="drop", wrap_negative_indices=False)
+    copied = jnp.minimum(written[..., sources], cache.lengths)  # what lies past the row's end is another text's
+    written = written.at[..., targets].set(copied, mode="drop", wrap_negative_indices=False)
     cache = dataclasses.replace(
         cache,
         _codes=copy(cache._codes),

@@ -47,7 +47,9 @@ def with_layer(stack: KVCache, layer: Array, view: KVCache) -> KVCache:
 
 def rows_view(cache: KVCache, rows: Array) -> KVCache:
     """A row out of range stands for the nearest one."""
-    view = _map(lambda x: x, lambda x: x.at[rows].get(mode="clip"), cache)
+    # XLA fuses the slice of a single row into its readers, and then copies the whole leaf to write the row back.
+    index = rows.repeat(2) if len(rows) == 1 else rows
+    view = _map(lambda x: x, lambda x: lax.optimization_barrier(x.at[index].get(mode="clip"))[: len(rows)], cache)
     return dataclasses.replace(view, _owners=owners(cache).at[rows].get(mode="clip"))
 
 

@@ -76,7 +76,9 @@ def _padded(part: Part) -> int:
 
 
 def _stages(record: Record) -> int:
-    return max(2, min(6, _STAGE_BYTES // (4 * record.words * ROWS)))
+    """One would leave copies no time to arrive, but a dense latent has no room for more."""
+    least = 1 if record.values.dim > 256 and record.words > 256 else 2
+    return max(least, min(6, _STAGE_BYTES // (4 * record.words * ROWS)))
 
 
 def _staged(record: Record, width: int) -> list[Any]:

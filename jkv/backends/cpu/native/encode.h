@@ -72,23 +72,22 @@ class Encoder {
     for (int i = 0; i < size_; i++) unit[i] /= or_one(rms);
     const float wanted = product(unit, direction(0));
 
-    float gain, cost;
-    auto attempt = [&](int trial) {
-      Floats along = {}, squares = {}, across = {};
+    auto cost = [&](int trial) {
+      Floats alongs = {}, squares = {}, across = {};
       for (int i = 0; i < size_; i++) {
-        const Floats point = nearest(clipped(unit[i] * g_.multipliers[trial] - 0.5f, -top_, top_ - 1)) + 0.5f;
-        points_[i] = is_element(i) ? point : Floats{};
-        along += point * unit[i], squares += points_[i] * point, across += point * direction(0)[i];
+        const Floats scaled = unit[i] * g_.multipliers[trial], point = nearest(clipped(scaled - 0.5f, -top_, top_ - 1)) + 0.5f;
+        const Floats rounding = (points_[i] = is_element(i) ? point : Floats{}) - scaled;
+        alongs += rounding * unit[i], squares += rounding * rounding, across += rounding * direction(0)[i];
       }
-      gain = g_.dim / max(1e-9f, sum_of(along));
-      const float miss = sum_of(across) * gain - wanted;
-      cost = sum_of(squares) * gain * gain + miss * miss;
+      const float along = sum_of(alongs) / g_.dim, miss = sum_of(across) - along * wanted, steps = g_.multipliers[trial] + along;
+      return (sum_of(squares) - along * along * g_.dim + miss * miss) / (steps * steps);
     };
     int best = 0;
     float least = __builtin_inff();
     for (int trial = 0; trial < jkv::kTrials; trial++)
-      if (attempt(trial); cost < least) best = trial, least = cost;
-    attempt(best);
+      if (const float own = cost(trial); own < least) best = trial, least = own;
+    cost(best);
+    const float gain = g_.dim / max(1e-9f, product(points_, unit));
     return stored(rms * largest * gain);
   }
 

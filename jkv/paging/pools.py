@@ -1,0 +1,104 @@
+"""One account of the pages of a whole model, whose layers may differ in retention."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from jkv.arrays import ceil_div
+from jkv.errors import KVCacheError
+from jkv.operations.trees import Caches
+from jkv.paging.pool import PagePool
+from jkv.paging.prefixes import checked_tokens, longest
+from jkv.paging.store import PageStore, by_retention
+from jkv.placement import batch_shards
+from jkv.retention import Retention
+from jkv.state.description import page_counts
+
+
+class PagePools:
+    """A `PagePool` for each retention among a model's caches, behind the same methods.
+
+    A hit is the longest prefix that all of the pools have. A call that raises leaves all of them as they were.
+
+    Args:
+        caches: The model's paged caches. They tell each pool's spec and size, and are not kept.
+        store: As in `PagePool`.
+        shard: As in `PagePool`.
+
+    Attributes:
+        pools: The pool of each retention.
+    """
+
+    def __init__(self, caches: object, *, store: PageStore | None = None, shard: int = 0) -> None:
+        self.pools: dict[Retention, PagePool] = {}
+        for retention, layers in by_retention(caches).items():
+            sizes = {(page_counts(c)[0] // batch_shards(c.placement), c._layout.page_size) for c in layers.values()}
+            if len(sizes) > 1 or len({cache.spec.rollback for cache in layers.values()}) > 1:
+                raise KVCacheError(f"the layers with {retention} differ in num_pages, page_size or rollback", "caches")
+            spec = max(layers.values(), key=lambda cache: cache._layout.recent_slots).spec
+            self.pools[retention] = PagePool(*sizes.pop(), spec=spec, store=store, shard=shard)
+
+    def length(self, request: Hashable) -> int:
+        """As in `PagePool`."""
+        return next(iter(self.pools.values())).length(request)
+
+    def has_room(self, counts: Sequence[int]) -> bool:
+        """Whether the free pages would hold so many more tokens of each of some requests, copies for forks aside."""
+        return all(sum(ceil_div(n, pool.page_size) for n in counts) <= pool.free_pages for pool in self.pools.values())
+
+    def match(self, tokens: Sequence[int], *, namespace: str = "") -> int:
+        """As in `PagePool`."""
+        tokens = checked_tokens(tokens)
+        return longest([pool._search(tokens, namespace) for pool in self.pools.values()], None)
+
+    def open(
+        self, request: Hashable, tokens: Sequence[int] = (), *, namespace: str = "", most: int | None = None
+    ) -> int:
+        """As in `PagePool`."""
+        tokens = checked_tokens(tokens)
+        searches = {pool: pool._search(tokens, namespace) for pool in self.pools.values()}
+        length = longest(list(searches.values()), most)
+        for pool, search in searches.items():
+            pool._open(request, tokens[:length], search)
+        return length
+
+    def fork(self, request: Hashable, child: Hashable) -> None:
+        """As in `PagePool`."""
+        for pool in self.pools.values():
+            pool.fork(request, child)
+
+    def reserve(self, request: Hashable, count: int) -> dict[Retention, int]:
+        """As in `PagePool`, with each retention's page for `jkv.copy_pages`."""
+        for pool in self.pools.values():
+            pool._check_room(request, count)
+        return {retention: pool.reserve(request, count) for retention, pool in self.pools.items()}
+
+    def advance(self, request: Hashable, tokens: Sequence[int], *, inserted: bool = False) -> None:
+        """As in `PagePool`."""
+        tokens = checked_tokens(tokens)
+        for pool in self.pools.values():
+            pool._check_reserved(request, len(tokens))
+        for pool in self.pools.values():
+            pool.advance(request, tokens, inserted=inserted)
+
+    def trim(self, request: Hashable, n: int) -> None:
+        """As in `PagePool`."""
+        for pool in self.pools.values():
+            pool._check_trim(request, n)
+        for pool in self.pools.values():
+            pool.trim(request, n)
+
+    def close(self, request: Hashable) -> None:
+        """As in `PagePool`."""
+        for pool in self.pools.values():
+            pool.close(request)
+
+    def swap(self, caches: Caches, *, everything: bool = False) -> Caches:
+        """As in `PagePool`."""
+        for pool in self.pools.values():
+            caches = pool.swap(caches, everything=everything)
+        return caches
+
+    def table(self, requests: Sequence[Hashable], width: int) -> dict[Retention, np.ndarray]:
+        """As in `PagePool`, with each retention's table for `jkv.set_pages`."""
+        return {retention: pool.table(requests, width) for retention, pool in self.pools.items()}

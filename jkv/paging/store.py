@@ -1,0 +1,158 @@
+"""Pages that a pool has evicted, in host memory or in a folder."""
+
+import collections
+import contextlib
+import hashlib
+import json
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from jkv.arrays import on_host
+from jkv.errors import KVCacheError, expect_type, integer
+from jkv.operations.trees import Caches
+from jkv.paging.moving import page_of, paged_tree, with_pages
+from jkv.placement import batch_shards
+from jkv.retention import Retention
+from jkv.saving.container import FilePath, replacing
+from jkv.saving.pages import PageFormat
+from jkv.state.cache import KVCache
+from jkv.state.contents import Contents
+from jkv.state.description import page_counts
+from jkv.units import parse_bytes
+
+_SUFFIX = ".jkv-page"
+
+
+class PageStore:
+    """Keeps the pages that pools evict, so that later requests can hit them. The least recently used go first.
+
+    A page is found only under the same model, specs, calibrations, namespace and text.
+
+    Args:
+        caches: The model's paged caches. They tell the specs and calibrations, and are not kept.
+        budget: The most bytes to hold, as a number or as text such as `"8GiB"`.
+        model: A name for the model's weights. Change it whenever they change.
+        folder: Where to keep the pages, so that they outlast the process. By default they stay in host memory.
+            The budget covers all the pages in the folder when the store is made, whichever model wrote them.
+    """
+
+    def __init__(self, caches: object, budget: int | str, *, model: str, folder: FilePath | None = None) -> None:
+        expect_type("model", model, str, "a string")
+        self.budget = integer("budget", parse_bytes(budget) if isinstance(budget, str) else budget, 0, 2**63)
+        if paged_tree(caches).arrays:
+            raise KVCacheError("pages do not hold recurrent state, so a hybrid model cannot start on them", "caches")
+        self._shelves = {retention: Shelf(self, model, layers) for retention, layers in by_retention(caches).items()}
+        self._folder = None if folder is None else Path(folder)
+        self._payloads: dict[str, bytes] = {}
+        self._sizes: collections.OrderedDict[str, int] = collections.OrderedDict()  # least recently used first
+        if self._folder:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            files = sorted((path.stat().st_mtime, path) for path in self._folder.glob(f"*{_SUFFIX}"))
+            self._sizes.update((path.stem, path.stat().st_size) for _, path in files)
+        self._nbytes = sum(self._sizes.values())
+        self._make_room(0)
+
+    @property
+    def nbytes(self) -> int:
+        """What it holds now."""
+        return self._nbytes
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def _shelf(self, retention: Retention, page_size: int) -> "Shelf":
+        if retention not in self._shelves or self._shelves[retention].page_size != page_size:
+            raise KVCacheError(f"the store's caches have no layer with {retention} and pages of {page_size}", "store")
+        return self._shelves[retention]
+
+    def _path(self, key: str) -> Path:
+        assert self._folder is not None
+        return self._folder / f"{key}{_SUFFIX}"
+
+    def _get(self, key: str) -> bytes:
+        self._sizes.move_to_end(key)
+        return self._path(key).read_bytes() if self._folder else self._payloads[key]
+
+    def _put(self, key: str, payload: bytes) -> None:
+        if len(payload) > self.budget:
+            return
+        self._make_room(len(payload))
+        if self._folder:
+            with replacing(self._path(key)) as file:
+                file.write(payload)
+        else:
+            self._payloads[key] = payload
+        self._sizes[key] = len(payload)
+        self._nbytes += len(payload)
+
+    def _make_room(self, nbytes: int) -> None:
+        while self._nbytes + nbytes > self.budget:
+            self._drop(next(iter(self._sizes)))
+
+    def _drop(self, key: str) -> None:
+        self._nbytes -= self._sizes.pop(key)
+        self._payloads.pop(key, None)
+        if self._folder:
+            with contextlib.suppress(OSError):
+                self._path(key).unlink()
+
+
+def by_retention(caches: object) -> dict[Retention, dict[str, KVCache]]:
+    groups: dict[Retention, dict[str, KVCache]] = collections.defaultdict(dict)
+    for name, cache in paged_tree(caches).caches.items():
+        groups[cache.spec.retention][name] = cache
+    return groups
+
+
+class Shelf:
+    """A store as the pool of one retention uses it. Pages go by the pool's digests of namespace and text."""
+
+    def __init__(self, store: PageStore, model: str, layers: dict[str, KVCache]) -> None:
+        self._store, self._format, self._retention = (
+            store,
+            PageFormat(layers),
+            next(iter(layers.values())).spec.retention,
+        )
+        self._identity = hashlib.sha256(json.dumps([model, self._format.layers]).encode()).digest()
+        self.page_size = next(iter(layers.values()))._layout.page_size
+
+    def __contains__(self, digest: bytes) -> bool:
+        return self._key(digest) in self._store._sizes
+
+    def _key(self, digest: bytes) -> str:
+        return hashlib.sha256(self._identity + digest).hexdigest()
+
+    def get(self, digest: bytes) -> list[Contents] | None:
+        """A page that it contains; None if that proves damaged."""
+        key = self._key(digest)
+        try:
+            return self._format.read(self._store._get(key), key)
+        except (KVCacheError, OSError) as error:
+            self._store._drop(key)
+            warnings.warn(f"the stored page {key} is damaged, and counts as a miss: {error}", stacklevel=4)
+            return None
+
+    def swap(self, caches: Caches, shard: int, spills: dict[int, bytes], loads: dict[int, list[Contents]]) -> Caches:
+        """Stores some pages of one batch shard, then fills others in place."""
+        tree, layers = paged_tree(caches), by_retention(caches).get(self._retention, {})
+        if PageFormat(layers).layers != self._format.layers:
+            raise KVCacheError("these caches differ in layers, specs or calibrations from the store's", "caches")
+        cache = next(iter(layers.values()))
+        shards = batch_shards(cache.placement)
+        count, first = page_counts(cache)[0] // shards, integer("shard", shard, 0, shards - 1)
+        integer("num_pages", max([*spills, *loads]) + 1, 1, count)
+        for page, digest in spills.items():
+            if digest not in self:
+                self._keep(digest, [page_of(cache, first * count + page) for cache in layers.values()])
+        filled = with_pages(list(layers.values()), {first * count + page: own for page, own in loads.items()})
+        return tree.rebuilt((tree.caches | dict(zip(layers, filled))).values())
+
+    def _keep(self, digest: bytes, contents: list[Contents]) -> None:
+        # The pool only hears that tokens were written. The device knows.
+        if all((np.diff(on_host(each.written)) == self.page_size).all() for each in contents):
+            try:
+                self._store._put(key := self._key(digest), self._format.write(contents, key))
+            except OSError as error:
+                warnings.warn(f"a page could not be stored: {error}", stacklevel=4)

@@ -1,0 +1,97 @@
+"""One page of every layer as a payload: a safetensors file with the header and the checksums of a saved cache."""
+
+import dataclasses
+import hashlib
+import io
+import json
+import zlib
+from typing import Any
+
+import jax
+import numpy as np
+
+from jkv.arrays import on_host
+from jkv.errors import MAX_LENGTH, KVCacheError, expect_type
+from jkv.retention import Full
+from jkv.saving import validation
+from jkv.saving.container import Reader, Tensor, Writer, parse_json, raw
+from jkv.saving.description import CHECKSUMS, spec_json
+from jkv.saving.files import description_checksum, with_checksums
+from jkv.saving.limits import Limits
+from jkv.state.cache import KVCache
+from jkv.state.contents import Contents
+
+_HEADER = {"format": "jkv-page", "version": "1"}
+
+
+class PageFormat:
+    """What the pages of some named layers have in common, whichever pool they are in."""
+
+    def __init__(self, layers: dict[str, KVCache]) -> None:
+        self.layers = {name: _layer_json(cache) for name, cache in layers.items()}
+        self._shapes = [_shapes(cache) for cache in layers.values()]
+        self._page_sizes = [cache._layout.page_size for cache in layers.values()]
+        self._tensors = {
+            f"{i}.{jax.tree_util.keystr(path, simple=True, separator='.')}": Tensor(x.dtype, x.shape)
+            for i, shapes in enumerate(self._shapes)
+            for path, x in jax.tree.leaves_with_path(shapes)
+        }
+
+    def write(self, contents: list[Contents], label: str) -> bytes:
+        header = _HEADER | {"description": json.dumps({"layers": self.layers, "label": label})}
+        writer = Writer(file := io.BytesIO(), header, with_checksums(self._tensors))
+        arrays = dict(zip(self._tensors, map(on_host, jax.tree.leaves(contents))))
+        sums = [description_checksum(header), *(zlib.crc32(raw(arrays[name])) for name in sorted(arrays))]
+        for name, array in (arrays | {CHECKSUMS: np.array(sums, np.uint32)}).items():
+            writer.append(name, array)
+        return file.getvalue()
+
+    def read(self, payload: bytes, label: str) -> list[Contents]:
+        """The validated contents, in NumPy."""
+        expect_type("payload", payload, bytes | bytearray | memoryview, "bytes")
+        reader = Reader(io.BytesIO(payload), Limits())
+        if reader.metadata | {"description": ""} != _HEADER | {"description": ""} or len(reader.metadata) != 3:
+            raise KVCacheError("this is no jkv page, or one from a newer release", "format")
+        self._check(parse_json("description", reader.metadata["description"]), label)
+        validation.check_tensors(with_checksums(self._tensors), reader.tensors)
+        sums, arrays = reader.read(CHECKSUMS), {name: reader.read(name) for name in self._tensors}
+        validation.check_checksum("description", sums[0], description_checksum(reader.metadata))
+        for name, stored in zip(sorted(arrays), sums[1:]):
+            validation.check_checksum(name, stored, zlib.crc32(raw(arrays[name])))
+        contents = jax.tree.unflatten(jax.tree.structure(self._shapes), arrays.values())
+        for each, size in zip(contents, self._page_sizes):
+            low, high = np.moveaxis(each.written.astype(np.int64), -1, 0)
+            if ((low < 0) | (low > high) | (high > np.minimum((low // size + 1) * size, MAX_LENGTH))).any():
+                raise KVCacheError("the positions that it claims do not lie in one page", "written")
+        return contents
+
+    def _check(self, description: Any, label: str) -> None:
+        layers = description.get("layers") if isinstance(description, dict) else None
+        if not isinstance(layers, dict) or list(layers) != list(self.layers):
+            raise KVCacheError(f"the page does not have the layers {list(self.layers)!r:.80}", "layers")
+        for name, members in self.layers.items():
+            for field, expected in members.items():
+                if (found := layers[name].get(field) if isinstance(layers[name], dict) else None) != expected:
+                    difference = f"the page has {field} {found!r:.100}, and the cache has {expected!r:.100}"
+                    raise KVCacheError(f"layer {name}: {difference}", field)
+        if description.get("label") != label:
+            raise KVCacheError(f"the page has the label {description.get('label')!r:.80}, not {label!r:.80}", "label")
+
+
+def _layer_json(cache: KVCache) -> dict[str, Any]:
+    # Neither capacity nor rollback changes what a page holds.
+    retention = cache.spec.retention if cache._layout.is_ring else Full(1)
+    spec = spec_json(dataclasses.replace(cache.spec, retention=retention, rollback=0))
+    statistics = (on_host(x)[..., 0, :, :].tobytes() for x in jax.tree.leaves(cache._calibration))
+    digest = hashlib.sha256(b"".join(statistics)).hexdigest()
+    return json.loads(json.dumps(spec | {"page_size": cache._layout.page_size, "calibration": digest}))
+
+
+def _shapes(cache: KVCache) -> Contents:
+    layout, stack = cache._layout, cache.lengths.shape[:-1]
+
+    def array(dtype: Any, *shape: int) -> Any:
+        return jax.ShapeDtypeStruct((*stack, *shape), dtype)
+
+    records = array("int32", layout.spec.num_kv_heads, layout.record.words, layout.page_size)
+    return Contents(records, jax.tree.map(lambda x: array(x.dtype, *x.shape[-2:]), cache._first), array("int32", 2))

@@ -1,0 +1,184 @@
+"""`fit`, `fidelity`, the encoder's error feedback, and the warning of a ruinous format."""
+
+import dataclasses
+import functools
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jkv
+from jkv import rope
+from tests.support import assert_same, make_spec, refused
+
+TOKENS, DIM = 128, 32
+SPEC = make_spec(jkv.Full(1024), dim=DIM)
+RNG = np.random.default_rng(0)
+X, WEIGHTS = np.float32(RNG.normal(size=(1, TOKENS, DIM))), np.float32(RNG.normal(size=(2, 3, DIM, DIM)) / DIM**0.5)
+# The first layer hardly reaches the logits. The second decides them, and its keys have a large offset.
+REACH, OFFSETS = np.float32([0.02, 4]), np.float32([0 * np.ones(DIM), 30 * np.sign(RNG.normal(size=DIM))])
+
+
+def projected(i):
+    q, k, v = jnp.einsum("btd,nde->nbte", X, jnp.asarray(WEIGHTS)[i])[..., None, :]
+    return 2 * q, k + jnp.asarray(OFFSETS)[i], v
+
+
+def forward(caches):
+    outs, caches = zip(*(jkv.attend(cache, *projected(i)) for i, cache in enumerate(caches)))
+    return sum(reach * out[:, :, 0] for reach, out in zip(REACH, outs)), list(caches)
+
+
+def empty(spec=SPEC):
+    return [jkv.init(spec, 1)] * 2
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    passes = []
+    result = jkv.fit(lambda caches: passes.append(1) or forward(caches), empty(), bits=5.0, progress=False)
+    assert len(passes) == 8
+    return result
+
+
+def test_fit_calibrates_and_spends_the_budget_where_it_matters(fitted):
+    first, second = fitted.layers
+    caches = fitted.apply(empty())
+    assert 4.5 < fitted.bits_per_element == 8 * sum(cache.nbytes for cache in caches) / (4 * 1024 * DIM) <= 5
+    assert second.bits_per_element > first.bits_per_element + 2
+    np.testing.assert_allclose(second.calibration.key_mean, projected(1)[1][0, 1:].mean(0), atol=1e-4)
+    np.testing.assert_allclose(second.calibration.key_scale, jkv.calibrate(*projected(1)[:2]).key_scale, rtol=1e-3)
+    assert jkv.fidelity(forward, caches).kl == pytest.approx(fitted.kl)
+    assert fitted.kl < jkv.fidelity(forward, empty(SPEC.with_preset("4bit"))).kl / 100
+    assert len(repr(fitted).splitlines()) == 4 and "measured on the fitting sample" in repr(fitted)
+
+
+def test_fidelity_is_the_divergence_from_the_first_quarter_on():
+    caches = empty(SPEC.with_preset("4bit"))
+    p, q = (np.float64(jax.nn.log_softmax(forward(each)[0][0, 32:])) for each in (empty(), caches))
+    result = jkv.fidelity(jax.jit(forward, donate_argnums=0), caches)
+    assert result.kl == pytest.approx((np.exp(p) * (p - q)).sum(-1).mean(), rel=0.02) and result.scored_tokens == 96
+    assert not caches[0].lengths.any()
+
+
+def test_a_result_is_saved_and_applied_to_other_caches(fitted, tmp_path):
+    fitted.save(tmp_path / "fitted")
+    loaded = jkv.Fitted.load(tmp_path / "fitted")
+    assert repr(loaded) == repr(fitted)
+    assert_same(loaded.apply(empty()), fitted.apply(empty()))
+    spec = make_spec(jkv.Window(64), dtype="bfloat16", dim=DIM)
+    applied = loaded.apply(
+        jax.eval_shape(lambda: {f"layer_{i}": jkv.init_paged(spec, 3, num_pages=4) for i in range(2)})
+    )
+    assert applied["layer_1"].key_format == jkv.Format("bfloat16", fitted.layers[1].spec.key_format.encoding)
+    assert jkv.set_pages(applied, [[0], [1], [2]])["layer_0"].lengths.shape == (3,)
+    with refused("fitted with 32", "head_dim"):
+        loaded.apply(empty(make_spec(jkv.Full(8))))
+    with refused("fit it as a stack"):
+        loaded.apply(jax.tree.map(lambda *x: jnp.stack(x), *empty()))
+    jkv.save(tmp_path / "other", empty())
+    with refused("no result of jkv.fit"):
+        jkv.Fitted.load(tmp_path / "other")
+
+
+def test_fit_finds_the_least_memory_within_a_divergence(fitted):
+    looser = jkv.fit(forward, empty(), kl=8 * fitted.kl, progress=False)
+    assert looser.kl <= 8 * fitted.kl and looser.bits_per_element < fitted.bits_per_element
+
+
+def test_what_cannot_be_fitted_is_refused():
+    for call, message in (
+        (lambda: jkv.fit(forward, empty(), bits=2), "smallest formats take 2.7"),
+        (lambda: jkv.fit(forward, empty()), "one target"),
+        (lambda: jkv.fit(forward, empty(), kl=-1), "positive"),
+        (lambda: jkv.fit(forward, forward(empty())[1], bits=5), "holds tokens"),
+        (lambda: jkv.fit(lambda caches: forward(caches)[0], empty(), bits=5), "logits and caches"),
+        (lambda: jkv.fit(lambda caches: (X, caches), empty(), bits=5), "caches that it filled"),
+        (lambda: jkv.fit(lambda caches: forward(empty()), empty(), bits=5), "replaced"),
+    ):
+        with refused(message):
+            call()
+
+
+def test_a_jitted_hybrid_that_scans_a_stack_of_shared_latent_windows(monkeypatch):
+    monkeypatch.setattr("jkv.fitting.fit.TRIALS", ((3, 16), (4, 16), (6, 16)))
+
+    @jax.jit
+    def scanning(state):
+        def layer(stack, i):
+            q, k, _ = projected(i)
+            out, stack = jkv.attend(stack, q, k, layer=i, write=False)
+            return jkv.update(stack, k, layer=i), out[:, :, 0]
+
+        stack, outs = jax.lax.scan(layer, state["stack"], jnp.arange(2))
+        return outs.sum(0) + state["ssm"][..., None], {"stack": stack, "ssm": state["ssm"] + 1}
+
+    spec = make_spec(jkv.Window(100), dtype="bfloat16", dim=DIM, value_dim=16, latent=True)
+    state = {"ssm": jnp.zeros((1, 1)), "stack": jax.tree.map(lambda *x: jnp.stack(x), *empty(spec))}
+    fitted = jkv.fit(scanning, state, bits=14, progress=False)
+    assert [layer.name for layer in fitted.layers] == ["stack.0", "stack.1"] and fitted.kl < 1e-3
+    assert abs(fitted.apply(state)["stack"].calibration.key_mean).mean((1, 2)).round(-1).tolist() == [0, 30]
+    with refused("best found is"):
+        jkv.fit(scanning, state, kl=1e-12, progress=False)
+
+
+def test_an_attached_flax_model(monkeypatch):
+    monkeypatch.setattr("jkv.fitting.fit.TRIALS", ((3, 16), (4, 16), (6, 16)))
+    model = nnx.MultiHeadAttention(1, DIM, decode=True, rngs=nnx.Rngs(0))
+    jkv.flax.attach(model, batch_size=1, retention=SPEC.retention)
+
+    def attached(caches):
+        jkv.flax.set_caches(model, caches)
+        return model(X), jkv.flax.caches(model)
+
+    assert 0 < jkv.fit(attached, jkv.flax.caches(model), bits=5, progress=False).kl < 1e-3
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_error_feedback_cancels_errors_along_the_queries_axes(dtype, backend):
+    rng, spec = np.random.default_rng(0), make_spec(jkv.Full(128), "4bit", dtype, exact=None)
+    k = np.float32(rng.normal(size=(1, 128, 1, 64)))
+    q = np.float32(rng.normal(size=k.shape) + 3 * rng.normal(size=(1, 128, 1, 2)) @ rng.normal(size=(2, 64)))
+    calibration = jkv.calibrate(q, k)
+
+    def score_error(calibration):
+        cache = jkv.update(jkv.init(spec, 1, backend=backend, calibration=calibration), k, k)
+        assert_same(cache.calibration, calibration)
+        return np.square(q[0, :, 0] @ (np.float32(jkv.read(cache)[0]) - k)[0, :, 0].T).mean()
+
+    assert score_error(calibration) < 0.2 * score_error(dataclasses.replace(calibration, query_axes=()))
+
+
+def drifting_keys(start, tokens):
+    """Queries, keys and values, with a large bias in the keys' slow RoPE channels."""
+    q, k, v = np.random.default_rng(start).normal(size=(3, 1, tokens, 1, 128))
+    k += 150 * (np.arange(128) % 64 >= 56)
+    turn = functools.partial(rope.rotate, positions=start + jnp.arange(tokens), frequencies=rope.frequencies(128, 1e6))
+    return turn(jnp.float32(q)), turn(jnp.float32(k)), np.float32(v)
+
+
+def warnings_of(caches):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        jkv.check(caches)
+    return [str(each.message) for each in caught]
+
+
+@pytest.mark.parametrize("one_by_one", [False, True])
+def test_check_warns_once_of_a_ruinous_format(one_by_one):
+    spec, calibration = make_spec(jkv.Full(256), "4bit", dim=128), jkv.calibrate(*drifting_keys(0, 2048)[:2])
+
+    def after(start, calibration):
+        cache, tokens = jkv.init(spec, 1, calibration=calibration), drifting_keys(start, 256)
+        if one_by_one:
+            return jax.lax.scan(lambda c, x: jkv.attend(c, *x)[::-1], cache, [x[0, :, None, None] for x in tokens])[0]
+        return jkv.attend(cache, *tokens)[1]
+
+    near = after(0, calibration)
+    assert not warnings_of(near)
+    for start, own in ((0, None), (30000, calibration)):
+        (message,) = warnings_of(caches := {"near": near, "ruined": after(start, own)})
+        assert "layer ruined" in message and "jkv.fit" in message and not warnings_of(caches)
+    assert not warnings_of([jkv.reset(after(0, None), [True]), jkv.convert(caches["ruined"], spec.with_preset("8bit"))])
