@@ -1,4 +1,4 @@
-"""Requests in a given memory, prefix hits, a long run through a small pool, and the pool's own cost."""
+"""Packed steps, the example's throughput, prefix hits, a long random run, and the pool's own cost."""
 
 import functools
 import itertools
@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 import jkv
 from benchmarks.report import MODEL, in_turn, report, seconds
+from benchmarks.steps import GROUP, HEADS, Shape, random
 from examples.serving import Engine, Request
 from jkv import models
 from jkv.models.calibration import held_out_text
+from tests.simulation import Simulation
 
 
 def requests_that_fit() -> dict[str, Any]:
@@ -26,44 +28,103 @@ def requests_that_fit() -> dict[str, Any]:
     return {f"4k requests at dim {dim}, 4bit over bf16": count("4bit", dim) / count("dense", dim) for dim in (64, 128)}
 
 
-def prefix_hit() -> dict[str, Any]:
-    """Seconds to the first token of a 2k-token prefix and a 32-token question, and what a hit changes."""
-    model, tokenizer = models.load(MODEL), models.Tokenizer(MODEL)
-    engine = Engine(model, rows=1, context=2304, num_pages=64, calibration=models.calibrate(model, tokenizer))
-    text = tokenizer.encode(held_out_text())
+def packed_step() -> dict[str, Any]:
+    """One 512-token prefill and 63 decodes, each behind 2k tokens, in one packed call and in two plain ones."""
 
-    def answer(prompt: list[int], count: int, namespace: str = "") -> list[int]:
-        engine.submit(Request(prompt, count, namespace))
-        return next(engine.run()).output
+    def stepper(function: Callable, counts: list[int], *shape: int, **more: Any) -> Callable[[], Any]:
+        held = random(0, len(counts), 2048, HEADS, 128)
+        state = [jkv.update(jkv.init(Shape(1, 2560).spec("4bit"), len(counts)), held, held)]
+        qkv = [random(1, *shape, heads, 128) for heads in (HEADS * GROUP, HEADS, HEADS)]
 
-    answer(text[:8], 2)  # compiles both shapes
-    cold, warm = (seconds(functools.partial(answer, text[:2048] + text[i : i + 32], 1)) for i in (2048, 3000))
+        @functools.partial(jax.jit, donate_argnums=0)
+        def step(cache: jkv.KVCache, qkv: list, more: dict) -> Any:
+            out, cache = function(cache, *qkv, **more)
+            return out, jkv.trim(cache, jnp.array(counts))
+
+        def run() -> Any:
+            out, state[0] = step(state[0], qkv, more)
+            return out, state[0]
+
+        return run
+
+    counts = [512] + [1] * 63
+    runs = {"prefill": stepper(jkv.attend, [512], 1, 512), "decodes": stepper(jkv.attend, [1] * 63, 63, 1)}
+    runs["packed"] = stepper(jkv.attend_packed, counts, 575, query_starts=np.cumsum([0, *counts], dtype=np.int32))
+    times = in_turn(runs, 15)
+    ratio = times["packed"] / (times["prefill"] + times["decodes"])
+    return {f"{name}, ms": 1e3 * taken for name, taken in times.items()} | {"packed over apart": ratio}
+
+
+@functools.partial(jax.jit, donate_argnums=1)
+def _padded_step(model: models.Decoder, caches: Any, table: Any, lengths: Any, tokens: Any, counts: Any) -> Any:
+    valid = jnp.arange(tokens.shape[1]) < counts[:, None]
+    hidden, caches = model.hidden(tokens, jkv.set_pages(caches, table, lengths), valid)
+    return model.logits(hidden[jnp.arange(len(counts)), counts - 1]).argmax(-1), caches
+
+
+class PaddedEngine(Engine):
+    """The baseline: each row takes up to 128 tokens a step, and a step in which any row prefills pads them all."""
+
+    def _reserve(self) -> dict[int, list[int]]:
+        feeds = {row: each.tokens[self.pools.length(each) :][:128] for row, each in self.running.items()}
+        for row, feed in feeds.items():
+            self.pools.reserve(self.running[row], len(feed))
+        return feeds
+
+    def forward(self, feeds: list[list[int]], table: Any, lengths: np.ndarray) -> np.ndarray:
+        counts = np.array([len(feed) for feed in feeds], np.int32)
+        tokens = np.array([np.pad(np.int32(feed), (0, (128 if counts.max() > 1 else 1) - len(feed))) for feed in feeds])
+        chosen, self.caches = _padded_step(self.model, self.caches, table, lengths, tokens, counts)
+        return np.asarray(chosen)
+
+
+def throughput(model: models.Decoder, text: list[int]) -> dict[str, Any]:
+    """24 requests with prompts of 16 to 400 tokens and answers of 8 to 48, through 8 rows of a dense cache."""
+    rng, figures, answers = np.random.default_rng(0), {}, []
+    jobs = [(text[100 * i :][: rng.integers(16, 400)], int(rng.integers(8, 48))) for i in range(24)]
+    for name, kind in (("packed", Engine), ("padded", PaddedEngine)):
+        engine = kind(model, rows=8, context=512, num_pages=40, preset="dense")
+        for length in (4, 20, 200):  # compiles every size
+            answer(engine, text[:length], 2, "warm-up")
+        for request in (requests := [Request(*job) for job in jobs]):
+            engine.submit(request)
+        taken = seconds(lambda engine=engine: len(list(engine.run())))
+        figures[f"{name}, new tokens/s"] = sum(count for _, count in jobs) / taken
+        answers.append([request.output for request in requests])
+    return figures | {"of 24 answers, the same": sum(a == b for a, b in zip(*answers))}
+
+
+def answer(engine: Engine, prompt: list[int], count: int, namespace: str = "") -> list[int]:
+    engine.submit(Request(prompt, count, namespace))
+    return next(engine.run()).output
+
+
+def prefix_hit(model: models.Decoder, text: list[int], calibration: list[jkv.Calibration]) -> dict[str, Any]:
+    """Seconds to the first token behind a 2k-token prefix and a 32-token question, and what a hit changes."""
+    engine = Engine(model, rows=1, context=2304, num_pages=18, calibration=calibration, host_bytes=2**30)
+
+    def first_token(namespace: str) -> float:
+        return seconds(functools.partial(answer, engine, text[:2048] + text[3000:3032], 1, namespace))
+
+    # The pool holds one such prompt, so each namespace evicts the one before it. The first rounds compile.
+    cold, on_device = np.array([(first_token(name), first_token(name)) for name in "abcd"]).T
+    from_host = [first_token(name) for name in "abcd"]
+    times = {"cold": cold, "from the device": on_device, "from host memory": from_host}
     # A hit that leaves exactly the 16 exact tokens to compute again is the worst case.
-    hit, miss = (answer(text[:1040], 32, namespace) for namespace in ("", "cold"))
-    agreeing = int(np.cumprod(np.equal(hit, miss)).sum())
-    return {
-        "first token, cold, s": cold,
-        "first token, prefix hit, s": warm,
-        "of 32 greedy tokens, same after a hit": agreeing,
-    }
+    hit, miss = (answer(engine, text[:1040], 32, namespace) for namespace in "de")
+    figures = {f"first token, {name}, s": float(np.median(each[1:])) for name, each in times.items()}
+    return figures | {"of 32 greedy tokens, same after a hit": int(np.cumprod(np.equal(hit, miss)).sum())}
 
 
 def long_run() -> dict[str, Any]:
-    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "num_kv_heads": 1}
-    model = models.Decoder(models.Config(num_layers=2, head_dim=16, **sizes), rngs=nnx.Rngs(0))
-    engine, rng = Engine(model, rows=4, context=128, num_pages=16, page_size=16, chunk=16), np.random.default_rng(0)
-    prefixes, figures = rng.integers(0, 64, (8, 32)).tolist(), {}
-    for served in range(250, 2001, 250):
-        for _ in range(250):
-            prompt = prefixes[rng.integers(8)] + rng.integers(0, 64, rng.integers(1, 40)).tolist()
-            engine.submit(Request(prompt, int(rng.integers(1, 30))))
-        if len(list(engine.run())) != 250:
-            raise AssertionError("a request was lost")
-        if served in (500, 2000) and (statm := Path("/proc/self/statm")).exists():
-            figures[f"resident MiB after {served} requests"] = (
-                int(statm.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
-            )
-    return figures | {"pre-emptions": engine.preemptions, "of 16 pages, free at the end": engine.pool.free_pages}
+    """It raises if an output is wrong or a page leaks."""
+    simulation, figures = Simulation(seed=0), {}
+    for served in range(1000, 10_001, 1000):
+        outcomes = simulation.run(1000)
+        if served in (2000, 10_000) and (statm := Path("/proc/self/statm")).exists():
+            pages = int(statm.read_text().split()[1])
+            figures[f"resident MiB after {served} requests"] = pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+    return figures | {f"{kind} in that run": count for kind, count in outcomes.items()}
 
 
 def pool_cost() -> dict[str, Any]:
@@ -87,7 +148,10 @@ def pool_cost() -> dict[str, Any]:
 
 
 def main() -> None:
-    figures = requests_that_fit() | long_run() | pool_cost() | prefix_hit()
+    figures = long_run() | requests_that_fit() | pool_cost() | packed_step()
+    model, tokenizer = models.load(MODEL), models.Tokenizer(MODEL)
+    text = tokenizer.encode(held_out_text())
+    figures |= throughput(model, text) | prefix_hit(model, text, models.calibrate(model, tokenizer))
     report("serving", [{"what": name, "figure": figure} for name, figure in figures.items()])
 
 

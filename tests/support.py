@@ -1,4 +1,5 @@
 import contextlib
+import importlib.util
 import json
 import os
 import zlib
@@ -105,6 +106,11 @@ def needs(available, what):
     """Skips without `what`, except where JKV_REQUIRE is set, as CI does."""
     if not available:
         (pytest.fail if os.environ.get("JKV_REQUIRE") else pytest.skip)(f"needs {what}")
+
+
+def peer(name):
+    needs(importlib.util.find_spec(name), name)
+    return importlib.import_module(name)
 
 
 @contextlib.contextmanager

@@ -144,6 +144,20 @@ def test_eval_as_a_table_json_and_a_plot(run):
     assert f"{fp8['kl']:.5f}" in run(f"{line} windows").out and Path("plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_fit_is_kept_and_serves_eval_and_prompt_caches(run, monkeypatch):
+    monkeypatch.setattr("jkv.fitting.fit.TRIALS", ((3, 16), (4, 16), (6, 16)))
+    monkeypatch.setattr("jkv.cli.generate._FIT_CAPACITY", 128)
+    line = "generate --fit 8 --max-new-tokens 4 --prompt hello"
+    first = run(f"{line} --save-prompt-cache p.jkv")
+    assert "fitting" in first.err and "fitted formats" in first.err
+    assert run(f"{line} --prompt-cache p.jkv").out == first.out
+    scored = run("eval --preset dense --fit 8 --context 128 --windows 1 --dtype float32 --json")
+    result = json.loads(scored.out)["results"][1]
+    assert "fitting" not in scored.err and result["preset"] == "fit 8" and 7 < result["bits_per_element"] <= 8
+    assert "smallest formats take" in run("generate --fit 1", code=1).err
+    assert "a number of bits" in run("generate --fit nan", code=2).err
+
+
 def test_plan_needs_only_a_config(run):
     config = tiny.CONFIG | {"model_type": "gemma2", "sliding_window": 512}
     Path("config.json").write_text(json.dumps(config), encoding="utf-8-sig")

@@ -14,42 +14,10 @@ from tests.support import join_safetensors, sealed, split_safetensors
 RUNS = int(os.environ.get("JKV_FUZZ_RUNS", "600"))
 DATA = Path(__file__).parent / "data"
 LIMITS = jkv.Limits(memory_bytes=2**26)
-VALUES = [
-    0,
-    1,
-    2,
-    3,
-    8,
-    64,
-    -1,
-    2**20,
-    2**31 - 2**20,
-    2**31,
-    10**30,
-    1.5,
-    True,
-    None,
-    "",
-    "x",
-    "\ud800",
-    "²",
-    [],
-    [0],
-    {},
-]
-VALUES += [
-    "Full",
-    "Window",
-    "Affine",
-    "float16",
-    "None",
-    "none",
-    "scalar",
-    "KVCache",
-    "RotatingKVCache",
-    "ChunkedKVCache",
-]
-VALUES += ["QuantizedKVCache", "F32", "BF16", "U32", "BOOL", "I64"]
+VALUES = [0, 1, 2, 3, 8, 64, -1, 2**20, 2**31 - 2**20, 2**31, 10**30, 1.5, True]
+VALUES += [None, "", "x", "\ud800", "²", [], [0], {}]
+VALUES += ["Full", "Window", "Affine", "float16", "None", "none", "scalar", "F32", "BF16", "U32", "BOOL", "I64"]
+VALUES += ["KVCache", "RotatingKVCache", "ChunkedKVCache", "QuantizedKVCache"]
 
 
 def mutate_json(rng, node):
@@ -112,7 +80,7 @@ def mutate_mlx_fields(rng, payload):
 
 @pytest.mark.parametrize("mutate", [mutate_bytes, mutate_header, mutate_description])
 def test_jkv_files(mutate):
-    rng, seeds = random.Random(0), [path.read_bytes() for path in sorted(DATA.glob("v1/*.safetensors"))]
+    rng, seeds = random.Random(0), [path.read_bytes() for path in sorted(DATA.glob("v[0-9]/*.safetensors"))]
     for _ in range(RUNS):
         seed = rng.choice(seeds)
         try:

@@ -51,3 +51,13 @@ def test_the_step_is_in_place(preset, dtype, tokens):
     cache, *qkv = step_shapes(make_spec(jkv.Full(32768), preset, dtype, heads=8, dim=128), "gpu", 16, tokens)
     memory = compile_for("h100", jkv.attend, cache, *qkv).memory_analysis()
     assert memory.temp_size_in_bytes < 0.02 * cache.nbytes <= 0.02 * memory.alias_size_in_bytes
+
+
+@pytest.mark.gpu_compiler
+@pytest.mark.parametrize("preset", ["dense", "4bit"])
+def test_deepseeks_latent_compiles(preset):
+    needs(HAS_CUDA, "jax-cuda13-plugin")
+    spec = make_spec(jkv.Full(32768), preset, "bfloat16", dim=576, value_dim=512, latent=True)
+    cache, _, k, _ = step_shapes(spec, "gpu", 16)
+    compiled = compile_for("h100", jkv.attend, cache, jax.ShapeDtypeStruct((16, 1, 128, 576), k.dtype), k)
+    assert "mosaic_gpu" in compiled.as_text() and compiled.memory_analysis().temp_size_in_bytes < 0.25 * cache.nbytes

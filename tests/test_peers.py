@@ -1,21 +1,14 @@
 """Against transformers and mlx-lm themselves."""
 
-import importlib.util
-
 import numpy as np
 import pytest
 
 import jkv
 from jkv import models
-from tests.support import make_spec, needs, random_qkv
+from tests.support import make_spec, peer, random_qkv
 
 pytestmark = pytest.mark.peers
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def peer(name):
-    needs(importlib.util.find_spec(name), name)
-    return importlib.import_module(name)
 
 
 def assert_same_logits(source, tokens):

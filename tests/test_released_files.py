@@ -13,8 +13,10 @@ import jkv
 from jkv.encodings import ENCODINGS
 from jkv.encodings.polar import _CENTROIDS
 from jkv.retention import RETENTIONS
+from tests.support import held, make_spec, split_safetensors
 
-FILES = sorted((Path(__file__).parent / "data" / "v1").glob("*.safetensors"))
+DATA = Path(__file__).parent / "data"
+FILES = sorted(DATA.glob("v1/*.safetensors"))
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
@@ -26,6 +28,32 @@ def test_version_1_opens(path):
         rounding = 2 * float(jnp.finfo(cache.key_format.dtype).eps)
         np.testing.assert_allclose(np.float32(actual), expected[name], rtol=rounding, atol=1e-5)
     assert jkv.trim(cache, cache.spec.rollback).lengths.tolist() == [21, 1]
+
+
+@pytest.mark.parametrize("name", ["latent", "hybrid", "five-and-six-bits"])
+def test_version_2_opens(name):
+    caches, _ = jkv.load(path := DATA / "v2" / f"{name}.safetensors")
+    expected, cache = np.load(path.with_suffix(".npz")), caches["attention"]
+    for field, actual in zip(("keys", "values", "positions"), jkv.read(cache)):
+        np.testing.assert_allclose(actual, expected[field], atol=1e-5)
+    assert np.float32(caches.get("state", 0)).tolist() == expected["state"].tolist()
+    assert np.float32(cache.calibration.query_axes).tolist() == expected["axes"].tolist()
+    assert split_safetensors(jkv.to_payload(caches)) == split_safetensors(path.read_bytes())
+
+
+@pytest.mark.parametrize("path", FILES[::4], ids=lambda path: path.stem)
+def test_a_file_that_needs_nothing_new_stays_version_1(path):
+    cache, metadata = jkv.load(path)
+    assert split_safetensors(jkv.to_payload(cache, metadata=metadata)) == split_safetensors(path.read_bytes())
+
+
+def test_a_page_of_version_1_opens():
+    payload, spec = (
+        (DATA / "pages" / "v1.safetensors").read_bytes(),
+        make_spec(jkv.Full(16), "4bit", exact=jkv.Exact(1, 0)),
+    )
+    cache = jkv.import_pages(jkv.init_paged(spec, 1, num_pages=2, page_size=8), [1], [payload])
+    assert held(jkv.set_pages(cache, [[1]], [8])) == [list(range(8))]
 
 
 def test_the_files_cover_every_encoding_and_retention():

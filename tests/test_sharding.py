@@ -6,10 +6,12 @@ import re
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
+from etils import epath
 from jax.sharding import AxisType
 
 import jkv
@@ -150,6 +152,21 @@ def test_a_checkpoint_moves_to_another_mesh_through_the_validation_pass(tmp_path
     (path / "header" / "metadata").write_text(json.dumps(header | {"version": "3"}))
     with refused("upgrade"):
         jkv.load_sharded(path, like=like)
+
+
+def test_a_url_goes_to_orbax_whole(tmp_path, monkeypatch):
+    """Orbax is a stand-in here, so nothing reaches a bucket."""
+    import orbax.checkpoint as ocp
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(type(epath.Path("gs://bucket")), "exists", lambda _: False)
+    monkeypatch.setattr(ocp, "Checkpointer", checkpointer := mock.MagicMock())
+    cache = jkv.init(make_spec(jkv.Full(8), heads=2), 2, placement=placement())
+    jkv.save_sharded("gs://bucket/name", cache)
+    assert str(checkpointer().__enter__().save.call_args[0][0]) == "gs://bucket/name"
+    with refused("cannot store to"):
+        jkv.save_sharded("nowhere://bucket/name", cache)
+    assert not list(tmp_path.iterdir())
 
 
 def test_two_processes(tmp_path):

@@ -1,4 +1,4 @@
-"""The real TPU compiler, without a TPU."""
+"""The TPU kernels lowered to Mosaic, which needs only JAX, and through the real TPU compiler, which needs libtpu."""
 
 import re
 
@@ -11,13 +11,32 @@ from benchmarks.compilers import HAS_LIBTPU, compile_for, counts, devices, step_
 from jkv.state.description import shardings_of
 from tests.support import COLLECTIVES, FORMAT_NAMES, make_spec, needs, spec_named
 
-pytestmark = pytest.mark.tpu_compiler
 CHIPS = ["v5e", "v6e"]
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def libtpu():
     needs(HAS_LIBTPU, "jax[tpu]")
+
+
+def compiles(test):
+    return pytest.mark.tpu_compiler(pytest.mark.usefixtures("libtpu")(test))
+
+
+@pytest.mark.parametrize("tokens", [1, 8])
+@pytest.mark.parametrize(
+    "spec",
+    [
+        make_spec(jkv.Window(1024, keep=4), "3bit", heads=2, dim=80),
+        make_spec(jkv.Full(1024), "4bit", "bfloat16", heads=8, dim=128),
+        make_spec(jkv.Full(1024), "4bit", "bfloat16", dim=576, value_dim=512, latent=True),
+    ],
+    ids=["3bit", "4bit", "latent"],
+)
+def test_the_kernels_lower(spec, tokens):
+    cache, *arrays = step_shapes(spec, "tpu", tokens=tokens)
+    text = jax.jit(jkv.attend).trace(cache, *arrays[: 3 - spec.latent]).lower(lowering_platforms=("tpu",)).as_text()
+    assert text.count("@tpu_custom_call") == (1 if tokens == 1 and not spec.latent else 2)
 
 
 def assert_in_place(compiled, nbytes):
@@ -26,6 +45,7 @@ def assert_in_place(compiled, nbytes):
     assert memory.alias_size_in_bytes == pytest.approx(nbytes, rel=0.02)
 
 
+@compiles
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("name", FORMAT_NAMES)
@@ -41,6 +61,7 @@ def test_the_step_is_in_place_and_as_large_as_planned(name, dim, chip):
     assert "jkv_attend" in compiled.as_text() and "jkv_read" in compiled.as_text()
 
 
+@compiles
 @pytest.mark.parametrize(
     ("preset", "dtype", "dim"),
     [("dense", "float32", 96), ("dense", "float16", 256), ("3bit", "float16", 80), ("4bit", "bfloat16", 192)],
@@ -62,6 +83,7 @@ def test_32_layers_copy_no_cache(preset, dtype, dim, paged):
     assert not re.search(r"s32\[[\d,]+,3,\d+,1,128\]\S* copy\(", compiled.as_text())
 
 
+@compiles
 @pytest.mark.parametrize("chip", CHIPS)
 def test_a_sharded_serving_step_stays_in_the_kernels_and_has_no_collective(chip):
     mesh = jax.sharding.Mesh(np.reshape(devices(chip), (2, 2)), ("data", "model"))
@@ -84,6 +106,7 @@ def test_a_sharded_serving_step_stays_in_the_kernels_and_has_no_collective(chip)
     assert compiled.memory_analysis().temp_size_in_bytes < 0.1 * jkv.plan(cache).bytes_per_device
 
 
+@compiles
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the budget is for the newest compiler")
 @pytest.mark.parametrize("chip", CHIPS)
 def test_the_decode_loop_keeps_to_its_bundles(chip):

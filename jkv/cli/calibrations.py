@@ -1,4 +1,4 @@
-"""Each model's calibration and fitted formats, from the built-in prose, kept in the user's cache folder between runs."""
+"""Each model's calibration and fitted formats, kept in the user's cache folder between runs."""
 
 import functools
 from collections.abc import Callable

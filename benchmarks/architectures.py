@@ -1,0 +1,82 @@
+"""What latents, stacks of layers and the estimate of noise cost."""
+
+import functools
+import time
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import jkv
+from benchmarks.report import in_turn, report
+from benchmarks.steps import GROUP, HEADS, Donated, Problem, random, reference_shape
+from jkv.state import noise
+
+BATCH, TOKENS, LAYERS = 4, 8192, 32
+
+
+@jax.jit
+def _two_einsums(q: Array, latent: Array) -> Array:
+    scores = jnp.einsum("bhd,btd->bht", q[:, 0], latent, preferred_element_type=jnp.float32) * q.shape[-1] ** -0.5
+    weights = jax.nn.softmax(scores).astype(latent.dtype)
+    return jnp.einsum("bht,btd->bhd", weights, latent, preferred_element_type=jnp.float32)[:, None, :, :512]
+
+
+def latent() -> dict[str, Any]:
+    """DeepSeek's: 576 elements, of which 512 are the value, under 128 query heads."""
+    spec = jkv.CacheSpec(num_kv_heads=1, head_dim=576, value_dim=512, latent=True, retention=jkv.Full(TOKENS))
+    k, q, figures = random(0, BATCH, TOKENS, 1, 576), random(1, BATCH, 1, 128, 576), {}
+    runs: dict[str, Any] = {"two einsums": functools.partial(_two_einsums, q, k[:, :, 0])}
+    expected = runs["two einsums"]()
+    for preset, tolerance in (("dense", 0.02), ("4bit", 0.2)):
+        cache = jkv.update(jkv.init(spec.with_preset(preset, "bfloat16"), BATCH), k[:, :-1])
+        figures[f"latent, {preset}, bytes over bfloat16's"] = cache.nbytes / k.nbytes
+        runs[preset] = Donated(jkv.attend, cache, q, k[:, -1:])
+        if not np.linalg.norm(runs[preset]() - expected) < tolerance * np.linalg.norm(expected):
+            raise AssertionError(f"the {preset} latent is wrong")
+    return figures | {f"latent, {name}, ms": 1e3 * taken for name, taken in in_turn(runs, 21).items()}
+
+
+def scan() -> dict[str, Any]:
+    """A `4bit` step of one layer, and of a scan over a stack of them."""
+    cache = jax.eval_shape(lambda: jkv.init(reference_shape().spec("4bit"), BATCH))
+    stack = jax.tree.map(lambda x: jax.ShapeDtypeStruct((LAYERS, *x.shape), x.dtype), cache)
+    q, k = random(0, BATCH, 1, HEADS * GROUP, 128), random(1, BATCH, 1, HEADS, 128)
+
+    def scanned(stack: jkv.KVCache, q: Array, k: Array, v: Array) -> Any:
+        def layer(carry: tuple, index: Array) -> Any:
+            return jkv.attend(carry[1], carry[0], k, v, layer=index), None
+
+        return jax.lax.scan(layer, (q, stack), jnp.arange(LAYERS))[0]
+
+    def compiled(function: Any, cache: jkv.KVCache) -> tuple[float, int]:
+        jax.clear_caches()
+        start, result = time.perf_counter(), jax.jit(function, donate_argnums=0).lower(cache, q, k, k).compile()
+        return time.perf_counter() - start, result.memory_analysis().temp_size_in_bytes
+
+    one, many = np.median([(compiled(jkv.attend, cache), compiled(scanned, stack)) for _ in range(5)], 0).tolist()
+    times = {"one layer, compile s": one[0], f"{LAYERS} layers, compile s": many[0]}
+    return times | {f"{LAYERS} layers, temporaries over one layer's cache": many[1] / cache.nbytes}
+
+
+def estimate() -> dict[str, Any]:
+    """The reference step with and without the estimate, which a row updates at every 16th step."""
+    problem, runs = Problem(reference_shape()), {}
+    runs["updated"] = problem.preset("4bit")
+    problem.lengths = problem.lengths - 1
+    runs["not due"] = problem.preset("4bit")
+    jax.clear_caches()
+    with mock.patch.object(noise, "observed", lambda cache, *_: cache):
+        runs["left out"] = problem.preset("4bit")
+    return {f"noise estimate {name}, ms": 1e3 * taken for name, taken in in_turn(runs, 401).items()}
+
+
+def main() -> None:
+    report("architectures", [{"what": name, "figure": x} for name, x in (latent() | scan() | estimate()).items()])
+
+
+if __name__ == "__main__":
+    main()
