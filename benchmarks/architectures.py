@@ -63,11 +63,12 @@ def scan() -> dict[str, Any]:
 
 
 def estimate() -> dict[str, Any]:
-    """The reference step with and without the estimate, which a row updates at every 16th step."""
+    """The reference step with and without the estimate, which a row updates at every 64th step."""
     problem, runs = Problem(reference_shape()), {}
-    runs["updated"] = problem.preset("4bit")
-    problem.lengths = problem.lengths - 1
     runs["not due"] = problem.preset("4bit")
+    problem.lengths = problem.lengths - 64 + 17
+    runs["updated"] = problem.preset("4bit")
+    problem.lengths = problem.lengths + 64 - 17
     jax.clear_caches()
     with mock.patch.object(noise, "observed", lambda cache, *_: cache):
         runs["left out"] = problem.preset("4bit")

@@ -117,9 +117,10 @@ def _tpu_counts(files: list[Path]) -> dict[str, int]:
 def _gpu_counts(files: list[Path]) -> dict[str, int]:
     """The main loop is the backward branch that spans the tensor-core instructions; it covers 64 tokens."""
     reports = [file.read_text() for file in files if file.suffix == ".ptxas"]
-    (own,) = (text for text in reports if "jkv_attend" in text)
+    (own,), (write,) = ([text for text in reports if name in text] for name in ("jkv_attend", "jkv_write"))
     result = {
-        "spilled bytes": sum(int(re.findall(r"(\d+) bytes spill stores", text)[0]) for text in reports),
+        "spilled bytes": int(re.findall(r"(\d+) bytes spill stores", own)[0]),
+        "spilled by the write": int(re.findall(r"(\d+) bytes spill stores", write)[0]),
         "kernels": len(reports),
         "registers": int(re.findall(r"Used (\d+) registers", own)[0]),
     }
@@ -130,6 +131,7 @@ def _gpu_counts(files: list[Path]) -> dict[str, int]:
         jumps = [(labels[m[1]], i) for i, line in enumerate(lines) if (m := re.search(r"BRA.*`\((\S+)\)", line))]
         if spans := [lines[a : b + 1] for a, b in jumps if products and a < products[0] and b > products[-1]]:
             result["loop instructions"] = sum("/*" in line for line in min(spans, key=len))
+            result["loop I2F"] = sum("I2F" in line for line in min(spans, key=len))
     return result
 
 

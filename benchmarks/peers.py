@@ -40,15 +40,6 @@ def _torch_sdpa(q: Array, k: Array, v: Array, lengths: Array | None) -> Callable
     return run
 
 
-def _triton_paged(q: Array, k: Array, v: Array, lengths: Array | None) -> Callable[[], Any]:
-    from jax.experimental.pallas.ops.gpu.paged_attention import paged_attention
-
-    batch, heads, tokens, dim = k.shape
-    pages = [x.swapaxes(0, 1).reshape(heads, -1, 16, dim) for x in (k, v)]
-    table = jnp.arange(batch * tokens // 16, dtype=jnp.int32).reshape(batch, -1)
-    return functools.partial(paged_attention, q[:, 0] * dim**-0.5, *pages, table, lengths)
-
-
 def _dot_product_attention(implementation: str, q: Array, k: Array, v: Array, lengths: Array | None) -> Callable:
     function = jax.jit(functools.partial(jax.nn.dot_product_attention, implementation=implementation))
     return functools.partial(function, q, k.swapaxes(1, 2), v.swapaxes(1, 2), key_value_seq_lengths=lengths)
@@ -62,7 +53,6 @@ def decode_peers() -> Iterator[tuple[str, Callable[..., Callable[[], Any]]]]:
         yield "PyTorch SDPA", _torch_sdpa
     if jax.default_backend() == "gpu":
         yield "cuDNN", functools.partial(_dot_product_attention, "cudnn")
-        yield "Triton paged", _triton_paged
 
 
 def to_numpy(out: Any) -> np.ndarray:

@@ -38,10 +38,12 @@ def test_the_kernels_lower_under_shard_map():
 
 @pytest.mark.gpu_compiler
 @pytest.mark.parametrize(("dim", "dtype"), [(64, "bfloat16"), (128, "bfloat16"), (128, "float32")])
-def test_no_preset_spills(dim, dtype):
+def test_attention_never_spills_and_the_write_only_for_error_feedback(dim, dtype):
     needs(HAS_CUDA, "jax-cuda13-plugin")
     for preset, found in counts("h100", list(jkv.PRESETS), dim, dtype).items():
         assert (found["kernels"], found["spilled bytes"]) == (2, 0), preset
+        assert found["spilled by the write"] <= 2048 * jkv.PRESETS[preset].keys.refines, preset
+        assert not (isinstance(jkv.PRESETS[preset].keys, jkv.RotatedInt) and found["loop I2F"]), preset
 
 
 @pytest.mark.gpu_compiler
@@ -61,3 +63,22 @@ def test_deepseeks_latent_compiles(preset):
     cache, _, k, _ = step_shapes(spec, "gpu", 16)
     compiled = compile_for("h100", jkv.attend, cache, jax.ShapeDtypeStruct((16, 1, 128, 576), k.dtype), k)
     assert "mosaic_gpu" in compiled.as_text() and compiled.memory_analysis().temp_size_in_bytes < 0.25 * cache.nbytes
+
+
+@pytest.mark.gpu_compiler
+def test_xlas_temporaries_stay_small_at_a_large_batch():
+    needs(HAS_CUDA, "jax-cuda13-plugin")
+    cache, *qkv = step_shapes(make_spec(jkv.Full(8192), "4bit", "bfloat16", heads=8, dim=128), "xla", 128)
+    assert compile_for("h100", jkv.attend, cache, *qkv).memory_analysis().temp_size_in_bytes < 0.25 * cache.nbytes
+
+
+@pytest.mark.gpu_compiler
+def test_a_dense_cache_rounds_when_xla_drops_the_models_cast():
+    """The write keeps a number's top 16 bits, so the sum that rounds it must be in the compiled step."""
+    needs(HAS_CUDA, "jax-cuda13-plugin")
+    cache, _, k, _ = step_shapes(make_spec(jkv.Full(256), "dense", "bfloat16"), "gpu")
+
+    def write(cache, k):
+        return jkv.update(cache, *[k.astype("bfloat16")] * 2)
+
+    assert "constant(32767)" in compile_for("h100", write, cache, jax.ShapeDtypeStruct(k.shape, "float32")).as_text()

@@ -13,10 +13,11 @@ from jkv.spec import CacheSpec
 from jkv.state.layout import Layout
 from jkv.state.reach import Reach
 
-__all__ = ["BACKENDS", "backend_of", "interpreted", "layout_for"]
+__all__ = ["BACKENDS", "PALLAS", "backend_of", "interpreted", "layout_for"]
 
 # Each but the first bears the name of the platform that "auto" takes it on.
 BACKENDS = ("xla", "cpu", "tpu", "gpu")
+PALLAS = ("tpu", "gpu")
 
 
 def backend_of(layout: Layout) -> Backend:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 import jkv
-from jkv.cli.process import cache_folder
 from jkv.cli.terminal import say
+from jkv.folders import cache_folder
 
 if TYPE_CHECKING:
     from jkv.models import Decoder, Tokenizer
@@ -28,7 +28,7 @@ def calibration_for(model: "Decoder", tokenizer: "Tokenizer", fingerprint: str) 
         load=lambda path: jkv.load(path, like=empty())[0],
         save=lambda caches, path: jkv.save(path, caches),
     )
-    return [cache.calibration for cache in caches]
+    return [cache.calibration for cache in caches if cache.calibration]
 
 
 def fitted_for(

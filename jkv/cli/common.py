@@ -60,7 +60,7 @@ def add_backend(parser: argparse.ArgumentParser) -> None:
 
 
 def check_device(options: argparse.Namespace) -> None:
-    is_pallas = options.backend in ("tpu", "gpu")
+    is_pallas = options.backend in backends.PALLAS
     if options.interpret and not is_pallas:
         raise KVCacheError("--interpret needs --backend tpu or --backend gpu", "interpret")
     # Planning refuses a back end that this install lacks.

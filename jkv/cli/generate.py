@@ -120,8 +120,8 @@ def _empty_caches(
 ) -> list[jkv.KVCache]:
     from jkv.models.calibration import gains_from_calibration
 
-    settings = {"rollback": prompt_cache.ROLLBACK if options.save_prompt_cache else 0, "backend": options.backend}
-    empty = functools.partial(model.init_caches, 1, capacity, **settings)
+    rollback = prompt_cache.ROLLBACK if options.save_prompt_cache else 0
+    empty = functools.partial(model.init_caches, 1, capacity, rollback=rollback, backend=options.backend)
     if options.fit:
         context, dtype = min(_FIT_CAPACITY, checkpoint.config.max_positions), model.norm.weight.dtype.name
         return fitted_for(model, tokenizer, checkpoint.fingerprint, options.fit, context, dtype).apply(empty())

@@ -20,10 +20,9 @@ from jkv.arrays import ceil_div
 from jkv.backends.cpu import library
 from jkv.cli import common
 from jkv.errors import KVCacheError
+from jkv.operations.first_use import TOLERANCE
 
 _PACKAGES = ("jkv", "jax", "jaxlib", "libtpu", "jax-cuda12-plugin", "jax-cuda13-plugin")
-# Relative RMS error. bfloat16 alone gives about 0.004, and a wrong kernel about 1.
-_TOLERANCE = 0.02
 _PREFILL = 136
 _LINE = "{:8} {:8} {:>4} {:8} {:>9} {:>10}  {}"
 
@@ -77,7 +76,7 @@ def _results(cache: jkv.KVCache) -> Iterator[tuple[str, str, str, str]]:
             continue
         expected = np.asarray(expected, np.float64)
         relative = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
-        yield kernel, f"{relative:.1e}", f"{milliseconds:.2f}", "ok" if relative < _TOLERANCE else "FAILED"
+        yield kernel, f"{relative:.1e}", f"{milliseconds:.2f}", "ok" if relative < TOLERANCE else "FAILED"
 
 
 def _checks(empty: jkv.KVCache) -> Iterator[tuple[str, Callable[[], Any], Any]]:

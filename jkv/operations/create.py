@@ -11,6 +11,7 @@ from jkv.arrays import standard_promotion, without_gradient
 from jkv.calibration import Calibration, checked_calibration
 from jkv.errors import KVCacheError, expect_type, integer
 from jkv.operations.faults import warn_again_of
+from jkv.operations.first_use import is_trusted
 from jkv.placement import Placement, batch_shards
 from jkv.spec import CacheSpec
 from jkv.state import counters
@@ -53,7 +54,8 @@ def checked_layout(spec: CacheSpec, backend: str, placement: Placement | None, p
     expect_type("placement", placement, Placement | None, "a Placement or None")
     if page_size and spec.exact and spec.exact.first > page_size:
         raise KVCacheError(f"exact.first {spec.exact.first} must fit one page of {page_size}", "page_size")
-    return backends.layout_for(spec, backend, placement, page_size)
+    layout = backends.layout_for(spec, backend, placement, page_size)
+    return layout if backend != "auto" or is_trusted(layout) else backends.layout_for(spec, "xla", placement, page_size)
 
 
 def relaid(layout: Layout, spec: CacheSpec) -> Layout:

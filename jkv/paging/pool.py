@@ -51,7 +51,7 @@ class PagePool:
         self.num_pages, self.page_size = (integer("num_pages", num_pages, 1), integer("page_size", page_size, 1))
         expect_type("store", store, PageStore | None, "a PageStore")
         expect_type("spec", spec, CacheSpec | None if store is None else CacheSpec, "a CacheSpec")
-        self._reach, self._shard = spec and Reach(spec), integer("shard", shard)
+        self._reach, self._shard = None if spec is None else Reach(spec), integer("shard", shard)
         self._shelf = None if store is None or spec is None else store._shelf(spec.retention, self.page_size)
         self._recomputed = max(1, self._reach.recent_slots if self._reach else Exact().recent)
         self._requests: dict[Hashable, _Request] = {}

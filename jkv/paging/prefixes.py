@@ -65,7 +65,7 @@ class Search:
         sums = np.cumsum([(0, 0), *zip(missing, unused)], 0)
         found = set()
         for length in range(0, len(self.digests) * self.page_size, self.page_size):
-            lacking, taken = sum(sums[run.stop] - sums[run.start] for run in self._runs(length))
+            lacking, taken = np.sum([sums[run.stop] - sums[run.start] for run in self._runs(length)], 0)
             if not lacking and taken <= self._pages.free:
                 found.add(length)
         return found

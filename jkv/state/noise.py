@@ -1,6 +1,7 @@
 """A running estimate of how far the keys' errors move the scores, as a share of the scores' own spread.
 
-One sample is one query and the 16 keys up to it. A decode step takes one every 16 tokens, from the recent ring.
+One sample is one query and the 16 keys up to it. A decode step takes one from the recent ring, as soon as token 0 has
+left it and at every 64th token after that.
 """
 
 import dataclasses
@@ -18,7 +19,7 @@ from jkv.state.cache import KVCache, row_calibration
 # Above this, `check` warns. docs/formats.md has the figures on either side. A calibration keeps sound keys far below
 # its lower limit, so there it also catches a text that has drifted away from the sample.
 LIMIT, CALIBRATED_LIMIT = 1.0, 0.4
-_RUN = 16  # tokens
+_RUN, _PERIOD = 16, 64  # tokens
 _KEPT = 0.75  # of the estimate, at each sample
 
 
@@ -30,7 +31,8 @@ def observed(cache: KVCache, q: Array, k: Array, count: Array, scale: Array) -> 
     if runs:
         is_due = jnp.arange(1, runs + 1) * _RUN <= count[:, None]
     else:
-        is_due = (cache.lengths // _RUN > (cache.lengths - count) // _RUN)[:, None]
+        since = cache.lengths - (_RUN + 1)
+        is_due = (since // _PERIOD > (since - count) // _PERIOD)[:, None]
 
     def updated() -> Array:
         queries = q[:, _RUN - 1 : runs * _RUN : _RUN] if runs else pick(q, count[:, None] - 1)
@@ -38,7 +40,7 @@ def observed(cache: KVCache, q: Array, k: Array, count: Array, scale: Array) -> 
         samples = _samples(cache, queries.astype(jnp.float32) * scale, keys)
         taken = is_due.sum(1, keepdims=True)
         mean = where_rows(~is_due, 0, jnp.nan_to_num(samples, posinf=0)).sum(1) / jnp.maximum(taken, 1)
-        return before + (mean - before) * (1 - _KEPT ** taken.astype(jnp.float32))
+        return jnp.where(before == 0, mean, mean + (before - mean) * _KEPT ** taken.astype(jnp.float32))
 
     # An accelerator would wait longer for the condition than for the work.
     noise = lax.platform_dependent(cpu=lambda: lax.cond(is_due.any(), updated, lambda: before + 0), default=updated)

@@ -24,6 +24,7 @@ from jkv.backends.interface import Partial, Queries, Visits
 from jkv.backends.pallas import KERNEL_TILE
 from jkv.backends.partial import merged
 from jkv.backends.scores import MASKED, Product, coded_scores, is_coded, weights_of, with_gain, with_offset
+from jkv.encodings import RotatedInt
 from jkv.state.layout import Layout
 from jkv.state.record import Part, Record
 
@@ -237,10 +238,16 @@ def _scores(levels: list[Array], vectors: list[Any]) -> Array:
     return sum(partials[1:], partials[0])
 
 
+def _as_floats(small: Array) -> Array:
+    """A GPU converts integers slowly. Added to the bits of 1.5 * 2**23, they are a float already."""
+    return lax.bitcast_convert_type(small + 0x4B400000, jnp.float32) - 1.5 * 2**23
+
+
 def _operand(shared: SharedTile, part: Part, width: int, live: Array | None = None) -> tuple[list[Array], Array | None]:
     """Levels `[tokens, padded dim]` in bfloat16 terms, and the gains `[tokens, width]`."""
     encoding, encoded = part.format.encoding, shared.load(part, live)
-    levels = encoding.levels(encoded, part.format.dtype, 1)
+    is_integer = type(encoding) is RotatedInt
+    levels = _as_floats(encoded.codes) if is_integer else encoding.levels(encoded, part.format.dtype, 1)
     if missing := _padded(part) - part.dim:
         levels = tiles.join([levels, plgpu.layout_cast(jnp.zeros((ROWS, missing), jnp.float32), MATRIX)])
     gain = encoding.gain(encoded.scales)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -34,7 +33,11 @@ def attend(layout: Layout, codes: Array, queries: Queries, visits: Visits) -> Pa
 
     def side_by_side() -> Partial:
         budget = min(_ACCELERATOR_BYTES, codes.size * 4 // 32)  # temporaries must stay small beside the cache
-        return jax.vmap(functools.partial(attend_block, budget // (token_bytes * blocks)))(per_block)
+        most = max(1, budget // (token_bytes * layout.tile))
+        together = max(n for n in range(1, min(most, blocks) + 1) if blocks % n == 0)
+        return lax.map(
+            functools.partial(attend_block, budget // (token_bytes * together)), per_block, batch_size=together
+        )
 
     return lax.platform_dependent(cpu=one_after_another, default=side_by_side)
 
