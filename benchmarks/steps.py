@@ -194,6 +194,7 @@ def sweep() -> list[dict[str, Any]]:
 
 def main(arguments: list[str] | None = None) -> None:
     parts = {"decode": functools.partial(decode, reference_shape(), tuple(jkv.PRESETS))}
+    parts["short"] = functools.partial(decode, reference_shape()._replace(tokens=1024), HEADLINE)
     parts |= {"scaling": scaling, "growth": growth, "sweep": sweep}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))

@@ -139,11 +139,11 @@ class Item {
     return seen;
   }
 
-  // One split's run of a range.
+  // One split's run of a range. It begins at a whole vector of every path.
   Range share(Range whole, int split) const {
     auto bound = [&](int64_t i) {
       int64_t position = whole.begin + (int64_t(whole.end) - whole.begin) * i / g_.splits;
-      return i == g_.splits ? whole.end : max(whole.begin, int(position / kLanes * kLanes));
+      return i == g_.splits ? whole.end : max(whole.begin, int(position / 16 * 16));
     };
     return whole.begin < whole.end ? Range{bound(split), bound(split + 1)} : Range{0, 0};
   }
