@@ -166,12 +166,8 @@ class Basis:
     def encode(self, x: Array) -> Encoded:
         return encode(self.format, self.enter(x), self.directions)
 
-    def roundtrip(self, x: Array) -> Array:
-        """What `x` decodes to once stored."""
-        return self.leave(self.quantize(self.enter(x)))
-
     def quantize(self, x: Array) -> Array:
-        """The same for a vector that is already in this basis."""
+        """What a vector that is already in this basis decodes to once stored."""
         return decode(self.format, encode(self.format, x, self.directions))
 
 

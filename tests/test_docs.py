@@ -22,6 +22,7 @@ def test_code_blocks_run_and_links_lead_somewhere(page, tiny_folder, tmp_path, m
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists(), link
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("jkv.saving.registry._REGISTERED", {})
     code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
     code = code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_folder.as_posix())
     exec(compile(code, str(page), "exec"), {"__name__": __name__})
@@ -39,6 +40,9 @@ def test_the_table_of_back_ends():
         "`TurboQuantPolar(8)`": encoded(jkv.TurboQuantPolar(8)),
         "dims that are multiples of 16, up to 256": encoded(jkv.RotatedInt(4), dims=(16, 80, 96, 192, 256)),
         "other dims": encoded(jkv.RotatedInt(4), dims=(72, 512)),
+        "a latent of 576 and 512, in a 16-bit dtype": [
+            make_spec(jkv.Full(8), preset, "bfloat16", dim=576, value_dim=512, latent=True) for preset in jkv.PRESETS
+        ],
         "`Dense` in float32 at dims from 160 on, which outgrows shared memory": [
             make_spec(jkv.Full(8), dim=dim) for dim in (160, 256)
         ],

@@ -11,9 +11,11 @@ from jax import Array, lax
 
 from jkv.backends.interface import Floats, Partial, Queries, Visits, Writes
 from jkv.backends.partial import with_floats
+from jkv.calibration import Calibration
+from jkv.encodings import Encoded
 from jkv.state.layout import Layout
 from jkv.state.reach import Reach
-from jkv.state.record import Parts
+from jkv.state.record import Part, Parts
 
 Result = TypeVar("Result")
 
@@ -31,6 +33,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def unsupported(self, layout: Layout, device: Any) -> str | None:
         """Why this back end cannot run such a cache on that device, if it cannot."""
+
+    def encode(self, part: Part, x: Array, calibration: Calibration | None) -> Encoded:
+        """Of vectors `[blocks, tokens, heads, dim]` in the true basis."""
+        return part.basis(calibration).encode(x)
 
     @abc.abstractmethod
     def write(self, layout: Layout, codes: Array, writes: Writes) -> Array:

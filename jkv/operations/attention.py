@@ -16,12 +16,13 @@ from jkv.backends.interface import CHUNK, Floats, Partial, Queries, Visits, Writ
 from jkv.backends.partial import normalized, with_floats
 from jkv.encodings import Dense
 from jkv.errors import MAX_LENGTH
+from jkv.format import decode
 from jkv.operations.arguments import Options
 from jkv.operations.calls import chunk_at
 from jkv.operations.writing import appended, logical, writes_of
 from jkv.state import exact, noise
 from jkv.state.addressing import visited_tiles
-from jkv.state.cache import KVCache, bases, row_calibration
+from jkv.state.cache import KVCache, row_calibration
 from jkv.state.layout import Layout
 from jkv.state.record import Parts
 
@@ -48,7 +49,12 @@ def own_tokens(cache: KVCache, tokens: Parts, positions: Array, mask: Array | No
     is_lossless = all(type(part.format.encoding) is Dense for part in layout.record.parts)
     if is_lossless or positions.shape[1] <= layout.exact.recent:
         return Own(tokens, None, positions, mask)
-    return Own(tokens, tuple(basis.roundtrip(x) for basis, x in zip(bases(cache), tokens)), positions, mask)
+    calibration, encode = row_calibration(cache), backend_of(layout).encode
+    decoded = (
+        part.basis(calibration).leave(decode(part.format, encode(part, x, calibration)))
+        for part, x in zip(layout.record.parts, tokens)
+    )
+    return Own(tokens, tuple(decoded), positions, mask)
 
 
 def consecutive(start: Array, count: Array, tokens: int) -> Array:

@@ -9,7 +9,6 @@ from jkv.backends.cpu import jobs, library
 from jkv.backends.cpu.geometry import KINDS
 from jkv.backends.cpu.lowering import native_or_portable
 from jkv.backends.interface import Floats, Partial, Queries, Visits, Writes
-from jkv.backends.xla.tiles import store
 from jkv.calibration import Calibration
 from jkv.encodings import Encoded, RotatedInt
 from jkv.state.layout import Layout
@@ -20,17 +19,8 @@ def _attend_in_xla(layout: Layout, codes: Array, queries: Queries, visits: Visit
     return xla.BACKEND.step(layout, codes, queries, visits, floats, None)[0]
 
 
-def _encode_in_xla(part: Part, x: Array, calibration: Calibration | None) -> Encoded:
-    return part.basis(calibration).encode(x)
-
-
-def _encodes_natively(part: Part) -> bool:
-    """Its sums round in another order, which can tip a code over. A float32 cache gets exactly `roundtrip`'s codes."""
-    return isinstance(part.format.encoding, RotatedInt) and part.format.dtype.itemsize == 2
-
-
 _attend = native_or_portable(jobs.attend, _attend_in_xla)
-_encode = native_or_portable(jobs.encode, _encode_in_xla)
+_encode = native_or_portable(jobs.encode, xla.BACKEND.encode)
 
 
 class Cpu(xla.Xla):
@@ -40,12 +30,10 @@ class Cpu(xla.Xla):
                 return f"its kernel decodes the built-in encodings only, got {part.format}"
         return library.missing()
 
-    def write(self, layout: Layout, codes: Array, writes: Writes) -> Array:
-        encoded = [
-            (_encode if _encodes_natively(part) else _encode_in_xla)(part, x, writes.calibration)
-            for part, x in zip(layout.record.parts, writes.tokens)
-        ]
-        return store(layout, codes, writes, encoded)
+    def encode(self, part: Part, x: Array, calibration: Calibration | None) -> Encoded:
+        # Native sums round in another order, which can tip a code over. A float32 cache gets exactly `roundtrip`'s.
+        is_native = isinstance(part.format.encoding, RotatedInt) and part.format.dtype.itemsize == 2
+        return (_encode if is_native else super().encode)(part, x, calibration)
 
     def step(
         self, layout: Layout, codes: Array, queries: Queries, visits: Visits, floats: Floats, writes: Writes | None

@@ -2,8 +2,11 @@
 
 from typing import Any
 
+from jax import Array
+
 from jkv.arrays import ceil_div
 from jkv.backends.base import Backend
+from jkv.backends.interface import Writes
 from jkv.backends.xla import attend, tiles
 from jkv.state.layout import Layout
 from jkv.state.reach import Reach
@@ -12,7 +15,6 @@ _LARGEST_TILE = 256
 
 
 class Xla(Backend):
-    write = staticmethod(tiles.write)
     read = staticmethod(tiles.read)
     attend = staticmethod(attend.attend)
 
@@ -24,6 +26,10 @@ class Xla(Backend):
         largest = min(_LARGEST_TILE, max(8, (reach.span + reach.keep) // 16)) if reach.keep else _LARGEST_TILE
         even = ceil_div(reach.span, ceil_div(reach.span, largest))
         return min(ceil_div(even, 8) * 8, reach.span)
+
+    def write(self, layout: Layout, codes: Array, writes: Writes) -> Array:
+        encoded = [self.encode(part, x, writes.calibration) for part, x in zip(layout.record.parts, writes.tokens)]
+        return tiles.store(layout, codes, writes, encoded)
 
     def unsupported(self, layout: Layout, device: Any) -> str | None:
         return None

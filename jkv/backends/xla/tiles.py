@@ -5,7 +5,6 @@ from jax import Array, lax
 
 from jkv.arrays import unraveled
 from jkv.backends.interface import Writes
-from jkv.calibration import Basis
 from jkv.encodings.base import Encoded
 from jkv.format import decode
 from jkv.state.layout import Layout
@@ -34,10 +33,6 @@ def load(part: Part, codes: Array, tiles: Array, live: Array | None = None) -> E
 
 def read(layout: Layout, codes: Array, tiles: Array) -> Parts:
     return tuple(decode(part.format, load(part, codes, tiles), -2).swapaxes(-1, -2) for part in layout.record.parts)
-
-
-def write(layout: Layout, codes: Array, writes: Writes) -> Array:
-    return store(layout, codes, writes, list(map(Basis.encode, writes.bases(layout), writes.tokens)))
 
 
 def store(layout: Layout, codes: Array, writes: Writes, encoded: list[Encoded]) -> Array:
