@@ -34,7 +34,8 @@ int main(int, char **arguments) {
     for (size_t i = 2; i < count; i++) buffers.push_back({strings[i].data(), strings[i].size() / 4});
     const jkv::Call call = {strings[1].data(), strings[1].size(), buffers.data(), buffers.size()};
     const bool attends = std::string(strings[0].begin(), strings[0].end()) == "jkv_attend";
-    if (const char *error = attends ? run<jkv::Attention>(call) : run<jkv::Encoding>(call)) return fputs(error, stderr), 1;
+    if (const char *error = attends ? run<jkv::Attention>(call) : run<jkv::Encoding>(call))
+      return fputs(error, stderr), 1;
     for (const jkv::Buffer &buffer : buffers)
       if (buffer.size) fwrite(buffer.data, 4, buffer.size, stdout);
   }

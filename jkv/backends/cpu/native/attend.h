@@ -53,7 +53,8 @@ class Item {
       const bool is_direct = has_codec && (most_queries <= kMostDirectQueries || takes_pairs(part));
       if (!is_direct) field = {0, part.dim, 32};
       int slots = ceil_div(field.words * (32 / field.width), kStrip) * kStrip;
-      (i < g_.key_parts ? keys_[i] : values_) = {&part, is_direct, is_direct && is_widened, field, slots, take<Place>(part.dim)};
+      (i < g_.key_parts ? keys_[i] : values_) = {&part, is_direct, is_direct && is_widened,
+                                                 field, slots,     take<Place>(part.dim)};
       most_decoded = max(most_decoded, is_direct && is_widened ? field.words * kMostChunks : part.dim * kStrip);
     }
     turn_chunks_ = max(min(kTurnBytes / (g_.words * 4 * kLanes), kMostChunks), kMostChunks / 2) / kStrip * kStrip;
@@ -65,7 +66,8 @@ class Item {
       float *queries[2] = {};
       for (int k = 0; k < g_.key_parts; k++) queries[k] = take<float>(keys_[k].slots * kGroup);
       Floats *weighted = take<Floats>(values_.slots * kGroup / kLanes);
-      if (scratch) groups_[i].queries[0] = queries[0], groups_[i].queries[1] = queries[1], groups_[i].weighted = weighted;
+      if (scratch)
+        groups_[i].queries[0] = queries[0], groups_[i].queries[1] = queries[1], groups_[i].weighted = weighted;
     }
   }
 
@@ -126,16 +128,19 @@ class Item {
       group.total[g] = group.scaled[g] = Floats{};
       if (group.high[g] > 0) seen = {min(seen.begin, group.low[g]), max(seen.end, group.high[g])};
       for (int k = 0; k < g_.key_parts; k++) {
-        group.bias[g] += basis_of(g_.keys[k]).query(job_.queries + (first_ + i) * g_.key_dim + g_.keys[k].start, rotated_);
+        group.bias[g] +=
+            basis_of(g_.keys[k]).query(job_.queries + (first_ + i) * g_.key_dim + g_.keys[k].start, rotated_);
         float sum = 0;
         each_slot(keys_[k], [&](int e, int slot) { sum += group.queries[k][slot * kGroup + g] = rotated_[e]; });
         const jkv::Field &field = keys_[k].field;
         group.query_sums[k][g] = sum;
-        group.query_units[k][g] = keys_[k].is_paired() ? pair_query(group.queries[k], g, field.words, 32 / field.width) : 1;
+        group.query_units[k][g] =
+            keys_[k].is_paired() ? pair_query(group.queries[k], g, field.words, 32 / field.width) : 1;
       }
     }
     for (int i = 0; i <= g_.key_parts; i++)
-      if (const Operand &each = i < g_.key_parts ? keys_[i] : values_; !each.is_direct) find_places(*each.part, each.places);
+      if (const Operand &each = i < g_.key_parts ? keys_[i] : values_; !each.is_direct)
+        find_places(*each.part, each.places);
     return seen;
   }
 
@@ -163,7 +168,8 @@ class Item {
             const float offset = part.offset ? part.offset * group->query_sums[k][g] : 0;
             for (int c = 0; c < kStrip; c++) {
               Floats &score = group->scores[first + c][g];
-              score = (products[c][g] * group->query_units[k][g] + offset) * gains[c] + (k ? score : filled(group->bias[g]));
+              score = (products[c][g] * group->query_units[k][g] + offset) * gains[c] +
+                      (k ? score : filled(group->bias[g]));
             }
           }
         });
@@ -223,7 +229,8 @@ class Item {
       for (Group *group = groups_; group < groups_ + group_count_; group++)
         with_constant(group->size, [&](auto size) {
           Floats *weighted = group->weighted + first_slot * kGroup / kLanes;
-          multiply_values<size>(codec, field, source, count, group->scores, group->weight_units, group->decay, weighted);
+          multiply_values<size>(codec, field, source, count, group->scores, group->weight_units, group->decay,
+                                weighted);
         });
     };
     Chunk decoded[kMostChunks];
@@ -280,7 +287,8 @@ class Item {
   static void each_slot(const Operand &operand, Use use) {
     const int planes = 32 / operand.field.width, words = operand.field.words, dim = operand.part->dim;
     for (int plane = 0; plane < planes; plane++)
-      for (int word = 0; word < min(words, dim - plane * words); word++) use(plane * words + word, word * planes + plane);
+      for (int word = 0; word < min(words, dim - plane * words); word++)
+        use(plane * words + word, word * planes + plane);
   }
 
   const jkv::Attention &job_;

@@ -55,7 +55,8 @@ struct Basis {
     set_each(x, dim, [norm = norm()](auto x) { return x * norm; }, x);
     mix(x);
     set_each(x, dim, [](auto x, auto sign) { return x * sign; }, x, signs);
-    if (mean) set_each(x, dim, [=](auto x, auto mean, auto scale) { return x * scale + weight * mean; }, x, mean, scale);
+    if (mean)
+      set_each(x, dim, [=](auto x, auto mean, auto scale) { return x * scale + weight * mean; }, x, mean, scale);
   }
 
  private:

@@ -22,7 +22,9 @@ struct Float32 : InFloats {
 
 struct Bfloat16 : InFloats {
   static constexpr int kWidth = 16;
-  JKV_INLINE Floats operator()(Words words, int shift) const { return (Floats)(shift ? words & 0xFFFF0000u : words << 16); }
+  JKV_INLINE Floats operator()(Words words, int shift) const {
+    return (Floats)(shift ? words & 0xFFFF0000u : words << 16);
+  }
 };
 
 // A float with a short exponent: float16, or fp8, which has no infinity.
@@ -32,7 +34,8 @@ struct ShortFloat : InFloats {
 
   JKV_INLINE Floats operator()(Words words, int shift) const {
     Words top = words << (32 - kBits - shift);
-    Words rebiased = ((top >> (8 - kExponent)) & (((1u << (kBits - 1)) - 1) << (24 + kExponent - kBits))) + ((127 - kBias) << 23);
+    Words rebiased =
+        ((top >> (8 - kExponent)) & (((1u << (kBits - 1)) - 1) << (24 + kExponent - kBits))) + ((127 - kBias) << 23);
     // Read as a normal number, a subnormal one has a leading 1 and too low an exponent. Only then is this the smaller.
     Floats normal = (Floats)rebiased, subnormal = 2 * normal - 2.f / (1 << kBias);
     Floats level = subnormal < normal ? subnormal : normal;
@@ -64,7 +67,9 @@ template <int kBits>
 struct Pairs {
   using Sum = Ints;
   static constexpr int kWidth = kBits, kTogether = 2;
-  JKV_INLINE Shorts operator()(Words words, int shift) const { return (Shorts)(words << (16 - kBits - shift)) >> (16 - kBits); }
+  JKV_INLINE Shorts operator()(Words words, int shift) const {
+    return (Shorts)(words << (16 - kBits - shift)) >> (16 - kBits);
+  }
   template <class Levels>
   static JKV_INLINE Sum add(Sum sum, Levels levels, Floats factors) { return add_pairs(sum, levels, (Words)factors); }
 };
@@ -82,7 +87,8 @@ JKV_INLINE bool with_codec(const jkv::Part &part, int width, Use use) {
   // Where one vector holds the whole table, a look-up is cheaper than a sign extension and a conversion.
   if constexpr (kLanes < 16)
     if (part.kind == jkv::kSigned && width == 4) return use(Signed<4>{}), true;
-  if (part.kind != jkv::kAffine && width == 4) return use(Table16{{}, part.kind == jkv::kTable ? part.table : kSignedNibbles}), true;
+  if (part.kind != jkv::kAffine && width == 4)
+    return use(Table16{{}, part.kind == jkv::kTable ? part.table : kSignedNibbles}), true;
   return false;
 }
 

@@ -9,17 +9,27 @@ namespace {
 // Encodes the tokens of one row and head. Its vectors are padded with zeros to whole numbers of lanes.
 class Encoder {
  public:
-  static size_t scratch_bytes(const jkv::Encoding &job) { return (4 + jkv::kDirections) * ceil_div(job.grid.dim, kLanes) * sizeof(Floats); }
+  static size_t scratch_bytes(const jkv::Encoding &job) {
+    return (4 + jkv::kDirections) * ceil_div(job.grid.dim, kLanes) * sizeof(Floats);
+  }
 
   Encoder(const jkv::Encoding &job, void *scratch)
-      : job_(job), g_(job.grid), size_(ceil_div(g_.dim, kLanes)), top_(1 << (g_.bits - 1)), x_(static_cast<Floats *>(scratch)),
-        points_(x_ + size_), errors_(points_ + size_), savings_(errors_ + size_), directions_(savings_ + size_) {
+      : job_(job),
+        g_(job.grid),
+        size_(ceil_div(g_.dim, kLanes)),
+        top_(1 << (g_.bits - 1)),
+        x_(static_cast<Floats *>(scratch)),
+        points_(x_ + size_),
+        errors_(points_ + size_),
+        savings_(errors_ + size_),
+        directions_(savings_ + size_) {
     __builtin_memset(scratch, 0, scratch_bytes(job));
   }
 
   void encode(int64_t item) {
     const float *statistics = job_.calibration + item * g_.statistics * g_.dim;
-    const Basis basis = {g_.dim, job_.signs, g_.statistics ? statistics : nullptr, g_.statistics ? statistics + g_.dim : nullptr};
+    const Basis basis = {g_.dim, job_.signs, g_.statistics ? statistics : nullptr,
+                         g_.statistics ? statistics + g_.dim : nullptr};
     for (int j = 0; j + 2 < g_.statistics; j++) basis.query(statistics + (j + 2) * g_.dim, as_floats(direction(j)));
     bool has_axes = false;
     for (int j = 1; j < jkv::kDirections; j++) has_axes |= product(direction(j), direction(j)) > 0;
@@ -31,7 +41,8 @@ class Encoder {
       const float gain = g_.bits == 8 ? round_by_peak() : search();
       if (has_axes && g_.bits < 8) refine(gain);
       job_.gains[index] = ((Words)filled(gain))[0] >> 16;
-      for (int e = 0; e < g_.dim; e++) job_.codes[index * g_.dim + e] = gain == gain ? int(as_floats(points_)[e] - offset()) : 0;
+      for (int e = 0; e < g_.dim; e++)
+        job_.codes[index * g_.dim + e] = gain == gain ? int(as_floats(points_)[e] - offset()) : 0;
     }
   }
 
@@ -39,7 +50,9 @@ class Encoder {
   static float *as_floats(Floats *x) { return reinterpret_cast<float *>(x); }
   static Floats nearest(Floats x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
   static Floats clipped(Floats x, float low, float high) { return -max(filled(-high), -max(filled(low), x)); }
-  static float stored(float gain) { return gain < __builtin_inff() ? round_to(filled(gain), jkv::kBfloat16)[0] : __builtin_nanf(""); }
+  static float stored(float gain) {
+    return gain < __builtin_inff() ? round_to(filled(gain), jkv::kBfloat16)[0] : __builtin_nanf("");
+  }
   static float or_one(float divisor) { return divisor == 0 ? 1 : divisor; }
   float offset() const { return g_.bits == 8 ? 0 : 0.5f; }
   Floats *direction(int j) const { return directions_ + j * size_; }
@@ -75,11 +88,13 @@ class Encoder {
     auto cost = [&](int trial) {
       Floats alongs = {}, squares = {}, across = {};
       for (int i = 0; i < size_; i++) {
-        const Floats scaled = unit[i] * g_.multipliers[trial], point = nearest(clipped(scaled - 0.5f, -top_, top_ - 1)) + 0.5f;
+        const Floats scaled = unit[i] * g_.multipliers[trial],
+                     point = nearest(clipped(scaled - 0.5f, -top_, top_ - 1)) + 0.5f;
         const Floats rounding = (points_[i] = is_element(i) ? point : Floats{}) - scaled;
         alongs += rounding * unit[i], squares += rounding * rounding, across += rounding * direction(0)[i];
       }
-      const float along = sum_of(alongs) / g_.dim, miss = sum_of(across) - along * wanted, steps = g_.multipliers[trial] + along;
+      const float along = sum_of(alongs) / g_.dim, miss = sum_of(across) - along * wanted,
+                  steps = g_.multipliers[trial] + along;
       return (sum_of(squares) - along * along * g_.dim + miss * miss) / (steps * steps);
     };
     int best = 0;
@@ -99,7 +114,8 @@ class Encoder {
       Floats most = {};
       for (int i = 0; i < size_; i++) {
         Floats slope = errors_[i], curvature = filled(1);
-        for (int j = 0; j < jkv::kDirections; j++) slope += misses[j] * direction(j)[i], curvature += direction(j)[i] * direction(j)[i];
+        for (int j = 0; j < jkv::kDirections; j++)
+          slope += misses[j] * direction(j)[i], curvature += direction(j)[i] * direction(j)[i];
         const Floats moved = errors_[i] = points_[i] - with_sign(filled(1), (Words)slope);
         savings_[i] = is_element(i) & (magnitude(moved) < top_) ? 2 * magnitude(slope) - curvature : Floats{};
         most = max(most, savings_[i]);

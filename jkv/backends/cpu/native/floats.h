@@ -15,7 +15,8 @@ struct FloatTokens {
            float &peak) const {
     const int vectors = ceil_div(count + 2, kLanes);
     float *each = reinterpret_cast<float *>(scores);
-    for (int t = 0; t < vectors * kLanes; t++) each[t] = t < count && seen[t] ? dot(query, keys + size_t(t) * key_dim, key_dim) : 0;
+    for (int t = 0; t < vectors * kLanes; t++)
+      each[t] = t < count && seen[t] ? dot(query, keys + size_t(t) * key_dim, key_dim) : 0;
     for (int i = 0; i < vectors; i++) scores[i] = capped(scores[i], softcap);
 
     // What came before, and the sink, take part as two more tokens.
@@ -29,7 +30,9 @@ struct FloatTokens {
     for (int t = 0; t < count; t++) {
       if (!seen[t]) continue;
       total += each[t];
-      set_each(weighted, value_dim, [w = each[t]](auto x, auto v) { return x + w * v; }, weighted, values + size_t(t) * value_dim);
+      set_each(
+          weighted, value_dim, [w = each[t]](auto x, auto v) { return x + w * v; }, weighted,
+          values + size_t(t) * value_dim);
     }
   }
 };

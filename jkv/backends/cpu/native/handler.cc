@@ -57,7 +57,8 @@ ffi::Future start(ffi::ThreadPool pool, ffi::Span<const uint8_t> description, ff
                   ffi::RemainingRets results) {
   auto work = std::make_shared<Work<Job>>();
   const std::vector<Buffer> buffers = gather(arguments, results);
-  if (const char *error = prepare(work->job, {description.begin(), description.size(), buffers.data(), buffers.size()})) {
+  if (const char *error =
+          prepare(work->job, {description.begin(), description.size(), buffers.data(), buffers.size()})) {
     ffi::Promise failure;
     ffi::Future future(failure);
     failure.SetError(ffi::Error::InvalidArgument(std::string("jkv: ") + error));
@@ -66,14 +67,19 @@ ffi::Future start(ffi::ThreadPool pool, ffi::Span<const uint8_t> description, ff
   work->items = count_items(work->job);
   work->done = ffi::CountDownPromise(work->items);
   ffi::Future future(work->done);
-  double threads = std::min({double(pool.num_threads()), double(work->items), multiply_adds(work->job) / kWorthAThread});
+  double threads =
+      std::min({double(pool.num_threads()), double(work->items), multiply_adds(work->job) / kWorthAThread});
   for (int helper = 2; helper <= threads; helper++) pool.Schedule([work] { work->run(); });
   work->run();
   return future;
 }
 
 auto binding() {
-  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<ffi::Span<const uint8_t>>("description").RemainingArgs().RemainingRets();
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::ThreadPool>()
+      .Attr<ffi::Span<const uint8_t>>("description")
+      .RemainingArgs()
+      .RemainingRets();
 }
 
 XLA_FFI_DEFINE_HANDLER(kAttend, start<Attention>, binding());

@@ -88,7 +88,8 @@ class Binder {
 
 template <class Description>
 const char *describe(Description &description, const Call &call) {
-  if (call.description_bytes != sizeof description) return "the library was built from other sources; install jkv again";
+  if (call.description_bytes != sizeof description)
+    return "the library was built from other sources; install jkv again";
   std::memcpy(&description, call.description, sizeof description);
   return nullptr;
 }
@@ -120,8 +121,10 @@ const char *prepare(Attention &job, const Call &call) {
     return "the geometry is invalid";
   const bool is_calibrated = g.keys[0].is_rotated;
   for (const Part *part : {&g.keys[0], &g.keys[g.key_parts - 1], &g.values}) {
-    const bool is_in_key = part->start >= 0 && part->start <= int64_t(g.key_dim) - part->dim && bool(part->is_rotated) == is_calibrated;
-    if (!fits(*part, g.words) || !(is_in_key || (part == &g.values && part->start < 0))) return "a format does not fit the record";
+    const bool is_in_key =
+        part->start >= 0 && part->start <= int64_t(g.key_dim) - part->dim && bool(part->is_rotated) == is_calibrated;
+    if (!fits(*part, g.words) || !(is_in_key || (part == &g.values && part->start < 0)))
+      return "a format does not fit the record";
   }
 
   Binder binder(call);

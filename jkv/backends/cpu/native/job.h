@@ -114,8 +114,12 @@ struct Path {
   void (*encode)(const Encoding &, int64_t item, Scratch &);
 };
 
-inline void run_item(const Path &path, const Attention &job, int64_t item, Scratch &scratch) { path.attend(job, item, scratch); }
-inline void run_item(const Path &path, const Encoding &job, int64_t item, Scratch &scratch) { path.encode(job, item, scratch); }
+inline void run_item(const Path &path, const Attention &job, int64_t item, Scratch &scratch) {
+  path.attend(job, item, scratch);
+}
+inline void run_item(const Path &path, const Encoding &job, int64_t item, Scratch &scratch) {
+  path.encode(job, item, scratch);
+}
 
 const Path &current_path();
 

@@ -172,6 +172,8 @@ JKV_INLINE Floats tanh_of(Floats x) {
 }
 
 // A softcap of 0 stands for none.
-JKV_INLINE Floats capped(Floats scores, float softcap) { return softcap ? tanh_of(scores * (1 / softcap)) * softcap : scores; }
+JKV_INLINE Floats capped(Floats scores, float softcap) {
+  return softcap ? tanh_of(scores * (1 / softcap)) * softcap : scores;
+}
 
 }  // namespace
