@@ -19,7 +19,7 @@ import jkv
 from benchmarks import families
 from benchmarks.report import MODEL, RESULTS, report
 from jkv import models
-from jkv.fitting.fidelity import bits_per_element, summarize, token_scores
+from jkv.fitting.fidelity import Reference, bits_per_element, summarize
 from jkv.models.calibration import builtin_text
 from jkv.state import noise
 
@@ -70,7 +70,7 @@ class Judge:
         self.sample = jnp.array([encode(builtin_text())[:CONTEXT]])
         self.windows = np.reshape(encode(text[: 20 * WINDOWS * CONTEXT])[: WINDOWS * CONTEXT], (WINDOWS, 1, CONTEXT))
         self.dense = self.caches("dense")
-        self.references = [self.model.forward(tokens, self.dense)[0] for tokens in self.windows]
+        self.references = [Reference.of(*self.model.forward(tokens, self.dense)) for tokens in self.windows]
 
     def caches(self, preset: str, calibrations: list[jkv.Calibration] | None = None) -> list[jkv.KVCache]:
         specs = self.model.specs(CONTEXT)
@@ -86,7 +86,7 @@ class Judge:
             for tokens, reference in zip(self.windows, self.references):
                 logits, filled = self.model.forward(tokens, caches, attend)
                 jkv.check(filled)
-                scores.append(token_scores(reference, logits)[[0, 1, 0], 0])
+                scores.append(reference.scores(logits)[[0, 1, 0]])
         result = summarize(scores, bits or bits_per_element(caches))
         figures = {"bits": result.bits_per_element, "KL": result.kl, "+-": result.kl_standard_error}
         warns = any("jkv.fit" in str(each.message) for each in caught)

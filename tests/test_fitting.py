@@ -182,3 +182,35 @@ def test_check_warns_once_of_a_ruinous_format(one_by_one):
         (message,) = warnings_of(caches := {"near": near, "ruined": after(start, own)})
         assert "layer ruined" in message and "jkv.fit" in message and not warnings_of(caches)
     assert not warnings_of([jkv.reset(after(0, None), [True]), jkv.convert(caches["ruined"], spec.with_preset("8bit"))])
+
+
+def test_padding_is_not_scored():
+    valid, spec = np.arange(TOKENS) < np.c_[[TOKENS, 0]], SPEC.with_preset("4bit")
+
+    def padded(cache):
+        out, cache = jkv.attend(
+            cache, *(x[np.zeros(len(cache.lengths), int)] for x in projected(0)), valid=valid[: len(cache.lengths)]
+        )
+        return out[:, :, 0], cache
+
+    alone = jkv.fidelity(padded, jkv.init(spec, 1))
+    assert jkv.fidelity(padded, jkv.init(spec, 2), valid=valid).kl == pytest.approx(alone.kl, rel=0.01)
+    with pytest.warns(UserWarning, match="pass valid="):
+        jkv.fidelity(padded, jkv.init(spec, 2))
+
+
+def test_a_strict_paged_model_that_stores_before_it_attends(monkeypatch):
+    monkeypatch.setattr("jkv.fitting.fit.TRIALS", ((3, 16), (4, 16), (6, 16)))
+    q, k, v = projected(0)
+
+    def storing_first(cache):
+        cache = jkv.reset(jkv.update(jkv.set_pages(cache, [[0]]), -k, -v), [True])
+        out, cache = jkv.attend(jkv.update(cache, k, v), q)
+        return out[:, :, 0], cache
+
+    cache = jkv.init_paged(SPEC, 1, num_pages=1)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        fitted = jkv.fit(storing_first, cache, bits=6.5, progress=False)
+    assert fitted.layers[0].spec.exact is None and 0 < fitted.kl < 0.005
+    with refused("cannot follow take"):
+        jkv.fit(lambda cache: storing_first(jkv.take(cache, [0])), cache, bits=6.5, progress=False)

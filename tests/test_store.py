@@ -157,6 +157,29 @@ def test_global_and_sliding_layers_get_one_answer():
     assert pools.open("s", range(21), most=11) == 0 and [pool.free_pages for pool in pools.pools.values()] == [5, 3]
 
 
+def test_nothing_of_a_pages_earlier_text_leaves_the_device():
+    def after_one_token(cache):
+        cache = jkv.set_pages(jkv.reset(cache, [True, True]), [[1], [2]])
+        return jkv.export_pages(jkv.update(cache, *(x[:, 17:] for x in TOKENS[1:])), [1])
+
+    assert after_one_token(filled()) == after_one_token(empty())
+
+
+def test_a_page_that_a_flagged_row_did_not_write_is_no_prefix():
+    cache = jkv.set_pages(jkv.reset(filled(), [True, True]), [[0, 1], [-1, -1]])
+    flagged = jax.jit(jkv.update)(cache, *(-x[:, :16] for x in TOKENS[1:]), valid=2 * FIRST_ROW[:, :16])
+    with refused("does not hold the row's tokens"):
+        continued(flagged, [0, 1, 2])
+
+
+def test_a_hybrid_model_gets_no_hits():
+    pools = jkv.PagePools({"attention": empty(), "ssm": jnp.zeros((2, 3))})
+    pools.open("first")
+    pools.reserve("first", 18)
+    pools.advance("first", TEXT)
+    assert pools.pools[SPEC.retention].match(TEXT) == 16 and pools.match(TEXT) == pools.open("second", TEXT) == 0
+
+
 def test_random_requests_match_a_plain_model():
     outcomes = Simulation(seed=0).run(150)
     assert all(outcomes[kind] for kind in ("hits", "loads", "forks", "pre-emptions"))

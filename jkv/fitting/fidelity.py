@@ -1,15 +1,16 @@
 """How far some caches move a model's predictions from those with float32 dense caches."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jkv.arrays import floating, on_host, standard_promotion
+from jkv.arrays import Numbers, binary, floating, on_host, standard_promotion
 from jkv.errors import KVCacheError
 from jkv.fitting.empty import emptied_like, empty_tree
 from jkv.operations.faults import raise_faults
@@ -47,20 +48,48 @@ class Fidelity:
     scored_tokens: int
 
 
-def fidelity(forward: Forward, caches: object) -> Fidelity:
+def fidelity(forward: Forward, caches: object, *, valid: Numbers | None = None) -> Fidelity:
     """Measures how far some caches move a model's predictions, from the first quarter of the tokens on.
 
     Args:
         forward: Runs your model on a sample text. It takes the caches, and gives logits `[batch, tokens, vocabulary]`
             and the new caches. It may be jitted, and may donate them.
         caches: Empty caches, in any pytree. They stay usable.
+        valid: If the sample has padding, booleans `[batch, tokens]` that are true for the tokens to score.
 
     Returns:
         The result, against the same model with float32 dense caches.
     """
     tree = empty_tree(caches)
-    reference, _ = run(forward, tree, (emptied_like(cache, unquantized(cache.spec)) for cache in tree.caches.values()))
-    return measured(forward, tree, list(tree.caches.values()), reference)
+    if not all(isinstance(cache.lengths, Array) for cache in tree.caches.values()):
+        raise KVCacheError("fidelity needs real caches, which hold their calibrations", "caches")
+    exact = run(forward, tree, (emptied_like(cache, unquantized(cache.spec)) for cache in tree.caches.values()))
+    return measured(forward, tree, list(tree.caches.values()), Reference.of(*exact, valid))
+
+
+class Reference(NamedTuple):
+    logits: Array
+    scored: np.ndarray  # booleans [batch, tokens]
+
+    @classmethod
+    def of(cls, logits: Array, filled: list[KVCache], valid: Numbers | None = None) -> "Reference":
+        shape = logits.shape[:2]
+        scored = np.ones(shape, bool) if valid is None else np.array(binary("valid", valid, shape))
+        if valid is None and max(on_host(cache.lengths).min() for cache in filled) < shape[1]:
+            warnings.warn("a row holds fewer tokens than it has logits; if it has padding, pass valid=", stacklevel=3)
+        scored &= scored.cumsum(1) > scored.sum(1, keepdims=True) // 4
+        if scored.sum() < 2:
+            raise KVCacheError(f"the sample has too few tokens to score: {scored.sum()}", "logits")
+        return cls(logits, scored)
+
+    def scores(self, logits: Array) -> np.ndarray:
+        """`[2, scored]`: the divergence and the agreement."""
+        first = int(self.scored.any(0).argmax())
+        runs = (slice(i, i + _LOGIT_ROWS) for i in range(first, logits.shape[1], _LOGIT_ROWS))
+        scores = np.concatenate([on_host(compared(self.logits[:, run], logits[:, run])) for run in runs], -1)
+        if np.isnan(scores := scores[:, self.scored[:, first:]]).any():
+            raise KVCacheError("the model's logits are NaN", "logits")
+        return scores
 
 
 def unquantized(spec: CacheSpec) -> CacheSpec:
@@ -69,31 +98,24 @@ def unquantized(spec: CacheSpec) -> CacheSpec:
 
 def run(forward: Forward, tree: Tree, caches: Iterable[KVCache]) -> tuple[Array, list[KVCache]]:
     """The logits, and the filled caches in the order of `tree`."""
-    result = forward(jax.tree.map(jnp.copy, tree.rebuilt(caches)))
+    result = forward(jax.tree.map(_own_copy, tree.rebuilt(caches)))
     if not (isinstance(result, tuple | list) and len(result) == 2):
         raise KVCacheError(f"forward must return logits and caches, got {type(result).__name__}", "forward")
     filled = list(filter(is_cache, jax.tree.leaves(result[1], is_leaf=is_cache)))
     if len(filled) != len(tree.caches) or not any(on_host(cache.lengths).any() for cache in filled):
         raise KVCacheError(f"forward must return the {len(tree.caches)} caches that it filled", "forward")
     raise_faults({name: with_probe(cache, None) for name, cache in zip(tree.caches, filled)})
-    logits = floating("logits", result[0], ("batch", "tokens", "vocabulary"))
-    if logits.shape[1] < 4:
-        raise KVCacheError(f"forward must give the logits of at least 4 tokens, got {logits.shape}", "logits")
-    return logits, filled
+    return floating("logits", result[0], ("batch", "tokens", "vocabulary")), filled
 
 
-def measured(forward: Forward, tree: Tree, caches: list[KVCache], reference: Array) -> Fidelity:
-    kl, agreement = token_scores(reference, run(forward, tree, caches)[0]).reshape(2, -1)
+def _own_copy(x: Any) -> Array:
+    """`forward` may donate it. Recurrent state from `jax.eval_shape` starts as zeros."""
+    return jnp.zeros(x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else jnp.copy(x)
+
+
+def measured(forward: Forward, tree: Tree, caches: list[KVCache], reference: Reference) -> Fidelity:
+    kl, agreement = reference.scores(run(forward, tree, caches)[0])
     return summarize([np.stack([kl, agreement, kl])], bits_per_element(caches))
-
-
-def token_scores(reference: Array, logits: Array) -> np.ndarray:
-    """`[2, batch, scored]`: the divergence and the agreement at the last three quarters of the positions."""
-    runs = (slice(i, i + _LOGIT_ROWS) for i in range(logits.shape[1] // 4, logits.shape[1], _LOGIT_ROWS))
-    scores = np.concatenate([on_host(compared(reference[:, run], logits[:, run])) for run in runs], -1)
-    if np.isnan(scores).any():
-        raise KVCacheError("the model's logits are NaN", "logits")
-    return scores
 
 
 @jax.jit

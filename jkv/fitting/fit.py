@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from jkv.arrays import Numbers
 from jkv.errors import KVCacheError
 from jkv.fitting import budget
 from jkv.fitting.empty import emptied_like, empty_tree
 from jkv.fitting.fidelity import Forward, bits_per_element, elements_of, measured
 from jkv.fitting.fitted import Fitted, FittedLayer
-from jkv.fitting.survey import DENSE, SMALLEST, TRIALS, Choice, Survey, calibrated
+from jkv.fitting.survey import DENSE, SMALLEST, TRIALS, Choice, Survey, sampled
 from jkv.saving.pairing import slots_of
 from jkv.state.cache import KVCache
 
@@ -20,7 +21,13 @@ _MARGIN = 0.9  # an attempt aims a little below it
 
 
 def fit(
-    forward: Forward, caches: object, *, bits: float | None = None, kl: float | None = None, progress: bool = True
+    forward: Forward,
+    caches: object,
+    *,
+    bits: float | None = None,
+    kl: float | None = None,
+    valid: Numbers | None = None,
+    progress: bool = True,
 ) -> Fitted:
     """Calibrates every layer of a model, and chooses its formats. It runs the model 8 times, or up to 11 for `kl`.
 
@@ -30,6 +37,7 @@ def fit(
         caches: Empty caches, in any pytree. Their logical dtypes are kept, and their formats are ignored.
         bits: The most bits for each element, with everything counted at the capacity of `caches`.
         kl: Instead of `bits`, the most divergence to allow on the sample, in nats, for the least memory.
+        valid: As in `fidelity`.
         progress: Whether to show a progress bar on stderr.
 
     Returns:
@@ -60,8 +68,8 @@ def fit(
             bar.update()
             return result
 
-        reference, calibrations = calibrated(counted, tree)
-        survey = Survey(counted, tree, calibrations, reference)
+        reference, calibrations, _ = sample = sampled(counted, tree, valid)
+        survey = Survey(counted, tree, sample)
         for trial in TRIALS:
             survey.try_out(*trial)
         costs = list(survey.costs())

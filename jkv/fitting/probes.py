@@ -4,15 +4,14 @@ Their arrays lead with the axes of the cache's `lengths`, so they pass through w
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jkv.arrays import where_rows
-from jkv.errors import KVCacheError
+from jkv.arrays import standard_promotion, where_rows
 from jkv.operations.update import next_positions
 from jkv.state.cache import KVCache, with_probe
 
@@ -50,11 +49,6 @@ class Moments(NamedTuple):
         return mean, (self.scatter + self.size[:, None, None, None] * between).sum(0) / total
 
 
-class _Probe:
-    def attend_packed(self, *_: object) -> NoReturn:
-        raise KVCacheError("fit watches attend and update; give it a forward that does not pack its batch", "forward")
-
-
 def _of_layer(arrays: Any, call: Call) -> Any:
     return arrays if call["layer"] is None else jax.tree.map(lambda x: x[call["layer"]], arrays)
 
@@ -69,16 +63,27 @@ def _valid(call: Call, x: Array) -> Array:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Sampler(_Probe):
+class Sampler:
     """Gathers the moments of the queries, and of the keys that are stored."""
 
     queries: Moments
     keys: Moments
+    looks_back: Array  # [batch]: whether a call had more queries without keys than exact tokens would allow
+    shadows: ClassVar[tuple[KVCache, ...]] = ()
+
+    @classmethod
+    def empty(cls, cache: KVCache) -> "Sampler":
+        return cls(Moments.empty(cache), Moments.empty(cache), jnp.zeros(cache.lengths.shape, bool))
+
+    def with_shadows(self, shadows: Sequence[KVCache]) -> "Sampler":
+        return self
 
     def attend(self, attend: Callable[..., Any], cache: KVCache, call: Call) -> Any:
         out, updated, *lse = attend(cache, **call)
         probe = self._with(cache, call, "queries", call["q"])
         probe = probe._with(cache, call, "keys", call["k"]) if call["k"] is not None and call["write"] else probe
+        if call["k"] is None and call["causal"] and out.shape[1] > cache.spec.rollback + 1:
+            probe = dataclasses.replace(probe, looks_back=self.looks_back | True)
         return out, with_probe(updated, probe), *lse
 
     def update(self, update: Callable[..., KVCache], cache: KVCache, call: Call) -> KVCache:
@@ -98,7 +103,7 @@ _including = jax.jit(Moments.including)
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Trial(_Probe):
+class Trial:
     """Repeats every call on quantized caches, and measures how far their outputs are off.
 
     The model goes on with the exact output. At the `chosen` tokens it also gets those errors, times `gain`. Since each
@@ -125,12 +130,16 @@ class Trial(_Probe):
         shadows = tuple(update(shadow, **call) for shadow in self.shadows)
         return with_probe(update(cache, **call), self._after(shadows, call, call["k"].shape[1]))
 
+    def with_shadows(self, shadows: Sequence[KVCache]) -> "Trial":
+        return dataclasses.replace(self, shadows=tuple(shadows[: len(self.shadows)]))
+
     def _after(self, shadows: tuple[KVCache, ...], call: Call, tokens: int) -> "Trial":
         stored = _in_layer(self.stored, call, _of_layer(self.stored, call) + tokens)
         return dataclasses.replace(self, shadows=shadows, stored=stored)
 
 
 @jax.jit
+@standard_promotion
 def _perturbed(out: Array, others: tuple[Array, ...], chosen: Array, gain: Array, first: Array) -> tuple[Array, Array]:
     errors = jnp.stack(others, 1).astype(jnp.float32) - out[:, None]
     index = (first[:, None] + jnp.arange(out.shape[1], dtype=jnp.int32)) % chosen.shape[1]

@@ -8,15 +8,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jkv.arrays import on_host
+from jkv.arrays import Numbers, on_host, standard_promotion
 from jkv.calibration import Calibration, from_moments
 from jkv.encodings import Dense, Encoding, RotatedInt
 from jkv.errors import KVCacheError
 from jkv.fitting.empty import emptied_like
-from jkv.fitting.fidelity import Forward, run, token_scores, unquantized
-from jkv.fitting.probes import Moments, Sampler, Trial
+from jkv.fitting.fidelity import Forward, Reference, run, unquantized
+from jkv.fitting.probes import Sampler, Trial
 from jkv.format import Format
 from jkv.operations.faults import raise_faults
 from jkv.operations.trees import Tree
@@ -47,20 +46,28 @@ SMALLEST = Choice(RotatedInt(2), RotatedInt(2), Exact(1, 4))
 DENSE = Choice(Dense(), Dense(), None)
 
 
-def calibrated(forward: Forward, tree: Tree) -> tuple[Array, list[list[Calibration]]]:
-    """The exact logits, and for each cache the calibration of each of its layers."""
-    caches = (with_probe(_exact(c), Sampler(Moments.empty(c), Moments.empty(c))) for c in tree.caches.values())
-    logits, filled = run(forward, tree, caches)
+class Sample(NamedTuple):
+    """What the first pass finds."""
+
+    reference: Reference
+    calibrations: list[list[Calibration]]  # for each cache, of each of its layers
+    takes_exact: list[bool]  # whether the model's calls allow that cache exact tokens
+
+
+def sampled(forward: Forward, tree: Tree, valid: Numbers | None) -> Sample:
+    logits, filled = run(forward, tree, (with_probe(_exact(c), Sampler.empty(c)) for c in tree.caches.values()))
     calibrations = []
     for name, cache in zip(tree.caches, filled):
         if cache._probe is None or not on_host(cache._probe.keys.size).any(-1).all():
             raise KVCacheError(f"layer {name} came back from forward with fewer than 2 tokens, or replaced", "forward")
         places = np.ndindex(cache.lengths.shape[:-1])
         calibrations.append([_calibration(jax.tree.map(lambda x, i=i: on_host(x)[i], cache._probe)) for i in places])
-    return logits, calibrations
+    takes_exact = [not on_host(cache._probe.looks_back).any() for cache in filled]
+    return Sample(Reference.of(logits, filled, valid), calibrations, takes_exact)
 
 
 @jax.jit
+@standard_promotion
 def _calibration(sampler: Sampler) -> Calibration:
     key_mean, key_covariance = sampler.keys.pooled()
     return from_moments(key_mean, jnp.diagonal(key_covariance, axis1=1, axis2=2), *sampler.queries.pooled())
@@ -73,16 +80,16 @@ def _exact(cache: KVCache) -> KVCache:
 class Survey:
     """Each layer's squared output errors under each trial, and how much divergence one unit of them causes."""
 
-    def __init__(self, forward: Forward, tree: Tree, calibrations: list[list[Calibration]], reference: Array) -> None:
-        self._forward, self._tree, self._calibrations, self._reference = forward, tree, calibrations, reference
-        self._bounds = np.cumsum([0, *map(len, calibrations)])  # of each cache's layers
+    def __init__(self, forward: Forward, tree: Tree, sample: Sample) -> None:
+        self._forward, self._tree, self._sample = forward, tree, sample
+        self._bounds = np.cumsum([0, *map(len, sample.calibrations)])  # of each cache's layers
         self._errors: dict[tuple[int, int], np.ndarray] = {}  # [layers, keys and values]
         self._noise: dict[int, list[float]] = {}  # by the keys' bits, for each cache
         # For each pass and scored token: its divergence, the layer that was chosen, and that layer's errors.
         self._tokens: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
 
     def try_out(self, bits: int, recent: int) -> None:
-        layers, tokens = self._bounds[-1], self._reference.shape[1]
+        layers, tokens = self._bounds[-1], self._sample.reference.logits.shape[1]
         # The tokens that no layer gets show the divergence that comes from earlier tokens and from rounding.
         owners = np.random.default_rng(len(self._errors)).permutation(tokens) % (layers + math.ceil(layers / 4))
         gain = 2.0 ** (bits - _LOUDNESS)
@@ -99,14 +106,14 @@ class Survey:
             errors.append(np.pad(own, ((0, 0), (0, 2 - own.shape[1]))))
         self._errors[bits, recent] = np.concatenate(errors)
         self._noise[bits] = [noise.level(cache._probe.shadows[0]).max() for cache in filled]
-        kl = token_scores(self._reference, logits)[0].mean(0)
-        blamed = np.minimum(owners[-len(kl) :], layers)
+        kl = self._sample.reference.scores(logits)[0]
+        blamed = np.minimum(owners[self._sample.reference.scored.nonzero()[1]], layers)
         self._tokens.append((kl, blamed, np.append(self._errors[bits, recent].sum(1) * gain**2, 0)[blamed]))
 
     def _trial(self, index: int, cache: KVCache, bits: int, recent: int, owners: np.ndarray, gain: float) -> Trial:
-        rows, encoding, exact = cache.lengths.shape, RotatedInt(bits), Exact(1, recent)
+        rows, encoding, exact = cache.lengths.shape, RotatedInt(bits), self._exact_tokens(index, recent)
         choices = [Choice(encoding, Dense(), exact), Choice(Dense(), encoding, exact)][: 2 - cache.spec.latent]
-        shadows = tuple(emptied_like(cache, c.applied(cache.spec), self._calibrations[index]) for c in choices)
+        shadows = tuple(emptied_like(cache, c.applied(cache.spec), self._sample.calibrations[index]) for c in choices)
         layers = np.arange(*self._bounds[index : index + 2]).reshape(*rows[:-1], 1, 1)
         chosen = jnp.asarray(np.broadcast_to(owners == layers, (*rows, len(owners))))
         errors = jnp.zeros((*rows, len(shadows)), jnp.float32)
@@ -127,9 +134,12 @@ class Survey:
                 }
                 for keys in kl:
                     for values in [keys] if cache.spec.latent else kl:
-                        choice = Choice(RotatedInt(keys), RotatedInt(values), Exact(1, recent))
+                        choice = Choice(RotatedInt(keys), RotatedInt(values), self._exact_tokens(index, recent))
                         costs[choice] = kl[keys][0] * self._risk(index, keys) + kl[values][1]
             yield costs
+
+    def _exact_tokens(self, index: int, recent: int) -> Exact | None:
+        return Exact(1, recent) if self._sample.takes_exact[index] else None
 
     def _risk(self, index: int, bits: int) -> float:
         """Keys that `check` would nearly warn of may be harmless on the sample, but are a last resort."""

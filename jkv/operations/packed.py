@@ -20,7 +20,7 @@ from jkv.operations.attend import like_queries
 from jkv.operations.attention import attend_and_store
 from jkv.operations.faults import raise_if_concrete
 from jkv.operations.passes import blank_result
-from jkv.operations.probes import probed
+from jkv.operations.probes import refuse_probes
 from jkv.operations.sharded import QueryHeads, batch_axes, first_row, per_shard
 from jkv.operations.trees import batch_size
 from jkv.operations.writing import admit, range_faults
@@ -35,7 +35,6 @@ _ROUNDS = ((32, 1), (8, 8), (1, CHUNK))
 
 
 @standard_promotion
-@probed
 def attend_packed(
     cache: KVCache,
     q: Numbers,
@@ -67,6 +66,7 @@ def attend_packed(
     Returns:
         The output `[tokens, query_heads, value_dim]`, with zeros for padding, and the new cache.
     """
+    refuse_probes(cache, "attend_packed")
     batch = batch_size(cache, stacked=layer is not None)
     q = checked_queries(cache, q, ("tokens",))
     arrays = (q, *checked_tokens(cache, k, v, (len(q),)))

@@ -10,6 +10,7 @@ from jkv.arrays import Numbers, booleans, integers, standard_promotion
 from jkv.errors import KVCacheError
 from jkv.operations import recurrent
 from jkv.operations.faults import raise_if_concrete
+from jkv.operations.probes import mirrored
 from jkv.operations.sharded import per_shard
 from jkv.operations.trees import Caches, tree_of
 from jkv.state import counters, noise
@@ -18,6 +19,7 @@ from jkv.state.description import axes_of
 
 
 @standard_promotion
+@mirrored
 def trim(caches: Caches, n: Numbers) -> Caches:
     """Drops each row's newest tokens, such as rejected drafts, in all the layers or in none.
 
@@ -52,6 +54,7 @@ def _trim(layers: list[KVCache], n: Array) -> tuple[list[KVCache], list[Array]]:
 
 
 @standard_promotion
+@mirrored
 def reset(caches: Caches, mask: Numbers) -> Caches:
     """Empties some rows, and clears their faults.
 

@@ -13,6 +13,7 @@ from jkv.arrays import Numbers, integers, is_traced, standard_promotion, where_r
 from jkv.errors import Fault, KVCacheError
 from jkv.operations import recurrent
 from jkv.operations.faults import raise_if_concrete
+from jkv.operations.probes import refuse_probes
 from jkv.operations.sharded import batch_axes, first_row, per_shard
 from jkv.operations.trees import Caches, tree_of
 from jkv.placement import batch_shards
@@ -36,6 +37,7 @@ def take(caches: Caches, rows: Numbers) -> Caches:
     Returns:
         The caches with those rows.
     """
+    refuse_probes(caches, "take")
     tree = tree_of(caches)
     batch, rows = tree.batch_size, integers("rows", rows, ("rows",))
     if not rows.size:
@@ -107,6 +109,7 @@ def insert(caches: Caches, row: Numbers, other: Caches) -> Caches:
     Returns:
         The caches with the new row.
     """
+    refuse_probes((caches, other), "insert")
     tree, source = tree_of(caches), tree_of(other)
     if source.structure != tree.structure or source.caches.keys() != tree.caches.keys():
         raise KVCacheError(f"other must have the structure {tree.structure}, got {source.structure}", "other")

@@ -8,6 +8,7 @@ import numpy as np
 from jkv.arrays import ceil_div
 from jkv.errors import KVCacheError, expect_type, integer
 from jkv.operations.trees import Caches
+from jkv.paging import matches
 from jkv.paging.allocator import Allocator
 from jkv.paging.prefixes import Search, chain, checked_tokens, longest, root_digest
 from jkv.paging.store import PageStore
@@ -72,17 +73,21 @@ class PagePool:
         Whole pages, and never the last few tokens: exact copies of recent tokens belong to a row, not
         to a page, so those tokens are always computed again.
         """
-        return longest([self._search(checked_tokens(tokens), namespace)], None)
+        search = self._search(tokens := checked_tokens(tokens), namespace)
+        matches.remember(self, (namespace, tokens), search, length := longest([search], None))
+        return length
 
     def open(
         self, request: Hashable, tokens: Sequence[int] = (), *, namespace: str = "", most: int | None = None
     ) -> int:
         """Starts a request on the pages that hold a prefix of `tokens`, and gives that prefix's length.
 
-        Requests share pages only within a `namespace`. The prefix has `most` tokens at most.
+        Requests share pages only within a `namespace`. The prefix has `most` tokens at most. With several pools, use
+        `PagePools`, or pass the least of their matches as `most`.
         """
         search = self._search(tokens := checked_tokens(tokens), namespace)
-        self._open(request, tokens[: longest([search], most)], search)
+        others = matches.of_other_pools(self, (namespace, tokens), most)
+        self._open(request, tokens[: longest([search, *others], most)], search)
         return self.length(request)
 
     def fork(self, request: Hashable, child: Hashable) -> None:
@@ -153,16 +158,8 @@ class PagePool:
             caches: The model's caches. They are donated: use only the result afterwards.
             everything: Also copies every full page to the store, as before a shutdown.
         """
-        pages = self._pages
-        known = (
-            {page: digest for page, digest in pages.digest_of.items() if page not in pages.to_load}
-            if everything
-            else {}
-        )
-        if self._shelf is not None and (known or pages.to_spill or pages.to_load):
-            caches = self._shelf.swap(caches, self._shard, known | pages.to_spill, pages.to_load)
-            pages.to_spill, pages.to_load = {}, {}
-        return caches
+        self._spill(caches, everything)
+        return self._load(caches)
 
     def table(self, requests: Sequence[Hashable], width: int) -> np.ndarray:
         """The table for `jkv.set_pages`, given each row's request, or None for an idle row."""
@@ -174,6 +171,22 @@ class PagePool:
                 raise KVCacheError(f"request {request!r} has {len(pages)} pages; the width is {width}", "width")
             row[: len(pages)] = pages
         return table
+
+    def _spill(self, caches: object, everything: bool) -> None:
+        """It also checks the caches for `_load`, which cannot raise once it has donated them."""
+        pages = self._pages
+        known = (
+            {page: each for page, each in pages.digest_of.items() if page not in pages.to_load} if everything else {}
+        )
+        if self._shelf is not None and (known or pages.to_spill or pages.to_load):
+            self._shelf.spill(caches, self._shard, self.num_pages, known | pages.to_spill)
+            pages.to_spill = {}
+
+    def _load(self, caches: Caches) -> Caches:
+        if self._shelf is not None and self._pages.to_load:
+            caches = self._shelf.load(caches, self._shard, self._pages.to_load)
+            self._pages.to_load = {}
+        return caches
 
     def _get(self, request: Hashable) -> _Request:
         expect_type("request", request, Hashable, "a hashable name")

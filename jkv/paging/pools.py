@@ -7,18 +7,18 @@ import numpy as np
 from jkv.arrays import ceil_div
 from jkv.errors import KVCacheError
 from jkv.operations.trees import Caches
+from jkv.paging.moving import paged_tree
 from jkv.paging.pool import PagePool
 from jkv.paging.prefixes import checked_tokens, longest
-from jkv.paging.store import PageStore, by_retention
-from jkv.placement import batch_shards
+from jkv.paging.store import PageStore, by_retention, shard_pages
 from jkv.retention import Retention
-from jkv.state.description import page_counts
 
 
 class PagePools:
     """A `PagePool` for each retention among a model's caches, behind the same methods.
 
     A hit is the longest prefix that all of the pools have. A call that raises leaves all of them as they were.
+    A model with recurrent state gets no hits, since pages do not hold that state.
 
     Args:
         caches: The model's paged caches. They tell each pool's spec and size, and are not kept.
@@ -30,9 +30,10 @@ class PagePools:
     """
 
     def __init__(self, caches: object, *, store: PageStore | None = None, shard: int = 0) -> None:
+        self._is_hybrid = bool(paged_tree(caches).arrays)
         self.pools: dict[Retention, PagePool] = {}
         for retention, layers in by_retention(caches).items():
-            sizes = {(page_counts(c)[0] // batch_shards(c.placement), c._layout.page_size) for c in layers.values()}
+            sizes = {(shard_pages(cache), cache._layout.page_size) for cache in layers.values()}
             if len(sizes) > 1 or len({cache.spec.rollback for cache in layers.values()}) > 1:
                 raise KVCacheError(f"the layers with {retention} differ in num_pages, page_size or rollback", "caches")
             spec = max(layers.values(), key=lambda cache: cache._layout.recent_slots).spec
@@ -44,12 +45,15 @@ class PagePools:
 
     def has_room(self, counts: Sequence[int]) -> bool:
         """Whether the free pages would hold so many more tokens of each of some requests, copies for forks aside."""
+        counts = checked_tokens(counts)
         return all(sum(ceil_div(n, pool.page_size) for n in counts) <= pool.free_pages for pool in self.pools.values())
 
     def match(self, tokens: Sequence[int], *, namespace: str = "") -> int:
         """As in `PagePool`."""
         tokens = checked_tokens(tokens)
-        return longest([pool._search(tokens, namespace) for pool in self.pools.values()], None)
+        return longest(
+            [pool._search(tokens, namespace) for pool in self.pools.values()], 0 if self._is_hybrid else None
+        )
 
     def open(
         self, request: Hashable, tokens: Sequence[int] = (), *, namespace: str = "", most: int | None = None
@@ -57,7 +61,7 @@ class PagePools:
         """As in `PagePool`."""
         tokens = checked_tokens(tokens)
         searches = {pool: pool._search(tokens, namespace) for pool in self.pools.values()}
-        length = longest(list(searches.values()), most)
+        length = longest(list(searches.values()), 0 if self._is_hybrid else most)
         for pool, search in searches.items():
             pool._open(request, tokens[:length], search)
         return length
@@ -96,7 +100,9 @@ class PagePools:
     def swap(self, caches: Caches, *, everything: bool = False) -> Caches:
         """As in `PagePool`."""
         for pool in self.pools.values():
-            caches = pool.swap(caches, everything=everything)
+            pool._spill(caches, everything)
+        for pool in self.pools.values():
+            caches = pool._load(caches)
         return caches
 
     def table(self, requests: Sequence[Hashable], width: int) -> dict[Retention, np.ndarray]:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import hashlib
 import json
+import os
 import warnings
 from pathlib import Path
 
@@ -40,6 +41,7 @@ class PageStore:
 
     def __init__(self, caches: object, budget: int | str, *, model: str, folder: FilePath | None = None) -> None:
         expect_type("model", model, str, "a string")
+        expect_type("folder", folder, str | os.PathLike | None, "a path")
         self.budget = integer("budget", parse_bytes(budget) if isinstance(budget, str) else budget, 0, 2**63)
         if paged_tree(caches).arrays:
             raise KVCacheError("pages do not hold recurrent state, so a hybrid model cannot start on them", "caches")
@@ -99,6 +101,10 @@ class PageStore:
                 self._path(key).unlink()
 
 
+def shard_pages(cache: KVCache) -> int:
+    return page_counts(cache)[0] // batch_shards(cache.placement)
+
+
 def by_retention(caches: object) -> dict[Retention, dict[str, KVCache]]:
     groups: dict[Retention, dict[str, KVCache]] = collections.defaultdict(dict)
     for name, cache in paged_tree(caches).caches.items():
@@ -134,19 +140,23 @@ class Shelf:
             warnings.warn(f"the stored page {key} is damaged, and counts as a miss: {error}", stacklevel=4)
             return None
 
-    def swap(self, caches: Caches, shard: int, spills: dict[int, bytes], loads: dict[int, list[Contents]]) -> Caches:
-        """Stores some pages of one batch shard, then fills others in place."""
-        tree, layers = paged_tree(caches), by_retention(caches).get(self._retention, {})
+    def spill(self, caches: object, shard: int, num_pages: int, pages: dict[int, bytes]) -> None:
+        """Checks the caches, and stores some pages of a batch shard."""
+        layers = by_retention(caches).get(self._retention, {})
         if PageFormat(layers).layers != self._format.layers:
             raise KVCacheError("these caches differ in layers, specs or calibrations from the store's", "caches")
-        cache = next(iter(layers.values()))
-        shards = batch_shards(cache.placement)
-        count, first = page_counts(cache)[0] // shards, integer("shard", shard, 0, shards - 1)
-        integer("num_pages", max([*spills, *loads]) + 1, 1, count)
-        for page, digest in spills.items():
+        for cache in layers.values():
+            integer("shard", shard, 0, batch_shards(cache.placement) - 1)
+            integer("num_pages", num_pages, 1, shard_pages(cache))
+        for page, digest in pages.items():
             if digest not in self:
-                self._keep(digest, [page_of(cache, first * count + page) for cache in layers.values()])
-        filled = with_pages(list(layers.values()), {first * count + page: own for page, own in loads.items()})
+                self._keep(digest, [page_of(cache, shard * shard_pages(cache) + page) for cache in layers.values()])
+
+    def load(self, caches: Caches, shard: int, pages: dict[int, list[Contents]]) -> Caches:
+        """Fills some pages of a batch shard in place."""
+        tree, layers = paged_tree(caches), by_retention(caches)[self._retention]
+        first = shard * shard_pages(next(iter(layers.values())))
+        filled = with_pages(list(layers.values()), {first + page: own for page, own in pages.items()})
         return tree.rebuilt((tree.caches | dict(zip(layers, filled))).values())
 
     def _keep(self, digest: bytes, contents: list[Contents]) -> None:

@@ -10,6 +10,7 @@ from jkv.calibration import Calibration
 from jkv.errors import KVCacheError, integer
 from jkv.operations.create import checked_layout, create, divisible
 from jkv.operations.faults import raise_if_concrete
+from jkv.operations.probes import mirrored
 from jkv.operations.sharded import per_shard
 from jkv.operations.trees import Caches, Tree, tree_of
 from jkv.placement import Placement, batch_shards
@@ -73,6 +74,7 @@ def per_layer(field: str, value: ByRetention, tree: Tree, shape: Shape) -> list[
 
 
 @standard_promotion
+@mirrored
 def set_pages(caches: Caches, table: ByRetention, lengths: Numbers | None = None) -> Caches:
     """Gives the rows their pages.
 
@@ -102,6 +104,7 @@ def _set_pages(cache: KVCache, table: Array, lengths: Array | None) -> tuple[KVC
 
 
 @standard_promotion
+@mirrored
 def copy_pages(caches: Caches, pages: ByRetention) -> Caches:
     """Copy-on-write: gives rows their own copy of the page that their next token goes in. Call it before `set_pages`.
 

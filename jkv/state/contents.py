@@ -20,16 +20,20 @@ class Contents(NamedTuple):
 
 
 def of_page(cache: KVCache, page: Array) -> Contents:
-    """Zeros for -1."""
+    """Zeros for -1, and for what the page has left of earlier texts."""
     record = pages.settled(cache)._pages
     assert record is not None
     tiles = get_runs(cache._codes, page[None], cache._layout.page_tiles)[0]
-    contents = Contents(
-        jnp.moveaxis(tiles, 0, -2).reshape(*tiles.shape[1:3], -1),
-        jax.tree.map(lambda x: get_runs(x, page[None])[0, 0], cache._first),
-        record.written[0, :, page],
+    low, high = written = jnp.where(page >= 0, record.written[0, :, page], 0)
+    size = cache._layout.page_size
+    positions = (high - 1) // size * size + jnp.arange(size, dtype=jnp.int32)
+    is_held = cache._layout.in_range(positions, low, high) & (positions >= 0)
+    is_first = (is_held & (positions < cache._layout.exact.first))[: cache._layout.exact.first, None]
+    return Contents(
+        jnp.where(is_held, jnp.moveaxis(tiles, 0, -2).reshape(*tiles.shape[1:3], -1), 0),
+        jax.tree.map(lambda x: jnp.where(is_first, get_runs(x, page[None])[0, 0], 0), cache._first),
+        written,
     )
-    return jax.tree.map(lambda x: jnp.where(page >= 0, x, 0), contents)
 
 
 def with_page(cache: KVCache, page: Array, contents: Contents) -> KVCache:

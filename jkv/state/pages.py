@@ -83,11 +83,14 @@ def settled(cache: KVCache, lengths: Array | None = None) -> KVCache:
     if (pages := cache._pages) is None:
         return cache
     layout, since, starts = cache._layout, pages.settled[:, None], _starts(cache._layout, pages.table)
-    low, high = _written(layout, pages)
-    low = jnp.where(high >= since, low, since)  # a run goes on if the new tokens join it
-    low = jnp.where(since <= starts, starts, low)
-    high = jnp.minimum(cache.lengths[:, None], starts + layout.page_size)
-    pages = _record(pages, _touched(layout, pages.table, pages.settled, cache.lengths), low, high)
+    ends, is_new = cache.lengths[:, None], _touched(layout, pages.table, pages.settled, cache.lengths)
+    old_low, old_high = _written(layout, pages)
+    low = jnp.where(old_high >= since, old_low, since)  # a run goes on if the new tokens join it
+    low = jnp.where(is_new, jnp.where(since <= starts, starts, low), old_low)
+    high = jnp.minimum(ends, jnp.where(is_new, starts + layout.page_size, old_high))
+    # A row with a fault did not write the pages ahead of it, which must not pass for its text with an earlier one's.
+    is_missed = (cache._faults != 0)[:, None] & pages.writable & (old_high > ends)
+    pages = _record(pages, is_new | is_missed, *(jnp.where(low < high, x, 0) for x in (low, high)))
     return dataclasses.replace(cache, _pages=pages._replace(settled=cache.lengths if lengths is None else lengths))
 
 
