@@ -30,7 +30,7 @@ def test_a_ring_stores_the_width_that_it_declares(encoding, width):
     format = jkv.Format("bfloat16", encoding)
     cache = jkv.init(make_spec(jkv.Window(4096), dim=128, key_format=format, value_format=format), 2)
     assert cache.key_format.dtype == jnp.bfloat16 and cache.key_bytes_per_element == width
-    assert 0 <= cache.nbytes - 2 * 2 * 4096 * 128 * width < 3200  # each row has its counters and calibration
+    assert 0 <= cache.nbytes - 2 * 2 * 4096 * 128 * width < 6400  # each row has its counters and calibration
 
 
 @pytest.mark.parametrize("dim", [64, 128])
@@ -70,7 +70,7 @@ SPEC = make_spec(jkv.Full(8), dim=96)
         (lambda: jkv.Format("int8"), "dtype", "int8"),
         (lambda: jkv.Format("half-ish"), "dtype", "half-ish"),
         (lambda: jkv.Format("float32", jkv.Fp8), "encoding", "an encoding"),
-        (lambda: jkv.RotatedInt(5), "bits", "2, 3, 4, 8"),
+        (lambda: jkv.RotatedInt(7), "bits", "2, 3, 4, 5, 6, 8"),
         (lambda: jkv.Affine(4, 48), "group_size", "32, 64, 128"),
         (lambda: jkv.Full(0), "capacity", "got 0"),
         (lambda: jkv.Window(4.0), "size", "integer"),

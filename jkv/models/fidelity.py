@@ -41,9 +41,10 @@ def evaluate(
                 progress(len(hidden))
         return jnp.concatenate(chunks)
 
+    exact_backend = "auto" if jax.default_backend() == "cpu" else "xla"  # a GPU's kernels keep only 16 bits
     scores: dict[str, list[np.ndarray]] = {name: [] for name in caches}
     for tokens in texts:
-        reference = run(tokens, model.init_caches(1, len(tokens), dtype="float32", backend="xla"))
+        reference = run(tokens, model.init_caches(1, len(tokens), dtype="float32", backend=exact_backend))
         for name, empty in caches.items():
             scores[name].append(token_scores(model, tokens, reference, run(tokens, empty)))
     return {name: summarize(scores[name], bits_per_element(caches[name])) for name in caches}
@@ -58,6 +59,7 @@ def token_scores(model: Decoder, tokens: np.ndarray, reference: Array, hidden: A
 
 @jax.jit
 def _compare(model: Decoder, reference: Array, hidden: Array, targets: Array) -> Array:
-    p, q = (jax.nn.log_softmax(model.logits(x)) for x in (reference, hidden))
+    logits = model.logits(reference), model.logits(hidden)
+    p, q = map(jax.nn.log_softmax, logits)
     loss = jnp.take_along_axis(p - q, targets[:, None], 1)[:, 0]
-    return jnp.stack([*compared(p, q), loss])
+    return jnp.stack([*compared(*logits), loss])

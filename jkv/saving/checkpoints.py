@@ -1,5 +1,6 @@
 """Caches that span hosts, saved and restored through Orbax."""
 
+import contextlib
 import errno
 import os
 from collections.abc import Callable
@@ -92,10 +93,12 @@ def _location(directory: FilePath) -> Any:
     """Orbax's own kind of path, which keeps a URL whole."""
     from etils import epath
 
-    path = epath.Path(directory)
-    if "://" in os.fspath(directory) and "://" not in os.fspath(path):
-        raise KVCacheError(f"Orbax cannot store to {directory}", "directory")
-    return path if "://" in os.fspath(path) else path.resolve()
+    if "://" not in os.fspath(directory):
+        return epath.Path(directory).resolve()
+    with contextlib.suppress(KeyError):  # for a scheme that it does not know
+        if "://" in os.fspath(path := epath.Path(directory)):
+            return path
+    raise KVCacheError(f"Orbax cannot store to {directory}", "directory")
 
 
 def _description(root: Any, limits: Limits) -> Description:

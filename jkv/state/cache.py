@@ -74,9 +74,10 @@ class KVCache:
         if isinstance(self.lengths, jax.ShapeDtypeStruct):
             return jax.eval_shape(_first_row, self._calibration)
         calibration = _first_row(self._calibration)
-        if calibration is None or is_traced(calibration) or any(on_host(x).any() for x in calibration.query_axes):
+        if calibration is None or is_traced(calibration):
             return calibration
-        return dataclasses.replace(calibration, query_axes=())  # as it was given
+        # Without the zeros that fill the cache's room for axes, it is as it was given.
+        return dataclasses.replace(calibration, query_axes=tuple(x for x in calibration.query_axes if on_host(x).any()))
 
     @property
     def key_format(self) -> Format:
