@@ -60,7 +60,7 @@ def test_an_attached_model_equals_its_causal_forward_pass(options):
 
 def test_scan_over_layers_and_over_time():
     stack = nnx.vmap(lambda key: attention(nnx.Rngs(key)))(jax.random.split(jax.random.key(0), 3))
-    over_layers = nnx.scan(lambda x, layer: x + layer(x, is_causal=True), out_axes=nnx.Carry)
+    over_layers = nnx.scan(lambda x, layer: x + layer(x, mask=np.tri(x.shape[1])), out_axes=nnx.Carry)
     expected = over_layers(X, stack)
     jkv.flax.attach(stack, **OPTIONS)
     with jkv.flax.padding(stack, np.zeros((2, 4), bool)):
@@ -91,7 +91,7 @@ def test_padding_and_presets():
 def test_subclasses_keep_their_methods_and_cross_attention_can_be_left_out():
     class Doubled(nnx.MultiHeadAttention):
         def __call__(self, x):
-            return 2 * super().__call__(x, decode=False, is_causal=True)
+            return 2 * super().__call__(x, decode=False, mask=np.tri(x.shape[1]))
 
     model = nnx.Dict(own=Doubled(4, 16, rngs=nnx.Rngs(0)), cross=attention())
     expected = model.own(X), model.cross(X, X[:, :2])
