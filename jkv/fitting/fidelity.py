@@ -16,7 +16,6 @@ from jkv.fitting.empty import emptied_like, empty_tree
 from jkv.operations.faults import raise_faults
 from jkv.operations.trees import Tree
 from jkv.planning import plan
-from jkv.spec import CacheSpec
 from jkv.state.cache import KVCache, is_cache, with_probe
 
 # The caller's model on a sample text: from caches to logits `[batch, tokens, vocabulary]` and the new caches.
@@ -63,7 +62,7 @@ def fidelity(forward: Forward, caches: object, *, valid: Numbers | None = None) 
     tree = empty_tree(caches)
     if not all(isinstance(cache.lengths, Array) for cache in tree.caches.values()):
         raise KVCacheError("fidelity needs real caches, which hold their calibrations", "caches")
-    exact = run(forward, tree, (emptied_like(cache, unquantized(cache.spec)) for cache in tree.caches.values()))
+    exact = run(forward, tree, map(unquantized, tree.caches.values()))
     return measured(forward, tree, list(tree.caches.values()), Reference.of(*exact, valid))
 
 
@@ -92,8 +91,8 @@ class Reference(NamedTuple):
         return scores
 
 
-def unquantized(spec: CacheSpec) -> CacheSpec:
-    return spec.with_preset("dense", "float32")
+def unquantized(cache: KVCache, *, abstract: bool = False) -> KVCache:
+    return emptied_like(cache, cache.spec.with_preset("dense", "float32"), abstract=abstract)
 
 
 def run(forward: Forward, tree: Tree, caches: Iterable[KVCache]) -> tuple[Array, list[KVCache]]:
@@ -137,7 +136,7 @@ def summarize(scores: list[np.ndarray], bits: float) -> Fidelity:
 
 def elements_of(cache: KVCache) -> int:
     """Of the keys and values that it has room for."""
-    return plan(emptied_like(cache, unquantized(cache.spec), abstract=True)).logical_bytes // 4
+    return plan(unquantized(cache, abstract=True)).logical_bytes // 4
 
 
 def bits_per_element(caches: Iterable[KVCache]) -> float:

@@ -29,7 +29,7 @@ TRIALS = ((3, 16), (4, 16), (5, 16), (6, 16), (4, 8), (4, 4))
 _EXTRAPOLATED = {2: (3, 3.5), 8: (6, 1 / 16)}
 _LOUDNESS = 3  # a trial's errors are scaled to this many bits, to stand out from the rounding of the model's own sums
 
-_TRUST = 0.7
+_TRUST = 0.7  # the power to which differences between layers are believed
 
 
 class Choice(NamedTuple):
@@ -55,7 +55,7 @@ class Sample(NamedTuple):
 
 
 def sampled(forward: Forward, tree: Tree, valid: Numbers | None) -> Sample:
-    logits, filled = run(forward, tree, (with_probe(_exact(c), Sampler.empty(c)) for c in tree.caches.values()))
+    logits, filled = run(forward, tree, (with_probe(unquantized(c), Sampler.empty(c)) for c in tree.caches.values()))
     calibrations = []
     for name, cache in zip(tree.caches, filled):
         if cache._probe is None or not on_host(cache._probe.keys.size).any(-1).all():
@@ -71,10 +71,6 @@ def sampled(forward: Forward, tree: Tree, valid: Numbers | None) -> Sample:
 def _calibration(sampler: Sampler) -> Calibration:
     key_mean, key_covariance = sampler.keys.pooled()
     return from_moments(key_mean, jnp.diagonal(key_covariance, axis1=1, axis2=2), *sampler.queries.pooled())
-
-
-def _exact(cache: KVCache) -> KVCache:
-    return emptied_like(cache, unquantized(cache.spec))
 
 
 class Survey:
@@ -94,7 +90,7 @@ class Survey:
         owners = np.random.default_rng(len(self._errors)).permutation(tokens) % (layers + math.ceil(layers / 4))
         gain = 2.0 ** (bits - _LOUDNESS)
         caches = [
-            with_probe(_exact(cache), self._trial(i, cache, bits, recent, owners, gain))
+            with_probe(unquantized(cache), self._trial(i, cache, bits, recent, owners, gain))
             for i, cache in enumerate(self._tree.caches.values())
         ]
         logits, filled = run(self._forward, self._tree, caches)
