@@ -4,6 +4,7 @@ A compiler reads its dump settings once, so each count is taken in a process of 
 """
 
 import argparse
+import contextlib
 import importlib.util
 import itertools
 import json
@@ -12,9 +13,11 @@ import re
 import subprocess
 import sys
 import tempfile
+import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -25,6 +28,8 @@ from benchmarks.report import report
 
 HAS_LIBTPU = importlib.util.find_spec("libtpu") is not None
 HAS_CUDA = importlib.util.find_spec("jax_cuda13_plugin") is not None
+# Each one's compute capability and multiprocessors. XLA is told that they are like an H100 in everything else.
+GPUS = {"a100": ("8.0", 108), "l4": ("8.9", 58), "h100": ("9.0", 132), "b200": ("10.0", 148), "rtx5090": ("12.0", 170)}
 _H100 = {
     "threads_per_block_limit": 1024,
     "threads_per_warp": 32,
@@ -47,11 +52,11 @@ _H100 = {
 
 
 def devices(chip: str) -> list[Any]:
-    """Four TPU chips such as `v5e`, or one `h100`, that can be compiled for but not run on."""
-    if chip == "h100":
+    """Four TPU chips such as `v5e`, or one of the `GPUS`, that can be compiled for but not run on."""
+    if chip in GPUS:
         fields = " ".join(f"{name}: {value}" for name, value in _H100.items())
-        config = f'gpu_device_info {{ {fields} cuda_compute_capability {{ major: 9 }} }} platform_name: "CUDA"'
-        config += ' device_description_str: "NVIDIA H100 80GB HBM3"'
+        fields += " cuda_compute_capability {{ major: {} minor: {} }}".format(*GPUS[chip][0].split("."))
+        config = f'gpu_device_info {{ {fields} }} platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"'
         return topologies.get_topology_desc(chip, "cuda", target_config=config, topology="1x1x1").devices
     os.environ.update(
         TPU_SKIP_MDS_QUERY="1",
@@ -66,7 +71,16 @@ def compile_for(chip: str, function: Callable, *arguments: Any) -> Any:
     """Compiles for one chip, with the first argument donated."""
     sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(devices(chip)[:1]), ("chip",)), jax.P())
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments)
-    return jax.jit(function, donate_argnums=0).lower(*shapes).compile()
+    with as_default(chip):
+        return jax.jit(function, donate_argnums=0).lower(*shapes).compile()
+
+
+def as_default(chip: str) -> contextlib.AbstractContextManager:
+    """Mosaic and the GPU kernels ask the default device what they are traced for. Traces are cached regardless."""
+    if chip not in GPUS:
+        return contextlib.nullcontext()
+    device = types.SimpleNamespace(compute_capability=GPUS[chip][0], core_count=GPUS[chip][1], device_kind=chip)
+    return mock.patch("jax.extend.backend.get_default_device", lambda: device)
 
 
 def step_shapes(spec: jkv.CacheSpec, backend: str, batch: int = 4, tokens: int = 1) -> tuple:
@@ -74,6 +88,13 @@ def step_shapes(spec: jkv.CacheSpec, backend: str, batch: int = 4, tokens: int =
     heads = (4 * spec.num_kv_heads, spec.num_kv_heads, spec.num_kv_heads)
     qkv = (jax.ShapeDtypeStruct((batch, tokens, n, spec.head_dim), spec.key_format.dtype) for n in heads)
     return jax.eval_shape(lambda: jkv.init(spec, batch, backend=backend)), *qkv
+
+
+def operations(compiled: Any) -> list[str]:
+    """What the device runs one after another: on a GPU, the launches. Asynchronous copies do not count."""
+    entry = compiled.as_text().partition("\nENTRY")[2].partition("\n}")[0]
+    free = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "copy-start", "copy-done"}
+    return [kind for kind in re.findall(r"^ .*? = .*? ([a-z][a-z0-9-]*)\(", entry, re.MULTILINE) if kind not in free]
 
 
 def counts(chip: str, presets: list[str], dim: int = 128, dtype: str = "bfloat16") -> dict[str, dict[str, int]]:
@@ -93,11 +114,17 @@ def counts(chip: str, presets: list[str], dim: int = 128, dtype: str = "bfloat16
 def _print_counts(chip: str, presets: list[str], dim: int, dtype: str, folder: str) -> None:
     results = {}
     for preset in presets:
-        before = set(Path(folder).iterdir())
+        before, found = set(Path(folder).iterdir()), {}
         spec = jkv.CacheSpec(num_kv_heads=8, head_dim=dim, retention=jkv.Full(32768)).with_preset(preset, dtype)
-        compile_for(chip, jkv.attend, *step_shapes(spec, "gpu" if chip == "h100" else "tpu", batch=16))
+        shapes = step_shapes(spec, "gpu" if chip in GPUS else "tpu", batch=16)
+        try:
+            found["operations"] = len(operations(compile_for(chip, jkv.attend, *shapes)))
+        except jax.errors.JaxRuntimeError as error:
+            # Without a device, XLA gives ptxas the wrong name for sm_120a. `_gpu_counts` runs it with the right one.
+            if "'sm_120a' cannot be compiled for architecture 'sm_120'" not in str(error):
+                raise
         files = sorted(set(Path(folder).iterdir()) - before)
-        results[preset] = _gpu_counts(files) if chip == "h100" else _tpu_counts(files)
+        results[preset] = found | (_gpu_counts(files) if chip in GPUS else _tpu_counts(files))
     print(json.dumps(results))
 
 
@@ -115,29 +142,40 @@ def _tpu_counts(files: list[Path]) -> dict[str, int]:
 
 
 def _gpu_counts(files: list[Path]) -> dict[str, int]:
-    """The main loop is the backward branch that spans the tensor-core instructions; it covers 64 tokens."""
-    reports = [file.read_text() for file in files if file.suffix == ".ptxas"]
-    (own,), (write,) = ([text for text in reports if name in text] for name in ("jkv_attend", "jkv_write"))
-    result = {
-        "spilled bytes": int(re.findall(r"(\d+) bytes spill stores", own)[0]),
-        "spilled by the write": int(re.findall(r"(\d+) bytes spill stores", write)[0]),
-        "kernels": len(reports),
-        "registers": int(re.findall(r"Used (\d+) registers", own)[0]),
+    kernels = {file.name.split("_")[1]: _assembled(file) for file in files if file.suffix == ".ptx"}
+    spills = [int(re.findall(r"(\d+) bytes spill stores", report)[0]) for report, _ in kernels.values()]
+    report, listing = kernels["attend"]
+    loop = _main_loop(listing)
+    return {
+        "kernels": len(kernels),
+        "spilled bytes": sum(spills),
+        "registers": int(re.findall(r"Used (\d+) registers", report)[0]),
+        "loop instructions": sum("/*" in line for line in loop),
+        "loop I2F": sum("I2F" in line for line in loop),
     }
-    for listing in (file.read_text() for file in files if file.suffix.startswith(".sass")):
-        lines = [line for line in listing.splitlines() if re.search(r"/\*[0-9a-f]{4,}\*/|^\.L_", line)]
-        products = [i for i, line in enumerate(lines) if "HGMMA" in line]
-        labels = {line.rstrip(":"): i for i, line in enumerate(lines) if line.startswith(".L_")}
-        jumps = [(labels[m[1]], i) for i, line in enumerate(lines) if (m := re.search(r"BRA.*`\((\S+)\)", line))]
-        if spans := [lines[a : b + 1] for a, b in jumps if products and a < products[0] and b > products[-1]]:
-            result["loop instructions"] = sum("/*" in line for line in min(spans, key=len))
-            result["loop I2F"] = sum("I2F" in line for line in min(spans, key=len))
-    return result
+
+
+def _assembled(ptx: Path) -> tuple[str, str]:
+    """The report of ptxas, and the machine code."""
+    tools = Path(*importlib.import_module("nvidia.cu13").__path__) / "bin"
+    (target,), binary = re.findall(r"^\.target (\w+)", ptx.read_text(), re.MULTILINE), ptx.with_suffix(".cubin")
+    command: list[Any] = [tools / "ptxas", "-v", f"-arch={target}", ptx, "-o", binary]
+    report = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+    return report, subprocess.check_output([tools / "nvdisasm", binary], text=True)
+
+
+def _main_loop(listing: str) -> list[str]:
+    """The shortest backward branch that spans the tensor-core instructions. It covers 64 tokens."""
+    lines = [line for line in listing.splitlines() if re.search(r"/\*[0-9a-f]{4,}\*/|^\.L_", line)]
+    products = [i for i, line in enumerate(lines) if re.search("HG?MMA", line)]
+    labels = {line.rstrip(":"): i for i, line in enumerate(lines) if line.startswith(".L_")}
+    jumps = [(labels[m[1]], i) for i, line in enumerate(lines) if (m := re.search(r"BRA.*`\((\S+)\)", line))]
+    return min((lines[a : b + 1] for a, b in jumps if a < products[0] and b > products[-1]), key=len)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--chips", nargs="+", default=["v5e", "v6e"] * HAS_LIBTPU + ["h100"] * HAS_CUDA)
+    parser.add_argument("--chips", nargs="+", default=["v5e", "v6e"] * HAS_LIBTPU + list(GPUS) * HAS_CUDA)
     parser.add_argument("--presets", nargs="+", default=list(jkv.PRESETS))
     parser.add_argument("--dim", type=int, default=128)
     parser.add_argument("--dtype", default="bfloat16")

@@ -129,6 +129,18 @@ def where_rows(rows: Array, chosen: ArrayLike, other: Array) -> Array:
     return jnp.where(rows.reshape(rows.shape + (1,) * (other.ndim - rows.ndim)), chosen, other)
 
 
+def largest_divisor(n: int, most: int) -> int:
+    """At least 1."""
+    return max(i for i in range(1, max(1, min(n, most)) + 1) if n % i == 0)
+
+
+def map_rows(function: Callable[[Any], Result], rows: Any, most: int) -> Result:
+    """`jax.vmap`, in equal turns of at most so many rows."""
+    batch = len(jax.tree.leaves(rows)[0])
+    together = largest_divisor(batch, most)
+    return jax.vmap(function)(rows) if together == batch else lax.map(function, rows, batch_size=together)
+
+
 def unraveled(index: Array, shape: Sequence[int]) -> list[Array]:
     """A flat index as one for each axis. A negative one stays negative on some axis."""
     inner = []
@@ -138,8 +150,13 @@ def unraveled(index: Array, shape: Sequence[int]) -> list[Array]:
     return [index, *inner[::-1]]
 
 
+def div(a: Any, b: int) -> Any:
+    """`a // b` for an `a` that is not negative, which in a kernel is one operation and not several."""
+    return lax.div(a, a.dtype.type(b)) if isinstance(a, Array) else a // b
+
+
 def ceil_div(a: Any, b: int) -> Any:
-    return (a + b - 1) // b
+    return div(a + (b - 1), b)
 
 
 def on_host(array: Any) -> np.ndarray:

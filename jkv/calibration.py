@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jkv.arrays import Numbers, floating, is_traced, standard_promotion
 from jkv.encodings import Encoded
-from jkv.encodings.rotation import rotate, unrotate
+from jkv.encodings.rotation import IN_XLA, Rotation
 from jkv.errors import Fault, KVCacheError, expect_type
 from jkv.format import Format, decode, encode, saturated
 
@@ -130,26 +130,26 @@ class Basis:
 
     format: Format
     calibration: Calibration | None = None
+    rotation: Rotation = IN_XLA
+
+    def calibrated(self, x: Array) -> Array:
+        return x if self.calibration is None else (x - self.calibration.key_mean) / self.calibration.key_scale
 
     def enter(self, x: Array) -> Array:
-        if not self.format.encoding.rotated:
-            return x
-        if self.calibration is not None:
-            x = (x - self.calibration.key_mean) / self.calibration.key_scale
-        return rotate(x)
+        return self.rotation.forward(self.calibrated(x)) if self.format.encoding.rotated else x
 
     def leave(self, x: Array, weight: Array | float = 1.0) -> Array:
         """`x` may also be a sum of vectors under weights that add up to `weight`."""
         if not self.format.encoding.rotated:
             return x
-        x = unrotate(x)
+        x = self.rotation.backward(x)
         return x if self.calibration is None else x * self.calibration.key_scale + weight * self.calibration.key_mean
 
     def query(self, q: Array) -> tuple[Array, Array]:
         """A vector and a bias with `vector . enter(k) + bias == q . k`."""
         if self.calibration is None:
             return self.enter(q), jnp.zeros(q.shape[:-1], q.dtype)
-        return rotate(q * self.calibration.key_scale), (q * self.calibration.key_mean).sum(-1)
+        return self.rotation.forward(q * self.calibration.key_scale), (q * self.calibration.key_mean).sum(-1)
 
     @property
     def harmful(self) -> tuple[Array, ...]:

@@ -6,6 +6,7 @@ from typing import ClassVar, TypeVar
 import numpy as np
 from jax import Array
 
+from jkv.arrays import div
 from jkv.errors import freeze, integer
 
 # The rules about positions serve the host and the device alike.
@@ -74,7 +75,7 @@ class Chunked(_Sortable):
         return self.size
 
     def first_visible(self, position: Integers) -> Integers:
-        return at_least(position, 0) // self.size * self.size
+        return div(at_least(position, 0), self.size) * self.size
 
 
 # Each has `span`, the most tokens that a query sees beyond the kept ones, and `first_visible`.

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jkv
+from tests.compiled import scanned
 from tests.model import Model
 from tests.support import (
     assert_close,
@@ -124,13 +125,6 @@ def test_attention_split_between_caches_merges_exactly():
     outs, _, lses = zip(*(jkv.attend(half, q[:, -1:], return_lse=True) for half in halves))
     merged = (jax.nn.softmax(jnp.stack(lses), 0)[..., None] * jnp.stack(outs)).sum(0)
     assert_close(merged, Model(spec, 2).attend(q, k, v)[:, -1:], spec)
-
-
-def scanned(stack, q, k, v):
-    def layer(stack, each):
-        return jkv.attend(stack, *each[1:], layer=each[0])[::-1]
-
-    return jax.lax.scan(layer, stack, (jnp.arange(len(q)), q, k, v))[::-1]
 
 
 def stack_of(caches):

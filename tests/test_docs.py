@@ -43,9 +43,6 @@ def test_the_table_of_back_ends():
         "a latent of 576 and 512, in a 16-bit dtype": [
             make_spec(jkv.Full(8), preset, "bfloat16", dim=576, value_dim=512, latent=True) for preset in jkv.PRESETS
         ],
-        "`Dense` in float32 at dims from 160 on, which outgrows shared memory": [
-            make_spec(jkv.Full(8), dim=dim) for dim in (160, 256)
-        ],
     }
     table = (ROOT / "docs/formats.md").read_text("utf-8")
     rows = {m[0]: m[1:] for m in re.findall(r"^\| (.+) \|" + r" (yes|no) \|" * 4 + "$", table, re.MULTILINE)}
@@ -89,12 +86,12 @@ def test_public_names_and_signatures():
 
 @pytest.mark.notebooks
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_notebooks_run_and_are_committed_with_their_plots(path, tmp_path, monkeypatch):
+def test_notebooks_run_and_are_committed_with_their_outputs(path, tmp_path, monkeypatch):
     needs(importlib.util.find_spec("nbclient"), "nbclient")
     import nbclient
     import nbformat
 
     monkeypatch.delenv("XLA_FLAGS", raising=False)
     notebook = nbformat.read(path, as_version=4)
-    assert any("image/png" in out.get("data", ()) for cell in notebook.cells for out in cell.get("outputs", ()))
+    assert notebook.cells[-1].get("outputs") or notebook.cells[-2].get("outputs")
     nbclient.execute(notebook, cwd=tmp_path, timeout=900)

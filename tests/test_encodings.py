@@ -6,7 +6,7 @@ import pytest
 
 import jkv
 from jkv.encodings import floats
-from jkv.encodings.rotation import rotate, unrotate
+from jkv.encodings.rotation import IN_XLA
 from tests.support import refused
 
 LOSSY = [jkv.Fp8(), jkv.RotatedInt(8), jkv.RotatedInt(3), jkv.TurboQuantPolar(4), jkv.Affine(4, 32)]
@@ -37,9 +37,9 @@ def test_distortion_on_random_vectors(encoding, expected):
 
 @pytest.mark.parametrize("dim", [6, 7, 64, 80, 96, 192, 256])
 def test_the_rotation_is_orthogonal_and_spreads_an_outlier(dim):
-    matrix = np.float64(rotate(jnp.eye(dim)))
+    matrix = np.float64(IN_XLA.forward(jnp.eye(dim)))
     np.testing.assert_allclose(matrix @ matrix.T, np.eye(dim), atol=1e-5)
-    np.testing.assert_allclose(unrotate(matrix), np.eye(dim), atol=1e-5)
+    np.testing.assert_allclose(IN_XLA.backward(matrix), np.eye(dim), atol=1e-5)
     assert np.abs(matrix).max() * dim**0.5 < 2
 
 

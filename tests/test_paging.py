@@ -36,7 +36,7 @@ def test_pages_behave_as_contiguous_rows(spec, page_size, backend):
     cache = jkv.init_paged(spec, 3, num_pages=12, page_size=page_size, backend=backend, calibration=calibration)
     cache, model = jkv.set_pages(cache, table), Model(spec, 3, calibration)
     # Rows that prefill beside rows that decode.
-    for width, counts in ((190, [190, 1, 127]), (190, [190, 60, 1]), (3, [3, 0, 3])):
+    for width, counts in ((190, [190, 1, 127]), (190, [190, 60, 2]), (1, [1, 0, 1])):
         tokens, valid = random_qkv(rng, spec, 3, width), np.arange(width) < np.array(counts)[:, None]
         out, cache = jkv.attend(cache, *tokens, valid=valid)
         assert_close(out, model.attend(*tokens, valid), spec, flips=0.02)
@@ -47,7 +47,7 @@ def test_pages_behave_as_contiguous_rows(spec, page_size, backend):
     # A handover: extracted, saved, restored and inserted elsewhere.
     cache = jkv.insert(cache, 1, jkv.restore(jkv.to_payload(jkv.take(cache, [0])))[0])
     model.take([0, 0, 2])
-    tokens = random_qkv(rng, spec, 3, 3)
+    tokens = random_qkv(rng, spec, 3, 1)
     out, cache = jkv.attend(cache, *tokens)
     assert_close(out, model.attend(*tokens), spec)
     assert_reads_like(cache, model)

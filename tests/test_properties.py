@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jkv
+from jkv.backends import PALLAS
 from tests.model import Model
 from tests.support import (
     FORMAT_NAMES,
@@ -18,6 +19,7 @@ from tests.support import (
 )
 
 BATCH = 3
+KINDS = ["update", "attend", "decode", "trim", "attend", "decode", "rows", "trim", "reset"]
 
 
 def random_session(spec, backend, seed, long, steps):
@@ -26,11 +28,11 @@ def random_session(spec, backend, seed, long, steps):
     calibration = random_calibration(rng, spec)
     cache, model = jkv.init(spec, BATCH, backend=backend, calibration=calibration), Model(spec, BATCH, calibration)
     is_full, reached = isinstance(spec.retention, jkv.Full), np.zeros(BATCH, int)
-    kinds = ["update", *rng.choice(["update", "attend", "attend", "attend", "trim", "trim", "rows", "reset"], steps)]
+    kinds = ["update", *rng.permutation(np.resize(KINDS, steps))]
     for kind in kinds:
         lengths = np.array(model.lengths)
-        if kind in ("update", "attend"):
-            q, k, v = random_qkv(rng, spec, BATCH, long if kind == "update" else 5)
+        if kind in ("update", "attend", "decode"):
+            q, k, v = random_qkv(rng, spec, BATCH, {"update": long, "attend": 5, "decode": 1}[kind])
             valid = rng.random(q.shape[:2]) < rng.choice([0.3, 0.9, 1], (BATCH, 1))
             if is_full:
                 valid &= valid.cumsum(1) <= spec.retention.capacity - lengths[:, None]
@@ -73,8 +75,8 @@ def random_session(spec, backend, seed, long, steps):
     ids=["full", "window", "chunked"],
 )
 def test_random_operations(spec, backend):
-    for seed in range(2):
-        random_session(spec, backend, seed, long=150, steps=16)
+    for seed in range(1 if backend in PALLAS else 3):  # the interpreters are slow
+        random_session(spec, backend, seed, long=150, steps=18)
 
 
 @pytest.mark.parametrize(
@@ -103,12 +105,12 @@ FORMATS = [(name, dim) for name in FORMAT_NAMES for dim in (64, 128)] + [("4bit"
 
 @pytest.mark.parametrize(("name", "dim"), FORMATS)
 def test_every_preset(name, dim, backend):
-    """bfloat16 at one dim and float32 at the other: the kernels multiply the two differently."""
-    dtype = "bfloat16" if dim == 128 else "float32"
-    spec = spec_named(name, jkv.Full(40), dtype, dim=dim)
+    """Decoding in bfloat16 at one dim, and chunks in float32 at the others: the kernels differ for each."""
+    dtype, size = ("bfloat16", 1) if dim == 128 else ("float32", 8)
+    spec = spec_named(name, jkv.Full(48), dtype, dim=dim)
     rng, model, cache = np.random.default_rng(0), Model(spec, 1), jkv.init(spec, 1, backend=backend)
-    for _ in range(4):
-        tokens = random_qkv(rng, spec, 1, 8, group=3)
+    for _ in range(4 + (spec.exact.recent // size if spec.exact else 0)):
+        tokens = random_qkv(rng, spec, 1, size, group=3)
         out, cache = jkv.attend(cache, *tokens)
         assert_close(out, model.attend(*tokens), spec)
     assert_reads_like(cache, model)

@@ -9,6 +9,7 @@ import pytest
 import jkv
 from benchmarks.compilers import HAS_LIBTPU, compile_for, counts, devices, step_shapes
 from jkv.state.description import shardings_of
+from tests.compiled import assert_packs_in_place, assert_scans_in_place
 from tests.support import COLLECTIVES, FORMAT_NAMES, make_spec, needs, spec_named
 
 CHIPS = ["v5e", "v6e"]
@@ -29,14 +30,15 @@ def compiles(test):
     [
         make_spec(jkv.Window(1024, keep=4), "3bit", heads=2, dim=80),
         make_spec(jkv.Full(1024), "4bit", "bfloat16", heads=8, dim=128),
+        make_spec(jkv.Chunked(4096), "fp8", "float16", heads=3, exact=jkv.Exact()),
         make_spec(jkv.Full(1024), "4bit", "bfloat16", dim=576, value_dim=512, latent=True),
     ],
-    ids=["3bit", "4bit", "latent"],
+    ids=["3bit", "4bit", "fp8", "latent"],
 )
 def test_the_kernels_lower(spec, tokens):
     cache, *arrays = step_shapes(spec, "tpu", tokens=tokens)
     text = jax.jit(jkv.attend).trace(cache, *arrays[: 3 - spec.latent]).lower(lowering_platforms=("tpu",)).as_text()
-    assert text.count("@tpu_custom_call") == (1 if tokens == 1 and not spec.latent else 2)
+    assert text.count("@tpu_custom_call") == 2
 
 
 def assert_in_place(compiled, nbytes):
@@ -111,6 +113,24 @@ def test_a_sharded_serving_step_stays_in_the_kernels_and_has_no_collective(chip)
 @pytest.mark.parametrize("chip", CHIPS)
 def test_the_decode_loop_keeps_to_its_bundles(chip):
     budget = {"dense": 700, "8bit": 900, "4bit": 900}
+    if chip == "v6e":  # where bfloat16 takes that long to arrive
+        budget = dict.fromkeys(set(jkv.PRESETS) - {"turbo4"}, 1100) | budget
     for preset, found in counts(chip, list(budget)).items():
         # Under 200, the count would not be that of the loop over 2048 tokens.
         assert 200 < found["loop bundles"] <= budget[preset], preset
+
+
+@compiles
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the budget is for the newest compiler")
+def test_the_float32_loop_keeps_to_its_bundles():
+    assert 200 < counts("v6e", ["4bit"], dtype="float32")["4bit"]["loop bundles"] <= 1200
+
+
+@compiles
+def test_a_scan_over_32_layers_copies_no_layer():
+    assert_scans_in_place("v5e")
+
+
+@compiles
+def test_a_packed_step_of_256_rows_copies_no_pool():
+    assert_packs_in_place("v5e")

@@ -2,17 +2,17 @@
 
 import abc
 import functools
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
-from jax import Array, lax
+from jax import Array
 
-from jkv.backends.interface import Floats, Partial, Queries, Visits, Writes
-from jkv.backends.partial import with_floats
+from jkv.arrays import standard_promotion
+from jkv.backends.interface import Partial, Queries, Unquantized
 from jkv.calibration import Calibration
 from jkv.encodings import Encoded
+from jkv.state.cache import KVCache
 from jkv.state.layout import Layout
 from jkv.state.reach import Reach
 from jkv.state.record import Part, Parts
@@ -21,10 +21,7 @@ Result = TypeVar("Result")
 
 
 class Backend(abc.ABC):
-    """Encodes, decodes and attends to the `codes`, which are `[..., heads, record words, 1, tile]`.
-
-    A tile's id is its flat index in the leading axes. They come unmerged: on a CPU, a reshape would copy the cache.
-    """
+    """Encodes, decodes and attends to one device's rows, a chunk at a time. It trusts that they have no fault."""
 
     @abc.abstractmethod
     def tile(self, reach: Reach, page_size: int) -> int:
@@ -35,44 +32,31 @@ class Backend(abc.ABC):
         """Why this back end cannot run such a cache on that device, if it cannot."""
 
     def encode(self, part: Part, x: Array, calibration: Calibration | None) -> Encoded:
-        """Of vectors `[blocks, tokens, heads, dim]` in the true basis."""
+        """Of rounded vectors `[batch, tokens, heads, dim]` in the true basis."""
         return part.basis(calibration).encode(x)
 
     @abc.abstractmethod
-    def write(self, layout: Layout, codes: Array, writes: Writes) -> Array:
-        """Encodes the tokens into the codes."""
+    def write(self, cache: KVCache, tokens: Parts, positions: Array) -> KVCache:
+        """Rounds tokens `[batch, tokens, heads, dim]`, and stores their codes and exact copies.
+
+        A row's positions are consecutive, then -1 for padding. Its length already counts them.
+        """
 
     @abc.abstractmethod
     def read(self, layout: Layout, codes: Array, tiles: Array) -> Parts:
         """Decodes the listed tiles to `[tiles, heads, tile, dim]`, in the basis of the codes."""
 
     @abc.abstractmethod
-    def attend(self, layout: Layout, codes: Array, queries: Queries, visits: Visits) -> Partial:
-        """Each block's attention over its tiles, in the basis of the codes."""
+    def attend(self, cache: KVCache, queries: Queries, own: Sequence[Unquantized]) -> Partial:
+        """Attention over the codes, the exact tokens, the call's `own` tokens and the sinks."""
 
-    def step(
-        self, layout: Layout, codes: Array, queries: Queries, visits: Visits, floats: Floats, writes: Writes | None
-    ) -> tuple[Partial, Array]:
-        """Attention over codes and floats in the true basis, and the codes with `writes` made afterwards.
+    def decodes_in_kernels(self, layout: Layout) -> bool:
+        """Whether a step of one token is a `write` and then `attend_newest`, which need next to nothing of XLA."""
+        return False
 
-        A back end may fuse all this into one kernel.
-        """
-        coded = self.attend(layout, codes, queries, visits)
-        if writes is not None:
-            coded, codes = self.write_after(coded, layout, codes, writes)
-        weighted = layout.record.values.basis(floats.calibration).leave(coded.weighted, coded.total[..., None])
-        return with_floats(coded._replace(weighted=weighted), floats, queries.softcap), codes
-
-    def write_after(self, read: Partial, layout: Layout, codes: Array, writes: Writes) -> tuple[Partial, Array]:
-        """Unless XLA knows that the reads come first, it writes into a copy of the cache."""
-        read, codes = lax.optimization_barrier((read, codes))
-        # On a CPU, XLA drops the barrier too early, so the order needs real data too.
-        return read, self.write(layout, codes, writes._replace(start=writes.start + zero_after(read.total)))
-
-
-def zero_after(x: Array) -> Array:
-    """A zero for each entry of the first axis, which XLA cannot know before it has computed `x`."""
-    return (x.reshape(len(x), -1)[:, 0] < -math.inf).astype("int32")
+    def attend_newest(self, cache: KVCache, queries: Queries) -> tuple[Partial, KVCache]:
+        """For the token that each row has just stored, perhaps with padding after its queries. Samples the noise."""
+        raise NotImplementedError
 
 
 def one_by_one(kernel: Callable[..., Result]) -> Callable[..., Result]:
@@ -80,6 +64,6 @@ def one_by_one(kernel: Callable[..., Result]) -> Callable[..., Result]:
 
     @functools.wraps(kernel)
     def run(static: Any, *arguments: Any) -> Result:
-        return jax.custom_batching.sequential_vmap(functools.partial(kernel, static))(*arguments)
+        return jax.custom_batching.sequential_vmap(standard_promotion(functools.partial(kernel, static)))(*arguments)
 
     return run

@@ -9,13 +9,14 @@ from jax import Array
 from jax._src import config
 
 from jkv.backends.base import Backend
-from jkv.backends.interface import CHUNK, Writes
+from jkv.backends.interface import CHUNK
 from jkv.state.layout import Layout
 from jkv.state.reach import Reach
 
 # A TPU's lanes. A chunk of new tokens lands in two tiles at most.
 KERNEL_TILE = CHUNK
 GPU_JAX = (0, 11, 2)
+_MOST_EXACT = 128  # tokens; XLA's matrix products are better for more
 
 
 class PallasBackend(Backend):
@@ -30,17 +31,19 @@ class PallasBackend(Backend):
             return f"its kernels need a page_size that is a multiple of {KERNEL_TILE}, got {layout.page_size}"
         return None
 
+    def decodes_in_kernels(self, layout: Layout) -> bool:
+        return holds_exact_tokens(layout)
 
-def landings(writes: Writes) -> Array:
-    """`[blocks, 2, 4]`: the two tiles that a block's tokens may land in.
 
-    For each: its id, the lanes `[low, high)` to fill, and the lane of the block's first token.
-    """
-    start, count = writes.start % KERNEL_TILE, (writes.tiles >= 0).sum(1, dtype=jnp.int32)
-    last = jnp.take_along_axis(writes.tiles, jnp.maximum(count - 1, 0)[:, None], 1)[:, 0]
-    first_tile = [jnp.maximum(writes.tiles[:, 0], 0), start, jnp.minimum(start + count, KERNEL_TILE), start]
-    second_tile = [jnp.maximum(last, 0), 0 * start, start + count - KERNEL_TILE, start]
-    return jnp.stack(first_tile + second_tile, 1).reshape(-1, 2, 4)
+def holds_exact_tokens(layout: Layout) -> bool:
+    """Whether a kernel reads the exact stores itself."""
+    return layout.exact.first + layout.recent_slots <= _MOST_EXACT
+
+
+def terms(x: Array, count: int) -> list[Array]:
+    """bfloat16 numbers whose sum is `x`, to eight bits for each. Inside a kernel, no compiler skips the casts."""
+    first = x.astype(jnp.bfloat16)
+    return [first] if count == 1 else [first, *terms(x - first.astype(x.dtype), count - 1)]
 
 
 def interpreted(backend: str, *, detect_races: bool = False) -> contextlib.AbstractContextManager:

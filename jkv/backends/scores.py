@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jkv.backends.interface import Partial
 from jkv.state.layout import Layout
 from jkv.state.record import Part
 
@@ -58,3 +59,10 @@ def final_scores(scores: Array, softcap: Any, seen: Array) -> Array:
 
 def weights_of(scores: Array, peak: Array, seen: Array) -> Array:
     return jnp.where(seen, jnp.exp(scores - peak), 0.0)
+
+
+def merged(splits: Partial, axis: int) -> Partial:
+    """In XLA, joins the attention over runs of the tokens that lie along `axis`."""
+    peak = splits.peak.max(axis, keepdims=True)
+    share = jnp.exp(splits.peak - peak)
+    return Partial((splits.weighted * share[..., None]).sum(axis), (splits.total * share).sum(axis), peak.squeeze(axis))

@@ -64,7 +64,7 @@ class Affine(Encoding):
     def levels(self, encoded: Encoded, dtype: np.dtype, axis: int) -> Array:
         step, bias = self._per_element(encoded.scales, encoded.codes, dtype, axis)
         # MLX rounds the product and then the sum.
-        product = floats.round_to(encoded.codes.astype(jnp.float32) * step, dtype)
+        product = floats.round_to(floats.from_integers(encoded.codes) * step, dtype)
         return floats.round_to(product + bias, dtype)
 
     def _per_element(self, scales: list[Array], like: Array, dtype: np.dtype, axis: int) -> tuple[Array, Array]:

@@ -33,6 +33,11 @@ def nearest(x: Array) -> Array:
     return lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
 
 
+def from_integers(small: Array) -> Array:
+    """A GPU converts integers slowly. Added to the bits of 1.5 * 2**23, those below 2**22 are a float already."""
+    return _as_float(small + 0x4B400000) - 1.5 * 2**23
+
+
 def round_to(x: Array, dtype: DTypeLike) -> Array:
     """The nearest value of `dtype`, still in float32. The caller keeps `x` within its range."""
     info = jnp.finfo(dtype)
@@ -67,8 +72,9 @@ def from_bits(bits: Array, dtype: DTypeLike) -> Array:
     if _is_truncated_float32(dtype):
         return _as_float(bits << dropped if dropped else bits)
     magnitude = bits & ((1 << info.bits - 1) - 1)
-    subnormal = _as_int(magnitude.astype(jnp.float32) * float(info.smallest_subnormal))
-    wide = jnp.where(magnitude < 1 << info.nmant, subnormal, (magnitude << dropped) + _rebias(dtype))
+    normal = (magnitude << dropped) + _rebias(dtype)
+    subnormal = _as_int(_as_float(normal + (1 << _MANTISSA)) - float(info.tiny))
+    wide = jnp.where(magnitude < 1 << info.nmant, subnormal, normal)
     if dtype == jnp.float16:  # fp8 codes are always finite
         wide = jnp.where(magnitude >= 0x7C00, wide | _EXPONENT, wide)
     return _as_float(wide | ((bits << 32 - info.bits) & ~_MAGNITUDE))

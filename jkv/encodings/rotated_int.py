@@ -41,7 +41,7 @@ class RotatedInt(Encoding):
         return {4: jnp.dtype(jnp.int4), 8: jnp.dtype(jnp.int8)}.get(self.bits)
 
     def levels(self, encoded: Encoded, dtype: np.dtype, axis: int) -> Array:
-        return encoded.codes.astype(jnp.float32)
+        return floats.from_integers(encoded.codes)
 
     def encode(self, x: Array, dtype: np.dtype, direction: Array | None, in_kernel: bool) -> Encoded:
         if self.bits == 8:

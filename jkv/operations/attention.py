@@ -1,33 +1,26 @@
-"""Attention of one chunk of queries, before the call's own tokens are written.
+"""Attention of one chunk of queries.
 
-The back end gets the tokens in two kinds: tiles of codes, and a few floats, which are the exact tokens and the call's
-own. Writing afterwards means that a ring needs no room beyond its window, and that `write=False` copies nothing.
+A chunk attends before it is written, and meets its own tokens as floats. So a ring needs no room beyond its window,
+and `write=False` copies nothing. A single token overwrites nothing that it sees, so kernels may write it first.
 """
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkv.arrays import ceil_div
 from jkv.backends import backend_of
-from jkv.backends.interface import CHUNK, Floats, Partial, Queries, Visits, Writes
-from jkv.backends.partial import normalized, with_floats
+from jkv.backends.floats import joined, with_floats
+from jkv.backends.interface import CHUNK, Partial, Queries, Unquantized
 from jkv.encodings import Dense
-from jkv.errors import MAX_LENGTH
 from jkv.format import decode
 from jkv.operations.arguments import Options
 from jkv.operations.calls import chunk_at
-from jkv.operations.writing import appended, logical, writes_of
-from jkv.state import exact, noise
-from jkv.state.addressing import visited_tiles
+from jkv.operations.writing import consecutive, zero_after
+from jkv.state import counters, noise
 from jkv.state.cache import KVCache, row_calibration
 from jkv.state.layout import Layout
 from jkv.state.record import Parts
-
-# Float tokens, and who sees them: `[batch, queries, tokens]`.
-Group = tuple[Parts, Array]
 
 
 class Attended(NamedTuple):
@@ -38,14 +31,14 @@ class Attended(NamedTuple):
 class Own(NamedTuple):
     """A call's own tokens."""
 
-    tokens: Parts  # in their logical dtypes
+    tokens: Parts  # rounded to their logical dtypes
     decoded: Parts | None  # what their codes will give; None where no query can tell the two apart
     positions: Array  # -1 for padding
     mask: Array | None  # [batch, query tokens, tokens]; None for the causal rule
 
 
 def own_tokens(cache: KVCache, tokens: Parts, positions: Array, mask: Array | None = None) -> Own:
-    layout, tokens = cache._layout, logical(cache._layout, tokens)
+    layout, tokens = cache._layout, cache._layout.record.rounded(tokens)
     is_lossless = all(type(part.format.encoding) is Dense for part in layout.record.parts)
     if is_lossless or positions.shape[1] <= layout.exact.recent:
         return Own(tokens, None, positions, mask)
@@ -57,102 +50,76 @@ def own_tokens(cache: KVCache, tokens: Parts, positions: Array, mask: Array | No
     return Own(tokens, tuple(decoded), positions, mask)
 
 
-def consecutive(start: Array, count: Array, tokens: int) -> Array:
-    """`[batch, tokens]`: `count` positions from `start`, then -1."""
-    steps = jnp.arange(tokens, dtype=jnp.int32)
-    return jnp.where(steps < count[:, None], jnp.maximum(start[:, None] + steps, -1), -1)
-
-
 def attend_and_store(
     cache: KVCache, q: Array, tokens: Parts, count: Array, options: Options
 ) -> tuple[Attended, KVCache]:
     """The usual step: each admitted row's first `count` tokens attend causally, and are stored."""
-    own = own_tokens(cache, tokens, consecutive(cache.lengths, count, q.shape[1]))
-    attended, codes = attend_chunk(cache, q, own.positions, own, options, writes_of(cache, own.tokens, count))
-    keys, _ = cache._layout.record.join(own.tokens)
-    return attended, noise.observed(appended(cache, own.tokens, count, codes), q, keys, count, options.scale)
+    layout, backend = cache._layout, backend_of(cache._layout)
+    positions = consecutive(cache.lengths, count, q.shape[1])
+    queries = _queries(cache, q, positions, options)
+    # Unless XLA knows that the reads come first, the next write goes into a copy of the cache. Hence the barriers.
+    if q.shape[1] == 1 and backend.decodes_in_kernels(layout):
+        cache = backend.write(counters.advanced(cache, count), tokens, positions)
+        whole, cache = lax.optimization_barrier(backend.attend_newest(cache, queries))
+        return _attended(queries.unpadded(whole), q), cache
+
+    own = own_tokens(cache, tokens, positions)
+    whole = backend.attend(cache, queries, _unquantized(layout, positions, own))
+    whole, cache = lax.optimization_barrier((whole, cache))
+    cache = backend.write(counters.advanced(cache, count), tokens, positions + zero_after(whole.total)[:, None])
+    keys, _ = layout.record.join(own.tokens)
+    return _attended(whole, q), noise.observed(cache, queries.vectors, keys, positions, options.scale)
 
 
-def attend_chunk(
-    cache: KVCache, q: Array, positions: Array, own: Own | None, options: Options, writes: Writes | None = None
-) -> tuple[Attended, Array]:
-    """The result for queries that stand at `positions`, or at -1 if they are padding, and the codes after `writes`."""
-    layout, (batch, tokens, query_heads, dim), heads = cache._layout, q.shape, cache._codes.shape[-4]
-    # [batch, tokens * group, heads, dim]: the queries of a KV head, side by side.
-    grouped = q.reshape(batch, tokens, heads, -1, dim).swapaxes(2, 3).reshape(batch, -1, heads, dim)
-    grouped, positions = grouped.astype(jnp.float32) * options.scale, positions.repeat(query_heads // heads, 1)
-
-    is_long = own is not None and own.positions.shape[1] > CHUNK
-    groups = [(held, _seen(layout, positions, at) & _is_exact(layout, positions, at)) for held, at in exact.held(cache)]
-    groups += [] if own is None or is_long else _own_groups(layout, positions, own)
-    floats = _floats(layout, grouped, groups)._replace(
-        sinks=None if options.sinks is None else jnp.tile(options.sinks.reshape(heads, -1), (batch, 1, tokens)),
-        calibration=jax.tree.map(lambda x: x.swapaxes(1, 2), row_calibration(cache)),
-    )
-    coded = _coded(cache, grouped, positions, tokens, options.softcap)
-    whole, codes = backend_of(layout).step(layout, cache._codes, *coded, floats, writes)
-    if own is not None and is_long:
-        whole = _with_many(layout, whole, grouped, positions, own, options.softcap)
-
-    def ungrouped(x: Array) -> Array:
-        return x.reshape(batch, heads, tokens, -1, *x.shape[3:]).swapaxes(1, 2).reshape(*q.shape[:3], *x.shape[3:])
-
-    out, lse = map(ungrouped, normalized(whole))
-    return Attended(out.astype(q.dtype), lse), codes
+def attend_chunk(cache: KVCache, q: Array, positions: Array, own: Own | None, options: Options) -> Attended:
+    """Stores nothing. The queries stand at `positions`, or at -1 if they are padding."""
+    layout, queries = cache._layout, _queries(cache, q, positions, options)
+    is_short = own is not None and own.positions.shape[1] <= CHUNK
+    whole = backend_of(layout).attend(cache, queries, _unquantized(layout, positions, own) if own and is_short else [])
+    return _attended(whole if own is None or is_short else _with_many(layout, whole, queries, own), q)
 
 
-def _coded(cache: KVCache, q: Array, positions: Array, tokens: int, softcap: Array | None) -> tuple[Queries, Visits]:
-    layout = cache._layout
-    low, high = layout.first_visible(positions), exact.coded_end(cache, positions)
-    row_low, row_high = jnp.where(positions >= 0, low, MAX_LENGTH).min(1), high.max(1)
-    tiles, skip = visited_tiles(cache, jnp.minimum(row_low, row_high), layout.most_visits)
-    visits = Visits(jnp.maximum(tiles, 0), ceil_div(row_high, layout.tile) - skip, skip, row_low, row_high)
-
-    vectors, biases = zip(*(part.basis(row_calibration(cache)).query(part.of_key(q)) for part in layout.record.scored))
-    bias = sum(biases[1:], biases[0]).swapaxes(1, 2)
-    return Queries(tuple(x.swapaxes(1, 2) for x in vectors), bias, low, high, softcap, tokens), visits
+def _queries(cache: KVCache, q: Array, positions: Array, options: Options) -> Queries:
+    (batch, tokens, _, dim), heads = q.shape, cache._codes.shape[-4]
+    vectors = q.reshape(batch, tokens, heads, -1, dim).swapaxes(1, 2).reshape(batch, heads, -1, dim)
+    sinks = None if options.sinks is None else jnp.tile(options.sinks.reshape(heads, -1), tokens)
+    return Queries(vectors, positions, options.scale, options.softcap, sinks)
 
 
-def _seen(layout: Layout, queries: Array, tokens: Array, mask: Array | None = None) -> Array:
-    """`[batch, queries, tokens]`, from the positions of each."""
-    queries, tokens = queries[:, :, None], tokens[:, None]
-    if mask is None:
+def _attended(whole: Partial, q: Array) -> Attended:
+    def like_q(x: Array) -> Array:
+        return x.reshape(*x.shape[:2], q.shape[1], -1, *x.shape[3:]).swapaxes(1, 2).reshape(*q.shape[:3], *x.shape[3:])
+
+    out = whole.weighted / jnp.where(whole.total == 0, 1, whole.total)[..., None]
+    return Attended(like_q(out).astype(q.dtype), like_q(whole.peak + jnp.log(whole.total)))
+
+
+def _seen(layout: Layout, positions: Array, own: Own) -> Array:
+    """`[batch, query tokens, own tokens]`."""
+    queries, tokens = positions[:, :, None], own.positions[:, None]
+    if own.mask is None:
         return (tokens >= 0) & layout.sees(queries, tokens)
-    allowed = mask.repeat(queries.shape[1] // mask.shape[1], 1) & (queries >= 0) & (tokens >= 0)
+    allowed = own.mask & (queries >= 0) & (tokens >= 0)
     return allowed & layout.in_range(tokens, layout.first_visible(queries), jnp.iinfo(jnp.int32).max)
 
 
-def _is_exact(layout: Layout, queries: Array, tokens: Array) -> Array:
-    return layout.is_exact(queries[:, :, None], tokens[:, None])
-
-
-def _own_groups(layout: Layout, positions: Array, own: Own) -> list[Group]:
-    seen = _seen(layout, positions, own.positions, own.mask)
+def _unquantized(layout: Layout, positions: Array, own: Own) -> list[Unquantized]:
+    seen = _seen(layout, positions, own)
     if own.decoded is None or layout.spec.exact is None:
-        return [(own.decoded or own.tokens, seen)]
-    is_exact = _is_exact(layout, positions, own.positions)
-    return [(own.decoded, seen & ~is_exact), (own.tokens, seen & is_exact)]
+        return [Unquantized(own.decoded or own.tokens, seen)]
+    is_exact = layout.is_exact(positions[:, :, None], own.positions[:, None])
+    return [Unquantized(own.decoded, seen & ~is_exact), Unquantized(own.tokens, seen & is_exact)]
 
 
-def _floats(layout: Layout, q: Array, groups: list[Group]) -> Floats:
-    if not groups:  # one token that no query sees, so that back ends need no special case
-        nothing = tuple(jnp.zeros((len(q), 1, q.shape[2], part.dim), jnp.float32) for part in layout.record.parts)
-        groups = [(nothing, jnp.zeros((*q.shape[:2], 1), bool))]
-    keys, values = layout.record.join([jnp.concatenate(xs, 1) for xs in zip(*(tokens for tokens, _ in groups))])
-    seen = jnp.concatenate([mask for _, mask in groups], 2)
-    # A stale NaN would survive a weight of zero.
-    values = jnp.where(seen.any(1)[..., None, None], values, 0)
-    return Floats(q.swapaxes(1, 2), keys.swapaxes(1, 2), values.swapaxes(1, 2), seen)
-
-
-def _with_many(layout: Layout, so_far: Partial, q: Array, positions: Array, own: Own, softcap: Array | None) -> Partial:
+def _with_many(layout: Layout, so_far: Partial, queries: Queries, own: Own) -> Partial:
     """Adds a long call's own tokens a chunk at a time, leaving out the chunks that none of these queries sees."""
+    positions, queries = queries.positions, queries._replace(sinks=None)
 
     def add(i: Array, so_far: Partial) -> Partial:
         chunk = chunk_at(own._replace(mask=None), i * CHUNK)._replace(mask=chunk_at(own.mask, i * CHUNK, 2))
         return lax.cond(
-            _seen(layout, positions, chunk.positions, chunk.mask).any(),
-            lambda: with_floats(so_far, _floats(layout, q, _own_groups(layout, positions, chunk)), softcap),
+            _seen(layout, positions, chunk).any(),
+            lambda: with_floats(so_far, queries, joined(layout, queries, _unquantized(layout, positions, chunk))),
             lambda: so_far,
         )
 

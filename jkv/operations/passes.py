@@ -5,12 +5,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jkv.arrays import where_rows
-from jkv.backends.base import zero_after
 from jkv.backends.interface import CHUNK
 from jkv.operations.arguments import Options
-from jkv.operations.attention import Attended, attend_and_store, attend_chunk, consecutive, own_tokens
+from jkv.operations.attention import Attended, attend_and_store, attend_chunk, own_tokens
 from jkv.operations.calls import Call, chunk_at, compact, each_chunk, expand, with_booleans
-from jkv.operations.writing import admit, row_range_faults, stored
+from jkv.operations.writing import admit, consecutive, row_range_faults, stored, zero_after
 from jkv.state import counters
 from jkv.state.cache import KVCache
 from jkv.state.record import Parts
@@ -79,7 +78,7 @@ def _reading_pass(
 
     def step(result: Attended, offset: Array) -> Attended:
         masked = None if own is None else own._replace(mask=chunk_at(mask, offset))
-        attended, _ = attend_chunk(cache, chunk_at(q, offset), chunk_at(positions, offset), masked, options)
+        attended = attend_chunk(cache, chunk_at(q, offset), chunk_at(positions, offset), masked, options)
         return _filled_in(result, attended, offset)
 
     return each_chunk(step, blank_result(cache, q), q.shape[1], most)

@@ -6,13 +6,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jkv.backends import backend_of
-from jkv.backends.interface import CHUNK, Writes
-from jkv.format import overflows, rounded
+from jkv.backends.interface import CHUNK
+from jkv.format import overflows
 from jkv.operations.calls import chunk_at, each_chunk
 from jkv.operations.sharded import on_any_head
-from jkv.state import counters, exact
-from jkv.state.addressing import with_codes, write_targets
-from jkv.state.cache import KVCache, row_calibration
+from jkv.state import counters
+from jkv.state.cache import KVCache
 from jkv.state.layout import Layout
 from jkv.state.record import Parts
 
@@ -45,27 +44,23 @@ def admit(cache: KVCache, count: Array, bad_arguments: Array, *obstacles: Array)
     return cache, jnp.where(counters.is_flagged(cache), 0, count), faults
 
 
-def logical(layout: Layout, tokens: Parts) -> Parts:
-    """Rounded to the logical dtypes, in float32."""
-    return tuple(rounded(x, part.format) for part, x in zip(layout.record.parts, tokens))
+def consecutive(start: Array, count: Array, tokens: int) -> Array:
+    """`[batch, tokens]`: `count` positions from `start`, then -1."""
+    steps = jnp.arange(tokens, dtype=jnp.int32)
+    return jnp.where(steps < count[:, None], jnp.maximum(start[:, None] + steps, -1), -1)
 
 
-def writes_of(cache: KVCache, tokens: Parts, count: Array) -> Writes:
-    """The back end's share of storing the first `count` of each row's `logical` tokens, which fit one chunk."""
-    return Writes(tokens, row_calibration(cache), cache.lengths, write_targets(cache, tokens[0].shape[1], count))
-
-
-def appended(cache: KVCache, tokens: Parts, count: Array, codes: Array) -> KVCache:
-    """The cache once the back end has made those writes."""
-    return counters.advanced(exact.store(with_codes(cache, codes), tokens, count), count)
+def zero_after(read: Array) -> Array:
+    """A zero for each row, which XLA cannot know before it has computed `read`. On a CPU, a barrier is not enough."""
+    return (read.reshape(len(read), -1)[:, 0] < -jnp.inf).astype(jnp.int32)
 
 
 def stored(cache: KVCache, tokens: Parts, count: Array, most: Array | int) -> KVCache:
     """With each admitted row's first `count` tokens, however many. No row has more than `most`."""
-    layout = cache._layout
 
     def store(cache: KVCache, offset: Array) -> KVCache:
-        chunk, own = logical(layout, chunk_at(tokens, offset)), jnp.clip(count - offset, 0, CHUNK)
-        return appended(cache, chunk, own, backend_of(layout).write(layout, cache._codes, writes_of(cache, chunk, own)))
+        chunk, own = chunk_at(tokens, offset), jnp.clip(count - offset, 0, CHUNK)
+        positions = consecutive(cache.lengths, own, chunk[0].shape[1])
+        return backend_of(cache._layout).write(counters.advanced(cache, own), chunk, positions)
 
     return each_chunk(store, cache, tokens[0].shape[1], most)

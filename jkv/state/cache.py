@@ -22,9 +22,15 @@ class Pages(NamedTuple):
     """What a paged cache knows of its pages. `state/pages.py` keeps it true."""
 
     table: Array  # int32 [batch, pages per row]; -1 where the row has none
-    writable: Array  # whether that page appears only once in the table
+    # Running counts along each row, so that a step checks a run of pages by its two ends, however wide the table.
+    listed: Array  # of the entries that have a page
+    owned: Array  # of those whose page appears only once in the table
     written: Array  # int32 [1, 2, pages]: from which position each page holds tokens, and up to which
     settled: Array  # int32 [batch]: `written` does not yet tell of the row's tokens from here on
+
+    @property
+    def writable(self) -> Array:
+        return jnp.diff(self.owned, axis=-1, prepend=0) != 0
 
 
 @jax.tree_util.register_dataclass

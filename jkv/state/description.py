@@ -50,7 +50,7 @@ def describe(layout: Layout, batch: int, num_pages: int = 0, row_pages: int = 0)
     noise: Any = Leaf((batch, heads), np.dtype("float32"), "bh")
     pages: Any = (
         Leaf((batch, row_pages), _INT, "b.", -1),
-        Leaf((batch, row_pages), np.dtype(bool), "b."),
+        *[Leaf((batch, row_pages), _INT, "b.")] * 2,
         Leaf((1, 2, num_pages), _INT, "..b"),
     )
     return KVCache(

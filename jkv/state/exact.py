@@ -1,59 +1,113 @@
-"""The unquantized copies of a row's first and recent tokens."""
+"""The unquantized copies of a row's first and recent tokens.
+
+Each of the two stores has `bits`, for each part of a record `[..., slots, heads * dim]`. Its rules are elementwise,
+so kernels use them too.
+"""
 
 import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from jkv.arrays import pick, unraveled, where_rows
+from jkv.state.addressing import Row, rows_of
 from jkv.state.cache import KVCache
 from jkv.state.layout import Layout
 from jkv.state.record import Parts
-from jkv.state.views import owners
 
 
-def recent_positions(slots: int, lengths: Array) -> Array:
-    """`[batch, slots]`: the newest position that each slot of the recent ring was given."""
-    newest = lengths[:, None] - 1
-    return newest - (newest - jnp.arange(slots, dtype=jnp.int32)) % slots
+class First(NamedTuple):
+    bits: Any
+
+    def owner(self, row: Row) -> Array:
+        """The row's flat index in the leading axes."""
+        if not row.layout.page_size:
+            return row.index
+        return row.owner * (row.run // row.layout.page_tiles) + jnp.maximum(row.page(0 * row.index), 0)
+
+    def slot(self, row: Row, position: Array) -> Array:
+        """For a new token that the row's length already counts; -1 if it is not stored here."""
+        return jnp.where(position < row.layout.exact.first, position, -1)
+
+    def position(self, row: Row, slot: Any) -> Array:
+        """Of the token in a slot; -1 if there is none."""
+        return jnp.where(slot < row.length, slot, -1)
+
+
+class Recent(NamedTuple):
+    bits: Any
+
+    def owner(self, row: Row) -> Array:
+        return row.index
+
+    def slot(self, row: Row, position: Array) -> Array:
+        return jnp.where(position >= row.layout.oldest_exact_held(row.length), position % row.layout.recent_slots, -1)
+
+    def position(self, row: Row, slot: Any) -> Array:
+        """-1 also for one of the first tokens, so that no token comes twice."""
+        position = newest_in_slot(row.layout, row.length, slot)
+        return jnp.where(position >= jnp.maximum(row.oldest_exact, row.layout.exact.first), position, -1)
+
+
+Store = First | Recent
+
+
+def stores(cache: KVCache) -> list[Store]:
+    return [store for store in (Recent(cache._recent), First(cache._first)) if store.bits is not None]
+
+
+def with_stores(cache: KVCache, new: Sequence[Store]) -> KVCache:
+    bits = {type(store): store.bits for store in new}
+    return dataclasses.replace(cache, _first=bits.get(First), _recent=bits.get(Recent))
+
+
+def by_owner(given: Sequence[Store]) -> list[Store]:
+    """With one leading axis, which `owner` indexes."""
+    return [type(store)(tuple(x.reshape(-1, *x.shape[-2:]) for x in store.bits)) for store in given]
+
+
+def slot_count(store: Store) -> int:
+    return store.bits[0].shape[-2]
+
+
+def newest_in_slot(layout: Layout, length: Array, slot: Any) -> Array:
+    """The newest position that a slot of the recent ring was given."""
+    age = (length - 1) % layout.recent_slots - slot
+    return length - 1 - jnp.where(age < 0, age + layout.recent_slots, age)
 
 
 def to_bits(layout: Layout, tokens: Parts) -> Parts:
-    """`[batch, tokens, heads, dim]` as the exact stores hold them."""
+    """Rounded tokens `[batch, tokens, heads, dim]` as the stores hold them."""
     narrow = (x.astype(part.format.dtype) for x, part in zip(tokens, layout.record.parts))
     return tuple(x.view(f"uint{8 * x.dtype.itemsize}").reshape(*x.shape[:2], -1) for x in narrow)
 
 
-def _from_bits(layout: Layout, bits: Parts) -> Parts:
-    floats = (
-        x.view(part.format.dtype).reshape(*x.shape[:2], -1, part.dim) for x, part in zip(bits, layout.record.parts)
-    )
-    return tuple(x.astype(jnp.float32) for x in floats)
+def with_tokens(cache: KVCache, tokens: Parts, positions: Array) -> KVCache:
+    """Copies what must stay exact of some rounded new tokens. Each touches its own slots and no other."""
+    row, bits = rows_of(cache).all(), to_bits(cache._layout, tokens)
+
+    def stored(store: Store) -> Store:
+        index = (*unraveled(store.owner(row), store.bits[0].shape[:-2]), store.slot(row, positions))
+        return type(store)(tuple(_set(old, index, new) for old, new in zip(store.bits, bits)))
+
+    return with_stores(cache, [stored(store) for store in stores(cache)])
 
 
-def store(cache: KVCache, tokens: Parts, count: Array) -> KVCache:
-    """Copies what must stay exact of each row's next `count` tokens."""
-    layout, start, end = cache._layout, cache.lengths, cache.lengths + count
-    bits = to_bits(layout, tokens)
+def _set(old: Array, index: Sequence[Array], new: Array) -> Array:
+    return old.at[*index].set(new, mode="drop", wrap_negative_indices=False)
 
-    def refreshed(stores: Parts, positions: Array) -> Parts:
-        fresh = (positions >= start[:, None]) & (positions < end[:, None])
-        return tuple(where_rows(fresh, pick(new, positions - start[:, None]), old) for new, old in zip(bits, stores))
 
-    if cache._recent is not None:
-        cache = dataclasses.replace(cache, _recent=refreshed(cache._recent, recent_positions(layout.recent_slots, end)))
-    if cache._first is not None:
-        first = refreshed(first_of_rows(cache), jnp.arange(layout.exact.first, dtype=jnp.int32)[None])
-        cache = with_first(cache, first, (start < layout.exact.first) & (start < end))
-    return cache
+def of_rows(cache: KVCache, store: Store) -> Store:
+    """With bits `[batch, slots, heads * dim]`, also where pages hold them."""
+    if cache._pages is None or isinstance(store, Recent):
+        return store
+    return First(tuple(x[*unraveled(store.owner(rows_of(cache).all())[:, 0], x.shape[:-2])] for x in store.bits))
 
 
 def first_of_rows(cache: KVCache) -> Parts:
-    """The bits of each row's first tokens."""
-    assert cache._first is not None
-    if cache._pages is None:
-        return cache._first
-    return tuple(x[*unraveled(owners(cache), x.shape[:-3]), cache._pages.table[:, 0]] for x in cache._first)
+    return of_rows(cache, First(cache._first)).bits
 
 
 def with_first(cache: KVCache, first: Parts, rows: Array) -> KVCache:
@@ -62,32 +116,25 @@ def with_first(cache: KVCache, first: Parts, rows: Array) -> KVCache:
     def replace(old: Array, new: Array) -> Array:
         if cache._pages is None:
             return where_rows(rows, new, old)
-        pages = jnp.where(rows, cache._pages.table[:, 0], -1)
-        return old.at[*unraveled(owners(cache), old.shape[:-3]), pages].set(
-            new, mode="drop", wrap_negative_indices=False
-        )
+        return _set(old, (jnp.zeros(len(rows), jnp.int32), jnp.where(rows, cache._pages.table[:, 0], -1)), new)
 
     assert cache._first is not None
     return dataclasses.replace(cache, _first=tuple(map(replace, cache._first, first)))
 
 
+def tokens_of(cache: KVCache, store: Store) -> Parts:
+    """In float32 `[batch, slots, heads, dim]`, the stale ones too."""
+    bits = zip(of_rows(cache, store).bits, cache._layout.record.parts)
+    return tuple(x.view(part.format.dtype).reshape(*x.shape[:2], -1, part.dim).astype(jnp.float32) for x, part in bits)
+
+
 def held(cache: KVCache) -> list[tuple[Parts, Array]]:
-    """The exact tokens in float32 `[batch, slots, heads, dim]`, each once, with positions or -1."""
-    layout, groups = cache._layout, []
-    if cache._first is not None:
-        positions = jnp.arange(layout.exact.first, dtype=jnp.int32)
-        groups.append((first_of_rows(cache), jnp.where(positions < cache.lengths[:, None], positions, -1)))
-    if cache._recent is not None:
-        positions = recent_positions(layout.recent_slots, cache.lengths)
-        oldest = jnp.maximum(cache._oldest_exact, layout.exact.first)[:, None]
-        groups.append((cache._recent, jnp.where(positions >= oldest, positions, -1)))
-    return [(_from_bits(layout, bits), positions) for bits, positions in groups]
-
-
-def coded_end(cache: KVCache, queries: Array) -> Array:
-    """`[batch, queries]`: a query sees the row's tokens as codes up to here, and the later ones as floats."""
-    end = jnp.maximum(cache._layout.first_recent(queries), cache._oldest_exact[:, None])
-    return jnp.clip(end, 0, jnp.minimum(queries + 1, cache.lengths[:, None]))
+    """Each store's tokens, with their positions or -1."""
+    row = rows_of(cache).all()
+    return [
+        (tokens_of(cache, store), store.position(row, jnp.arange(slot_count(store), dtype=jnp.int32)))
+        for store in stores(cache)
+    ]
 
 
 def overlay(cache: KVCache, decoded: Parts, positions: Array, *, slack: bool = False) -> Parts:

@@ -16,7 +16,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jkv.arrays import ceil_div
+from jkv.arrays import ceil_div, div
 from jkv.placement import Placement
 from jkv.retention import Integers, at_least
 from jkv.state.reach import Reach
@@ -59,7 +59,7 @@ class Layout(Reach):
         if not self.is_ring:
             return logical
         ring = self.row_tiles - self.keep_tiles
-        laps = at_least(logical - self.keep_tiles, 0) // ring
+        laps = div(at_least(logical - self.keep_tiles, 0), ring)
         return logical - laps * ring
 
     def slot_positions(self, lengths: Array) -> Array:
@@ -75,7 +75,7 @@ class Layout(Reach):
 
     def skipped_tiles(self, low: Array) -> Array:
         """How many logical tiles lie between the kept ones and that of position `low`."""
-        return jnp.maximum(low // self.tile - self.keep_tiles, 0)
+        return jnp.maximum(div(low, self.tile) - self.keep_tiles, 0)
 
     def visited_positions(self, slots: Any, skip: Any) -> Any:
         """The position of each slot, counted through visited tiles. `-skip` maps positions to slots."""

@@ -1,10 +1,12 @@
 """A running estimate of how far the keys' errors move the scores, as a share of the scores' own spread.
 
-One sample is one query and the 16 keys up to it. A decode step takes one from the recent ring, as soon as token 0 has
-left it and at every 64th token after that.
+One sample is one token's queries and the 16 keys up to it. A decode step takes one from the recent ring, as soon as
+token 0 has left it and at every 64th token after that.
 """
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,58 +15,89 @@ from jax import Array, lax
 
 from jkv.arrays import on_host, pick, where_rows
 from jkv.calibration import Basis
+from jkv.encodings.base import spread
 from jkv.state import exact
-from jkv.state.cache import KVCache, row_calibration
+from jkv.state.addressing import Row, rows_of
+from jkv.state.cache import KVCache
 
 # Above this, `check` warns. docs/formats.md has the figures on either side. A calibration keeps sound keys far below
 # its lower limit, so there it also catches a text that has drifted away from the sample.
 LIMIT, CALIBRATED_LIMIT = 1.0, 0.4
-_RUN, _PERIOD = 16, 64  # tokens
+RUN, _PERIOD = 16, 64  # tokens
+QUERY_HEADS = 8  # of a KV head, at most, in a sample
 _KEPT = 0.75  # of the estimate, at each sample
 
 
-def observed(cache: KVCache, q: Array, k: Array, count: Array, scale: Array) -> KVCache:
-    """`cache` has just stored the first `count` of the keys, which are `[batch, tokens, heads, dim]` like `q`."""
-    before, runs = cache._noise, q.shape[1] // _RUN
-    if before is None or not (runs or cache._layout.recent_slots >= _RUN):
+def samples_the_ring(cache: KVCache) -> bool:
+    return cache._noise is not None and cache._layout.recent_slots >= RUN
+
+
+def is_due(row: Row, count: Any) -> Array:
+    """Whether to sample the ring of a row that has just stored `count` tokens."""
+    since = row.length - (RUN + 1)
+    return (since // _PERIOD > (since - count) // _PERIOD) & (row.length - RUN >= row.oldest_exact)
+
+
+def sample(basis: Basis, q: Array, over_keys: Callable[..., Array], over_queries: Callable[[Array], Array]) -> Array:
+    """For XLA and kernels alike. `over_keys(f)` is the mean of `f(key)`, and `over_queries(x)` that of `x`."""
+    calibration, format = basis.calibration, basis.format
+    mean_score = over_keys(lambda k: (q * k).sum(-1))
+    variance = over_queries(over_keys(lambda k: jnp.square((q * k).sum(-1) - mean_score)))
+    if calibration is not None:
+        q *= calibration.key_scale
+        for harmful in basis.harmful:  # the encoder leaves little error along these
+            along = harmful * calibration.key_scale
+            q -= along * spread((q * along).sum(-1) / (1 + jnp.square(along).sum(-1)), q)
+    key_size = over_keys(lambda k: jnp.square(basis.calibrated(k)).sum(-1)) * (1 / q.shape[-1])
+    size = over_queries(jnp.square(q).sum(-1) * key_size)
+    # Where scores hardly differ, an error well below 1 still changes little.
+    found = format.encoding.relative_error(format.dtype) * jnp.sqrt(size / jnp.maximum(variance, 1))
+    return jnp.where(found < jnp.inf, found, 0)
+
+
+def blended(before: Array, mean: Array, samples: Any) -> Array:
+    """The estimate after some samples with that mean."""
+    return jnp.where(before == 0, mean, mean + (before - mean) * _KEPT**samples)
+
+
+def observed(cache: KVCache, q: Array, tokens: Array | None, positions: Array, scale: Array) -> KVCache:
+    """`cache` has just stored the keys `tokens` at `positions`; a short call's are not needed.
+
+    `q` is `[batch, heads, tokens * query heads of each, dim]`.
+    """
+    before, (batch, size), count = cache._noise, positions.shape, (positions >= 0).sum(1, jnp.int32, keepdims=True)
+    if before is None or not (size >= RUN or samples_the_ring(cache)):
         return cache
-    if runs:
-        is_due = jnp.arange(1, runs + 1) * _RUN <= count[:, None]
-    else:
-        since = cache.lengths - (_RUN + 1)
-        is_due = (since // _PERIOD > (since - count) // _PERIOD)[:, None]
+    runs = size // RUN
+    due = jnp.arange(1, runs + 1) * RUN <= count if runs else is_due(rows_of(cache).all(), count)
 
     def updated() -> Array:
-        queries = q[:, _RUN - 1 : runs * _RUN : _RUN] if runs else pick(q, count[:, None] - 1)
-        keys = k[:, : runs * _RUN].reshape(len(k), runs, _RUN, *k.shape[2:]) if runs else _newest_keys(cache)[:, None]
-        samples = _samples(cache, queries.astype(jnp.float32) * scale, keys)
-        taken = is_due.sum(1, keepdims=True)
-        mean = where_rows(~is_due, 0, jnp.nan_to_num(samples, posinf=0)).sum(1) / jnp.maximum(taken, 1)
-        return jnp.where(before == 0, mean, mean + (before - mean) * _KEPT ** taken.astype(jnp.float32))
+        # Both are [batch, runs, queries or 1, keys or 1, heads, dim].
+        queries = jnp.moveaxis(q.reshape(*q.shape[:2], size, -1, q.shape[3])[:, :, :, :QUERY_HEADS], 1, 3)
+        queries = (queries[:, RUN - 1 :: RUN] if runs else pick(queries, count - 1))[:, :, :, None]
+        keys = tokens[:, : runs * RUN] if runs and tokens is not None else _newest_keys(cache)
+        keys = keys.reshape(batch, -1, 1, RUN, *keys.shape[2:])
+        samples = sample(
+            Basis(cache.key_format, jax.tree.map(lambda x: x[:, None, None, None], cache._calibration)),
+            queries.astype(jnp.float32) * scale,
+            lambda f: f(keys).mean(3, keepdims=True),
+            lambda x: x.mean((2, 3)),
+        )
+        taken = due.sum(1, jnp.float32, keepdims=True)
+        return blended(before, where_rows(~due, 0, samples).sum(1) / jnp.maximum(taken, 1), taken)
 
-    # An accelerator would wait longer for the condition than for the work.
-    noise = lax.platform_dependent(cpu=lambda: lax.cond(is_due.any(), updated, lambda: before + 0), default=updated)
-    return dataclasses.replace(cache, _noise=noise)
+    # A GPU would wait longer for the condition than for the work.
+    noise = lax.platform_dependent(cuda=updated, default=lambda: lax.cond(due.any(), updated, lambda: before + 0))
+    return with_noise(cache, noise)
 
 
 def _newest_keys(cache: KVCache) -> Array:
-    positions = cache.lengths[:, None] - _RUN + jnp.arange(_RUN, dtype=jnp.int32)
-    keys, _ = cache._layout.record.join(exact.held(cache)[-1][0])
-    return where_rows(positions < cache._oldest_exact[:, None], jnp.nan, pick(keys, positions % keys.shape[1]))
+    keys, _ = cache._layout.record.join(exact.tokens_of(cache, exact.Recent(cache._recent)))
+    return pick(keys, (cache.lengths[:, None] - RUN + jnp.arange(RUN, dtype=jnp.int32)) % keys.shape[1])
 
 
-def _samples(cache: KVCache, q: Array, k: Array) -> Array:
-    """`[batch, runs, heads]`, from `[batch, runs, query_heads, dim]` and `[batch, runs, 16, heads, dim]`."""
-    format, q = cache.key_format, q.reshape(*q.shape[:2], k.shape[3], -1, k.shape[4]).swapaxes(2, 3)
-    spread = jnp.sqrt((q[:, :, :, None] * k[:, :, None]).sum(-1).var(3).mean(2))
-    if (calibration := jax.tree.map(lambda x: x[:, None], row_calibration(cache))) is not None:
-        q, k = q * calibration.key_scale, (k - calibration.key_mean) / calibration.key_scale
-        for harmful in Basis(format, calibration).harmful:  # the encoder leaves little error along these
-            along = harmful * calibration.key_scale
-            q -= along * (q * along).sum(-1, keepdims=True) / (1 + jnp.square(along).sum(-1, keepdims=True))
-    size = jnp.sqrt(jnp.square(q).sum(-1).mean(2) * jnp.square(k).mean((2, 4)))
-    # Where scores hardly differ, an error well below 1 still changes little.
-    return format.encoding.relative_error(format.dtype) * size / jnp.maximum(spread, 1)
+def with_noise(cache: KVCache, noise: Array | None) -> KVCache:
+    return dataclasses.replace(cache, _noise=noise)
 
 
 def level(cache: KVCache) -> np.ndarray:
@@ -79,4 +112,4 @@ def is_ruinous(cache: KVCache) -> np.ndarray:
 
 
 def forgotten(cache: KVCache, rows: Array) -> KVCache:
-    return dataclasses.replace(cache, _noise=jax.tree.map(lambda x: where_rows(rows, 0, x), cache._noise))
+    return with_noise(cache, jax.tree.map(lambda x: where_rows(rows, 0, x), cache._noise))

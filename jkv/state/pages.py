@@ -38,24 +38,36 @@ def _touched(layout: Layout, table: Array, low: Array, high: Array) -> Array:
     return jnp.maximum(low[:, None], starts) < jnp.minimum(high[:, None], starts + layout.page_size)
 
 
+def _lacks(layout: Layout, counts: Array, low: Array, high: Array) -> Array:
+    """Whether one of the table's entries for the positions `[low, high)` adds nothing to a running count."""
+    high = jnp.minimum(high, counts.shape[1] * layout.page_size)
+    before, last = low // layout.page_size - 1, (high - 1) // layout.page_size
+    at_before, at_last = (jnp.maximum(entries(counts, column[:, None])[:, 0], 0) for column in (before, last))
+    return (low < high) & (at_last - at_before < last - before)
+
+
 def view_fault(cache: KVCache, low: Array, high: Array) -> Array:
     """Flags the rows that lack a page for the tokens below `high` that are kept or at least `low`."""
     if cache._pages is None:
         return jnp.zeros_like(low)
-    layout, table = cache._layout, cache._pages.table
-    needed = _touched(layout, table, low, high) | _touched(layout, table, 0 * high, jnp.minimum(high, layout.keep))
-    return Fault.NO_PAGE.where((needed & (table < 0)).any(1))
+    layout, listed = cache._layout, cache._pages.listed
+    lacks_kept = _lacks(layout, listed, 0 * high, jnp.minimum(high, layout.keep))
+    return Fault.NO_PAGE.where(_lacks(layout, listed, low, high) | lacks_kept)
 
 
 def write_fault(cache: KVCache, start: Array, end: Array) -> Array:
     """Flags the rows that have no pages of their own for the positions `[start, end)`."""
     if cache._pages is None:
         return jnp.zeros_like(start)
-    layout, table = cache._layout, cache._pages.table
-    touched = _touched(layout, table, start, end)
-    fault = Fault.SHARED_PAGE.where((touched & ~cache._pages.writable).any(1))
-    fault = Fault.NO_PAGE.where((touched & (table < 0)).any(1), fault)
-    return Fault.OVERFLOW.where(end > table.shape[1] * layout.page_size, fault)
+    layout, pages = cache._layout, cache._pages
+    fault = Fault.SHARED_PAGE.where(_lacks(layout, pages.owned, start, end))
+    fault = Fault.NO_PAGE.where(_lacks(layout, pages.listed, start, end), fault)
+    return Fault.OVERFLOW.where(end > pages.table.shape[1] * layout.page_size, fault)
+
+
+def running_counts(table: Any, uses: Any) -> dict[str, Any]:
+    """Those of `Pages`, given how often each entry's page appears. Takes NumPy and JAX arrays."""
+    return {"listed": (table >= 0).cumsum(1, np.int32), "owned": ((table >= 0) & (uses == 1)).cumsum(1, np.int32)}
 
 
 def oldest_listed(layout: Layout, table: Any, lengths: Any, oldest: Any) -> Any:
@@ -99,7 +111,7 @@ def with_table(cache: KVCache, table: Array) -> KVCache:
     pages = cache._pages
     assert pages is not None
     uses = jnp.zeros(pages.written.shape[-1], jnp.int32).at[table].add(1, mode="drop", wrap_negative_indices=False)
-    return dataclasses.replace(cache, _pages=pages._replace(table=table, writable=(table >= 0) & (uses[table] == 1)))
+    return dataclasses.replace(cache, _pages=pages._replace(table=table, **running_counts(table, uses[table])))
 
 
 def oldest_written(layout: Layout, pages: Pages, lengths: Array) -> tuple[Array, Array]:

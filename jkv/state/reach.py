@@ -63,6 +63,10 @@ class Reach:
         """For a spec with `exact`, whether the query sees the tokens unquantized."""
         return (tokens < self.exact.first) | (tokens >= self.first_recent(query))
 
+    def sees_exact(self, query: Any, held: Any) -> Any:
+        """Whether the query sees the exact copies at these positions, which are -1 for empty slots."""
+        return (held >= 0) & self.sees(query, held) & self.is_exact(query, held)
+
     def oldest_held(self, length: Integers) -> Integers:
         """The oldest token, the kept ones aside, that a row still has room for once it has reached `length`."""
         return at_least(length - self.span, 0)

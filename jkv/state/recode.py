@@ -113,11 +113,13 @@ def _with_exact_tokens(target: KVCache, source: KVCache) -> KVCache:
 
     def bits(source: KVCache, tiles: Array, positions: Array) -> Parts:
         tokens = _best_known(source, tiles, positions, slack=True)
-        return exact.to_bits(layout, tuple(rounded(x, part.format) for x, part in zip(tokens, layout.record.parts)))
+        return exact.to_bits(layout, layout.record.rounded(tokens))
 
     first = recent = None
     if layout.recent_slots:
-        positions = exact.recent_positions(layout.recent_slots, target.lengths)
+        positions = exact.newest_in_slot(
+            layout, target.lengths[:, None], jnp.arange(layout.recent_slots, dtype=jnp.int32)
+        )
         recent = bits(source, tiles_at(source, positions, layout.recent_slots)[:, 0], positions)
     if count := layout.exact.first:
         positions = jnp.arange(count, dtype=jnp.int32)[None]

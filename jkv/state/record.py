@@ -20,7 +20,7 @@ from jax import Array, lax
 from jkv.calibration import Basis, Calibration
 from jkv.encodings.base import Encoded
 from jkv.errors import Fault
-from jkv.format import WORD_BITS, Format, field_widths, field_words
+from jkv.format import WORD_BITS, Format, field_widths, field_words, rounded
 from jkv.spec import CacheSpec
 
 # One array for each part of a record.
@@ -95,9 +95,13 @@ class Part:
     def rows(self) -> slice:
         return slice(self.fields[0].row, self.fields[-1].rows.stop)
 
+    def calibration(self, of_keys: Any, own: Callable[[Any], Any]) -> Any:
+        """`own` gives this part's share of each statistic of whole keys. Values have none."""
+        return None if self.start is None else jax.tree.map(own, of_keys)
+
     def basis(self, calibration: Calibration | None) -> Basis:
         """Given the calibration of whole keys."""
-        return Basis(self.format, None if self.start is None else jax.tree.map(self.of_key, calibration))
+        return Basis(self.format, self.calibration(calibration, self.of_key))
 
     def load_scales(self, row: Callable[[int], Array]) -> list[Array]:
         return [row(half // 2) >> 16 if half % 2 else row(half // 2) for half in self.scales]
@@ -129,9 +133,14 @@ class Record:
     def split(self, k: Any, v: Any) -> Parts:
         return tuple(v if part.start is None else part.of_key(k) for part in self.parts)
 
+    def rounded(self, tokens: Parts) -> Parts:
+        """To the logical dtypes, in float32."""
+        return tuple(rounded(x, part.format) for part, x in zip(self.parts, tokens))
+
     def join(self, parts: Sequence[Array]) -> tuple[Array, Array]:
         """Keys and values."""
-        return jnp.concatenate(parts[: len(self.scored)], -1), parts[self.parts.index(self.values)]
+        keys = parts[0] if len(self.scored) == 1 else jnp.concatenate(parts[: len(self.scored)], -1)
+        return keys, parts[self.parts.index(self.values)]
 
     def fields(self, encoded: Sequence[Encoded]) -> Iterator[tuple[Field, Array]]:
         for part, own in zip(self.parts, encoded):

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jkv.arrays import ceil_div, pick, unraveled, where_rows
 from jkv.state import exact, pages
-from jkv.state.addressing import tile_ids, visited_tiles, with_codes
+from jkv.state.addressing import rows_of, visited_tiles, with_codes
 from jkv.state.cache import KVCache
 from jkv.state.counters import without_lost_pages
 from jkv.state.layout import Layout
@@ -82,7 +82,9 @@ def put_row(cache: KVCache, chosen: Array, other: KVCache) -> KVCache:
         positions = layout.visited_positions(slots, layout.skipped_tiles(other._oldest))[None]
     starts = positions[0, :: layout.tile]
     logical = jnp.broadcast_to(starts // layout.tile, (len(chosen), len(starts)))
-    targets = jnp.where(chosen.any() & (starts < other.lengths), tile_ids(cache, logical)[jnp.argmax(chosen)], -1)
+    targets = jnp.where(
+        chosen.any() & (starts < other.lengths), rows_of(cache).all().tile(logical)[jnp.argmax(chosen)], -1
+    )
     cache = with_codes(cache, put_runs(cache._codes, targets, tiles_at(other, positions, layout.tile)[0, :, None]))
 
     if cache._first is not None:

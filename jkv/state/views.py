@@ -9,18 +9,15 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 
+from jkv.state.addressing import rows_of
 from jkv.state.cache import KVCache
 
 
-def owners(cache: KVCache) -> Array:
+def _owners(cache: KVCache) -> Array:
     """Each row's flat index into the leading axes of the pooled leaves."""
-    if cache._owners is not None:
-        return cache._owners
-    rows = jnp.arange(len(cache.lengths), dtype=jnp.int32)
-    return rows if cache._pages is None else jnp.zeros_like(rows)
+    return rows_of(cache).all().owner[:, 0]
 
 
 def _map(pooled: Callable[..., Array], per_row: Callable[..., Array], *caches: KVCache) -> KVCache:
@@ -34,7 +31,7 @@ def _map(pooled: Callable[..., Array], per_row: Callable[..., Array], *caches: K
 
 def layer_view(stack: KVCache, layer: Array) -> KVCache:
     view = _map(lambda x: x, lambda x: lax.dynamic_index_in_dim(x, layer, keepdims=False), stack)
-    return dataclasses.replace(view, _owners=layer * stack._codes.shape[1] + owners(view))
+    return dataclasses.replace(view, _owners=layer * stack._codes.shape[1] + _owners(view))
 
 
 def with_layer(stack: KVCache, layer: Array, view: KVCache) -> KVCache:
@@ -50,7 +47,7 @@ def rows_view(cache: KVCache, rows: Array) -> KVCache:
     # XLA fuses the slice of a single row into its readers, and then copies the whole leaf to write the row back.
     index = rows.repeat(2) if len(rows) == 1 else rows
     view = _map(lambda x: x, lambda x: lax.optimization_barrier(x.at[index].get(mode="clip"))[: len(rows)], cache)
-    return dataclasses.replace(view, _owners=owners(cache).at[rows].get(mode="clip"))
+    return dataclasses.replace(view, _owners=_owners(cache).at[rows].get(mode="clip"))
 
 
 def with_rows(cache: KVCache, rows: Array, view: KVCache) -> KVCache:

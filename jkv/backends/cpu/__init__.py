@@ -1,5 +1,6 @@
 """Native code for CPUs. The C++ in `native/` attends and encodes, and XLA moves records into and out of the tiles."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from jax import Array
@@ -8,15 +9,16 @@ from jkv.backends import xla
 from jkv.backends.cpu import jobs, library
 from jkv.backends.cpu.geometry import KINDS
 from jkv.backends.cpu.lowering import native_or_portable
-from jkv.backends.interface import Floats, Partial, Queries, Visits, Writes
+from jkv.backends.interface import Partial, Queries, Unquantized
 from jkv.calibration import Calibration
 from jkv.encodings import Encoded, RotatedInt
+from jkv.state.cache import KVCache
 from jkv.state.layout import Layout
 from jkv.state.record import Part
 
 
-def _attend_in_xla(layout: Layout, codes: Array, queries: Queries, visits: Visits, floats: Floats) -> Partial:
-    return xla.BACKEND.step(layout, codes, queries, visits, floats, None)[0]
+def _attend_in_xla(layout: Layout, cache: KVCache, queries: Queries, own: Sequence[Unquantized]) -> Partial:
+    return xla.BACKEND.attend(cache, queries, own)
 
 
 _attend = native_or_portable(jobs.attend, _attend_in_xla)
@@ -35,11 +37,8 @@ class Cpu(xla.Xla):
         is_native = isinstance(part.format.encoding, RotatedInt) and part.format.dtype.itemsize == 2
         return (_encode if is_native else super().encode)(part, x, calibration)
 
-    def step(
-        self, layout: Layout, codes: Array, queries: Queries, visits: Visits, floats: Floats, writes: Writes | None
-    ) -> tuple[Partial, Array]:
-        whole = _attend(layout, codes, queries, visits, floats)
-        return (whole, codes) if writes is None else self.write_after(whole, layout, codes, writes)
+    def attend(self, cache: KVCache, queries: Queries, own: Sequence[Unquantized]) -> Partial:
+        return _attend(cache._layout, cache, queries, own)
 
 
 BACKEND = Cpu()

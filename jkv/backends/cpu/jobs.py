@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,11 +12,14 @@ from jax import Array
 
 from jkv.arrays import ceil_div
 from jkv.backends.cpu.geometry import geometry, grid
-from jkv.backends.interface import Floats, Partial, Queries, Visits
-from jkv.backends.partial import merged
+from jkv.backends.floats import floats_of
+from jkv.backends.interface import Partial, Queries, Unquantized
+from jkv.backends.scores import merged
 from jkv.calibration import Calibration
 from jkv.encodings import Encoded, RotatedInt
 from jkv.encodings.rotation import signs
+from jkv.state.addressing import rows_of
+from jkv.state.cache import KVCache
 from jkv.state.layout import Layout
 from jkv.state.record import Part
 
@@ -36,19 +40,21 @@ class Job(NamedTuple):
         return jax.ffi.ffi_call(self.target, self.results)(*self.inputs, description=description)
 
 
-def attend(layout: Layout, codes: Array, queries: Queries, visits: Visits, floats: Floats) -> Partial:
-    """Attention over codes and floats. The kernel rotates for itself, so it takes the queries of `floats`."""
-    (blocks, heads, count, key_dim), value_dim = floats.queries.shape, layout.record.values.dim
+def attend(layout: Layout, cache: KVCache, queries: Queries, own: Sequence[Unquantized]) -> Partial:
+    (blocks, heads, count, key_dim), value_dim = queries.vectors.shape, layout.record.values.dim
     wanted = ceil_div(_ITEMS_A_THREAD * (os.cpu_count() or 1), blocks * heads * ceil_div(count, _ITEM_QUERIES))
-    splits, calibration = max(1, min(wanted, layout.span // _LEAST_SPLIT)), floats.calibration
-    sizes = {"blocks": blocks, "queries": count, "visits": visits.tiles.shape[1], "floats": floats.seen.shape[2]}
+    splits, calibration = max(1, min(wanted, layout.span // _LEAST_SPLIT)), cache._calibration
+    codes, row, floats = cache._codes, rows_of(cache).all(), floats_of(cache, queries, own)
+    skip = row.visits(*(x[:, None] for x in queries.reach)).skip
+    tiles = jnp.maximum(row.visited(jnp.arange(layout.most_visits, dtype=jnp.int32), skip), 0)
+    sizes = {"blocks": blocks, "queries": count, "visits": layout.most_visits, "floats": floats.seen.shape[2]}
     inputs = [
-        *(codes, visits.tiles, visits.skip, floats.queries, queries.low, queries.high),
+        *(codes, tiles, skip, queries.scaled, *row.coded_range(queries.for_each(queries.positions))),
         jnp.float32(0 if queries.softcap is None else queries.softcap),
         signs(max(key_dim, value_dim)),
         *((_NOTHING, _NOTHING) if calibration is None else (calibration.key_mean, calibration.key_scale)),
         *(floats.keys, floats.values, floats.seen.astype(jnp.int32)),
-        jnp.full((blocks, heads, count), -jnp.inf, jnp.float32) if floats.sinks is None else floats.sinks,
+        jnp.full((blocks, heads, count), -jnp.inf if queries.sinks is None else queries.sinks, jnp.float32),
     ]
     results = [
         jax.ShapeDtypeStruct((splits, blocks, heads, count, *rest), jnp.float32) for rest in ([value_dim], [], [])

@@ -8,6 +8,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from jkv.arrays import standard_promotion
 from jkv.backends.base import one_by_one
 
 Result = TypeVar("Result")
@@ -28,6 +29,7 @@ def native_or_portable(native: Callable[..., Result], portable: Callable[..., Re
     return run
 
 
+@standard_promotion  # a lowering runs outside the public function
 def _call(which: str, *leaves: Any, static: Any, structure: Any, **parameters: Any) -> list[Any]:
     return jax.tree.leaves(parameters[which](static, *jax.tree.unflatten(structure, leaves)))
 

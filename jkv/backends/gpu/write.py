@@ -1,85 +1,142 @@
-"""Encode-and-write in place: a thread block updates the half tiles that one row and head's tokens land in."""
+"""Encode-and-write in place. A thread block takes up to eight new tokens of one row and head, and touches no other."""
 
+import dataclasses
 import functools
-from typing import Any
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jkv.arrays import ceil_div
 from jkv.backends.base import one_by_one
-from jkv.backends.gpu import tiles
-from jkv.backends.gpu.tiles import MATRIX, PER_COLUMN, ROWS, SharedTile
-from jkv.backends.interface import Writes
-from jkv.backends.pallas import KERNEL_TILE, landings
-from jkv.format import encode
+from jkv.backends.gpu import chip, compat, vectors
+from jkv.backends.gpu.tiles import as_rows
+from jkv.backends.gpu.vectors import COUNT, LANES
+from jkv.calibration import Basis
+from jkv.encodings import Encoded, floats
+from jkv.format import encode, rounded
+from jkv.state import exact
+from jkv.state.addressing import Row, Rows, rows_of, with_codes
+from jkv.state.cache import KVCache
 from jkv.state.layout import Layout
+from jkv.state.record import Field, Parts
 
-_SHORT = 8
+
+class _Inputs(NamedTuple):
+    rows: Rows
+    tokens: Parts  # [batch, heads, tokens, dim]
+    positions: Any
+    calibration: Any
+    signs: Any
+
+
+def write(cache: KVCache, tokens: Parts, positions: Array) -> KVCache:
+    tokens = tuple(vectors.loadable(x.swapaxes(1, 2)) for x in tokens)
+    inputs = _Inputs(rows_of(cache), tokens, positions, cache._calibration, vectors.signs_for(cache._layout.record))
+    codes, stores = _launch(cache._layout, cache._codes, exact.stores(cache), inputs)
+    return exact.with_stores(with_codes(cache, codes), stores)
 
 
 @one_by_one
-def write(layout: Layout, codes: Array, writes: Writes) -> Array:
-    (batch, tokens, heads, _), bases = writes.tokens[0].shape, writes.bases(layout)
-    # The token for lane i goes in row i % period, and the kernel repeats the rows to fill its lanes.
-    period = _SHORT if tokens <= _SHORT else KERNEL_TILE
-    source = jnp.minimum((jnp.arange(period) - writes.start[:, None]) % period, tokens - 1)
-    inputs = [
-        jnp.take_along_axis(basis.enter(x), source[..., None, None], 1).swapaxes(1, 2)
-        for basis, x in zip(bases, writes.tokens)
-    ]
-    copies = ROWS // min(period, ROWS)
+def _launch(
+    layout: Layout, codes: Array, stores: list[exact.Store], inputs: _Inputs
+) -> tuple[Array, list[exact.Store]]:
+    batch, heads, tokens, _ = inputs.tokens[0].shape
+    codes_ref, store_refs = jax.tree.map(jax.new_ref, (as_rows(codes), exact.by_owner(stores)))
 
-    ref = jax.new_ref(tiles.as_rows(codes))
-    tiles.kernel(
-        functools.partial(_kernel, layout, ref),
-        "jkv_write",
-        {"head": heads, "row": batch},
-        out_type=(),
-        scratch_types=[
-            [plgpu.SMEM((ROWS, x.shape[-1]), jnp.float32) for x in inputs],
-            tiles.buffers(layout.record, ROWS),
-            tiles.barrier(layout.record, extra=len(inputs) * copies),
-        ],
-    )(landings(writes), inputs, [basis.directions for basis in bases])
-    return jax.freeze(ref).reshape(codes.shape)
+    def body(inputs: _Inputs, _: tuple) -> None:
+        row, head, first = lax.axis_index("row"), lax.axis_index("head"), lax.axis_index("run") * COUNT
+        position = inputs.positions[row, first]
+        pl.when(position >= 0)(_Run(inputs, codes_ref, store_refs, inputs.rows.at(row), head, first, position).write)
+
+    chip.launch("jkv_write", {"run": ceil_div(tokens, COUNT), "head": heads, "row": batch}, body, inputs)
+    return jax.tree.map(lambda ref, old: jax.freeze(ref).reshape(old.shape), (codes_ref, store_refs), (codes, stores))
 
 
-def _kernel(layout: Layout, codes: Any, targets: Any, inputs: list[Any], directions: Any, *scratch: Any) -> None:
-    staged, buffers, barrier = scratch
-    record, shared = layout.record, SharedTile(layout.record, buffers)
-    row, head = lax.axis_index("row"), lax.axis_index("head")
-    _, heads, period, _ = inputs[0].shape
+@dataclasses.dataclass
+class _Run:
+    inputs: _Inputs
+    codes: Any
+    stores: list[exact.Store]
+    row: Row
+    head: Array
+    first: Array  # of its tokens, in the call
+    position: Array  # of that one
 
-    def update(index: Array, lane: Array, low: Array, high: Array) -> None:
-        shared.fetch(codes, index, lane, barrier)
-        size = min(period, ROWS)
-        for source, buffer in zip(inputs, staged):
-            for i in range(0, ROWS, size):
-                rows = source.at[row, head, pl.ds(lax.rem(lane, period), size)]
-                plgpu.copy_gmem_to_smem(rows, buffer.at[pl.ds(i, size)], barrier)
-        plgpu.barrier_wait(barrier)
+    def write(self) -> None:
+        inputs, record, encoded = self.inputs, self.row.layout.record, []
+        for i, (part, ref) in enumerate(zip(record.parts, inputs.tokens)):
+            x = rounded(vectors.load_from(ref.at[self.row.index, self.head], self.first), part.format)
+            basis = vectors.basis(part, inputs.calibration, inputs.signs, self.row.index, self.head)
+            encoded.append(encode(part.format, basis.enter(x), _directions(basis), in_kernel=True))
+            if self.stores:
+                copy = functools.partial(self._store_exact, i, floats.to_bits(x, part.format.dtype))
+                chip.with_shared(copy, x.shape, jnp.int32)
+        width = ceil_div(record.words, LANES) * LANES + LANES
+        chip.with_shared(functools.partial(self._store_records, encoded), (COUNT, width), jnp.int32)
 
-        lanes = tiles.iota((ROWS, tiles.COLUMNS), 0).max(1) + lane
-        fresh = ((lanes >= low) & (lanes < high)).astype(jnp.int32)
-        encoded = []
-        for part, buffer, along in zip(record.parts, staged, directions):
-            along = [
-                tiles.down(plgpu.load(x.at[row, 0, head], layout=PER_COLUMN, optimized=False), ROWS) for x in along
-            ]
-            encoded.append(encode(part.format, plgpu.load(buffer, layout=MATRIX), along, in_kernel=True))
-            for field in part.fields:
-                shared.store(field, encoded[-1].codes, fresh)
-        for word, words in record.scale_words(encoded):
-            shared.set_row(word, words, fresh != 0)
-        shared.flush(codes, index, lane)
+    def _for_each_token(self, action: Callable[[Array, Array], None]) -> None:
+        pl.loop(0, jnp.minimum(self.row.length - self.position, COUNT))(lambda i: action(i, self.position + i))
 
-    # In order, since both landings may be the same tile of a short ring.
-    @pl.loop(0, 4)
-    def land(i: Array) -> None:
-        tile, low, high = (targets[row, lax.div(i, 2), j] for j in range(3))
-        lane = lax.rem(i, 2) * ROWS
-        touched = jnp.maximum(low, lane) < jnp.minimum(high, lane + ROWS)
-        pl.when(touched)(lambda: update(tile * heads + head, lane, low, high))
+    def _store_exact(self, part: int, bits: Array, shared: Any) -> None:
+        compat.store(shared, bits)
+        own = pl.ds(self.head * bits.shape[1], bits.shape[1])
+
+        @self._for_each_token
+        def _(i: Array, position: Array) -> None:
+            for store in self.stores:
+                slot = store.slot(self.row, position)
+                _copy_if(slot >= 0, shared.at[i], store.bits[part].at[store.owner(self.row), slot, own])
+
+    def _store_records(self, encoded: list[Encoded], records: Any) -> None:
+        """They come together in shared memory, where a piece overwrites the garbage at the end of the one before."""
+        layout, heads = self.row.layout, self.inputs.tokens[0].shape[1]
+        pieces = [piece for field, codes in layout.record.fields(encoded) for piece in _packed(field, codes)]
+        pieces += [(word, vectors.across(words, LANES)) for word, words in layout.record.scale_words(encoded)]
+        for word, words in pieces:
+            compat.store(records.at[:, pl.ds(word, LANES)], words)
+
+        @self._for_each_token
+        def _(i: Array, position: Array) -> None:
+            tile, words = self.row.target(position), layout.record.words
+            column = self.codes.at[pl.ds((tile * heads + self.head) * words, words), position % layout.tile]
+            _copy_if(tile >= 0, records.at[i, pl.ds(0, words)], column)
+
+
+def _directions(basis: Basis) -> list[Array]:
+    """`basis.directions`, turned together as the vectors of one array."""
+    if not (harmful := basis.harmful):
+        return []
+    place = vectors.iota(harmful[0].shape[1], 0)
+    stacked = functools.reduce(lambda x, i: jnp.where(place == i, harmful[i], x), range(1, len(harmful)), harmful[0])
+    turned, _ = basis.query(stacked)
+
+    def apart(shared: Any) -> list[Array]:
+        compat.store(shared, turned)
+        return [vectors.repeated(shared.at[i]) for i in range(len(harmful))]
+
+    return chip.with_shared(apart, turned.shape, turned.dtype)
+
+
+def _copy_if(condition: Array, source: Any, target: Any) -> None:
+    pl.when(condition)(lambda: vectors.copy_line(source, target))
+
+
+def _packed(field: Field, codes: Array) -> list[tuple[int, Array]]:
+    """A field's words in pieces of 16, with their places in the record. Codes change lanes through shared memory."""
+    column = vectors.iota(LANES, 1)
+
+    def pack(shared: Any) -> list[Array]:
+        def plane(start: int) -> Array:
+            own = jnp.where(column < field.dim - start, vectors.load(shared.at[:, pl.ds(start, LANES)]), 0)
+            return field.deposit(own, start // field.words)
+
+        compat.store(shared.at[:, pl.ds(0, field.dim)], codes)
+        return [functools.reduce(operator.or_, map(plane, range(word, field.dim, field.words))) for word in words]
+
+    words = range(0, field.words, LANES)
+    return list(zip((field.row + word for word in words), chip.with_shared(pack, (COUNT, 2 * field.dim), jnp.int32)))

@@ -1,32 +1,24 @@
 """Pallas TPU kernels. Tiles keep tokens on lanes, so codes reach the MXU without a shuffle."""
 
-from jax import Array
+from collections.abc import Sequence
 
-from jkv.backends.interface import Floats, Partial, Queries, Visits, Writes
+from jkv.backends.interface import Partial, Queries, Unquantized
 from jkv.backends.pallas import PallasBackend
-from jkv.backends.tpu import read, write
-from jkv.backends.tpu.attend import launch
-from jkv.state.layout import Layout
-
-_FUSED_ELEMENTS = 2**17  # of new keys, which a fused write holds in VMEM all at once
+from jkv.backends.tpu import attend, read, write
+from jkv.state import noise
+from jkv.state.cache import KVCache
 
 
 class Tpu(PallasBackend):
     write = staticmethod(write.write)
     read = staticmethod(read.read)
 
-    def attend(self, layout: Layout, codes: Array, queries: Queries, visits: Visits) -> Partial:
-        return launch(layout, codes, queries, visits, None, None)[0]
+    def attend(self, cache: KVCache, queries: Queries, own: Sequence[Unquantized]) -> Partial:
+        return queries.unpadded(attend.attend(cache._layout, cache, queries, own))
 
-    def step(
-        self, layout: Layout, codes: Array, queries: Queries, visits: Visits, floats: Floats, writes: Writes | None
-    ) -> tuple[Partial, Array]:
-        if layout.spec.latent:  # its rotation is too large to keep in VMEM
-            return super().step(layout, codes, queries, visits, floats, writes)
-        if writes is not None and queries.tokens == 1 and writes.tokens[0].size <= _FUSED_ELEMENTS:
-            return launch(layout, codes, queries, visits, floats, writes)
-        whole, _ = launch(layout, codes, queries, visits, floats, None)
-        return (whole, codes) if writes is None else self.write_after(whole, layout, codes, writes)
+    def attend_newest(self, cache: KVCache, queries: Queries) -> tuple[Partial, KVCache]:
+        whole = attend.attend(cache._layout, cache, queries, [])
+        return whole, noise.observed(cache, queries.vectors, None, queries.positions, queries.scale)
 
 
 BACKEND = Tpu()

@@ -1,160 +1,237 @@
 """The body of the attention kernel: flash attention on packed codes, for decoding and prefill alike.
 
-A grid step is one row, a group of heads and some queries. It loops over as many blocks of tiles as the row
-holds, fetching the next block, or the next step's first, while it computes on this one.
+A grid step is one row, a group of heads and some queries. It takes the queries to the basis of the codes, and loops
+over as many blocks of tiles as the row holds, fetching the next block, or the next step's first, while it computes on
+this one. Then it goes back to the true basis, and adds the floats.
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jkv.backends.interface import Floats
+from jkv.backends import scores
+from jkv.backends.floats import Floats
+from jkv.backends.interface import Partial
 from jkv.backends.pallas import KERNEL_TILE
-from jkv.backends.scores import (
-    MASKED,
-    Product,
-    coded_scores,
-    final_scores,
-    is_coded,
-    weights_of,
-    with_gain,
-    with_offset,
-)
-from jkv.backends.tpu.tiles import operand, words_at
+from jkv.backends.tpu.grid import Grid, Place
+from jkv.backends.tpu.operands import operand
+from jkv.backends.tpu.products import EXACT, product, rotation
+from jkv.backends.tpu.tiles import words_at
+from jkv.calibration import Basis
+from jkv.encodings import floats
+from jkv.encodings.base import spread
+from jkv.state import exact
+from jkv.state.addressing import Row, Rows, Visits
 from jkv.state.layout import Layout
 from jkv.state.record import Part
 
+_SHORT = 4  # tiles; the last block of a row is computed in such pieces
 
-class Refs(NamedTuple):
-    rows: Any  # SMEM: each row's `Visits.needed`, `skip`, `low` and `high`
+
+class Scalars(NamedTuple):
+    rows: Rows  # without the table, which may be too large for SMEM
+    reach: tuple[Any, Any]
     softcap: Any
+
+
+class Inputs(NamedTuple):
     codes: Any
-    tiles: Any  # SMEM: this step's tile ids
-    next_tiles: Any
-    vectors: list[Any]
-    bias: Any
-    low: Any
-    high: Any
+    tables: Any  # SMEM: the page table's rows for this step and the next
+    queries: Any  # scaled
+    ranges: Any  # of each query; None if a row's queries share theirs
+    sinks: Any
+    stores: list[Any]  # the exact tokens as the cache holds them, unless they are among the floats
     floats: Floats | None
-    basis: Any  # takes a sum of levels to the true basis
-    weighted: Any
-    total: Any
-    peak: Any
-    buffers: Any
+    calibration: Any
+    rotations: dict[str, Any]  # for each part
+    orders: dict[str, Any]
+
+
+class Scratch(NamedTuple):
+    queries: list[Any]  # in the basis of the codes, for each part of a key
+    bias: Any
+    tiles: Any
     semaphores: Any
     side: Any  # SMEM: which buffer the current block is in
 
+    @classmethod
+    def of(cls, layout: Layout, grid: Grid) -> "Scratch":
+        return cls(
+            queries=[pltpu.VMEM((grid.heads, grid.queries, part.dim), jnp.float32) for part in layout.record.scored],
+            bias=pltpu.VMEM((grid.heads, grid.queries, 1), jnp.float32),
+            tiles=pltpu.VMEM((2, grid.tiles, grid.heads, layout.record.words, 1, KERNEL_TILE), jnp.int32),
+            semaphores=pltpu.SemaphoreType.DMA((2,)),
+            side=pltpu.SMEM((1,), jnp.int32),
+        )
 
-def following(grid: tuple[int, int, int], row: Any, group: Any, queries: Any) -> tuple[Any, Any]:
-    """The row and the head group of the next grid step."""
-    group += (queries == grid[2] - 1).astype(jnp.int32)
-    return jnp.where(group == grid[1], row + 1, row), jnp.where(group == grid[1], 0, group)
+
+class _Work(NamedTuple):
+    """What a grid step attends to."""
+
+    at: Place
+    row: Row
+    visits: Visits
 
 
 @dataclasses.dataclass
 class Step:
-    layout: Layout
-    grid: tuple[int, int, int]
-    has_softcap: bool
-    refs: Refs
+    grid: Grid
+    scalars: Scalars
+    inputs: Inputs
+    sums: Partial
+    scratch: Scratch
 
     def run(self) -> None:
-        refs, step = self.refs, [pl.program_id(axis) for axis in range(3)]
-        (row, group, _), (next_row, next_group) = step, following(self.grid, *step)
+        scratch, size, step = self.scratch, self.grid.tiles, pl.program_id(1)
+        work, following = self._work(0), self._work(1)
         # An empty row still takes one turn, in which it fetches for the next.
-        blocks = jnp.maximum(pl.cdiv(refs.rows[4 * row], refs.buffers.shape[1]), 1)
+        blocks = jnp.maximum(pl.cdiv(work.visits.tiles, size), 1)
 
-        @pl.when(sum(step) == 0)
+        @pl.when(step == 0)
         def prime() -> None:
-            refs.side[0] = 0
-            self.copy("start", refs.tiles, row, group, 0, 0)
+            scratch.side[0] = 0
+            self._fetch(work, 0, 0)
 
-        refs.weighted[...] = jnp.zeros_like(refs.weighted)
-        refs.total[...] = jnp.zeros_like(refs.total)
-        refs.peak[...] = jnp.full_like(refs.peak, MASKED)
+        for ref, nothing in zip(self.sums, (0, 0, scores.MASKED)):
+            ref[...] = jnp.full_like(ref, nothing)
+        for head in range(self.grid.heads):  # unrolled, so that the heads' small products overlap
+            self._enter(work, head)
 
         @pl.loop(0, blocks)
         def turn(block: Array) -> None:
-            side, last = refs.side[0], block == blocks - 1
-            pl.when(~last)(lambda: self.copy("start", refs.tiles, row, group, block + 1, 1 - side))
-            pl.when(last & (next_row < self.grid[0]))(
-                lambda: self.copy("start", refs.next_tiles, next_row, next_group, 0, 1 - side)
-            )
-            self.copy("wait", refs.tiles, row, group, block, side)
-            pl.loop(0, refs.buffers.shape[2])(lambda head: self.accumulate(row, block, side, head))
-            refs.side[0] = 1 - side
+            side, last = scratch.side[0], block == blocks - 1
+            pl.when(~last)(lambda: self._fetch(work, block + 1, 1 - side))
+            pl.when(last & (step + 1 < self.grid.shape[1]))(lambda: self._fetch(following, 0, 1 - side))
+            self._compute(work, block, side)
+            scratch.side[0] = 1 - side
 
-        if (floats := refs.floats) is not None:
-            pl.loop(0, refs.buffers.shape[2])(lambda head: self.add_floats(floats, head))
+        for head in range(self.grid.heads):
+            self._leave(work, head)
 
-    def copy(self, action: str, tiles: Any, row: Any, group: Any, block: Any, side: Any) -> None:
-        """Starts, or waits for, the copies of one block's tiles."""
-        refs = self.refs
-        size, heads = refs.buffers.shape[1:3]
+    def _work(self, ahead: int) -> _Work:
+        at, tables = self.grid.place(pl.program_id(0), pl.program_id(1) + ahead), self.inputs.tables
+        row = dataclasses.replace(self.scalars.rows, table=tables and tables[ahead]).at(at.row, table_row=0)
+        return _Work(at, row, row.visits(*(ref[at.row] for ref in self.scalars.reach)))
 
-        @pl.loop(0, jnp.minimum(refs.rows[4 * row] - block * size, size))
+    def _fetch(self, work: _Work, block: Any, side: Any) -> None:
+        size, heads = self.grid.tiles, pl.ds(work.at.heads * self.grid.heads, self.grid.heads)
+
+        @pl.loop(0, jnp.minimum(work.visits.tiles - block * size, size))
         def _(i: Array) -> None:
-            source = refs.codes.at[tiles[0, block * size + i], pl.ds(group * heads, heads)]
-            getattr(pltpu.make_async_copy(source, refs.buffers.at[side, i], refs.semaphores.at[side]), action)()
+            source = self.inputs.codes.at[jnp.maximum(work.row.visited(block * size + i, work.visits.skip), 0), heads]
+            pltpu.make_async_copy(source, self.scratch.tiles.at[side, i], self.scratch.semaphores.at[side]).start()
 
-    def accumulate(self, row: Array, block: Array, side: Array, head: Array) -> None:
-        layout, refs = self.layout, self.refs
-        values, size = layout.record.values, refs.buffers.shape[1]
-        skip, low, high = (refs.rows[4 * row + i] for i in (1, 2, 3))
-        slots = lax.broadcasted_iota(jnp.int32, (1, size * KERNEL_TILE), 1) + block * size * KERNEL_TILE
-        positions = layout.visited_positions(slots, skip)
-        seen = is_coded(layout, positions, refs.low[...], refs.high[...])
+    def _compute(self, work: _Work, block: Array, side: Array) -> None:
+        size = self.grid.tiles
+        held, piece = jnp.minimum(work.visits.tiles - block * size, size), size if size % _SHORT else _SHORT
+
+        def wait(ref: Any) -> None:
+            """A semaphore counts bytes, so one wait serves any copies that add up to `ref`."""
+            pltpu.make_async_copy(ref, ref, self.scratch.semaphores.at[side]).wait()
+
+        def each_head(count: int, first: Any) -> None:
+            pl.loop(0, self.grid.heads)(functools.partial(self._accumulate, work, block * size, side, first, count))
+
+        pl.when(held == size)(lambda: wait(self.scratch.tiles.at[side]))
+        pl.loop(0, jnp.where(held == size, 0, held))(lambda i: wait(self.scratch.tiles.at[side, i]))
+        pl.when(held > size - piece)(lambda: each_head(size, 0))
+        if piece < size:
+            pl.loop(0, jnp.where(held > size - piece, 0, held), step=piece)(functools.partial(each_head, piece))
+
+    def _accumulate(self, work: _Work, start: Array, side: Array, first: Any, count: int, head: Array) -> None:
+        """Over `count` tiles from the `first` of a block, which begins at the visit `start`."""
+        layout, visits, scratch = work.row.layout, work.visits, self.scratch
+        slots = lax.broadcasted_iota(jnp.int32, (1, count * KERNEL_TILE), 1) + (start + first) * KERNEL_TILE
+        positions, ranges = layout.visited_positions(slots, visits.skip), self.inputs.ranges
+        seen = scores.is_coded(layout, positions, *(visits[2:] if ranges is None else (ref[...] for ref in ranges)))
 
         def words(rows: slice) -> Array:
-            return jnp.concatenate([words_at(refs.buffers, side, i, head, rows) for i in range(size)], 1)
+            return jnp.concatenate([words_at(scratch.tiles, side, first + i, head, rows)[...] for i in range(count)], 1)
 
-        def product(part: Part, ref: Any) -> Product:
+        products = []
+        for part, ref in zip(layout.record.scored, scratch.queries):
             levels, gain = operand(part, words)
-            vectors = ref[head].astype(levels.dtype)
-            return Product(_dot(vectors, levels, 0), _sums(vectors), gain)
-
-        products = list(map(product, layout.record.scored, refs.vectors))
-        weights, decay = self.softmax(head, coded_scores(layout, products, refs.bias[head], self.softcap, seen), seen)
+            products.append(scores.Product(*_with_levels(part, ref[head], levels, 0), gain))
+        found = scores.coded_scores(layout, products, scratch.bias[head], self._softcap, seen)
+        weights, decay = self._softmax(head, found, seen)
 
         # A stale NaN would survive a weight of zero.
-        live = layout.in_range(positions, low, high)
+        values, live = layout.record.values, layout.in_range(positions, visits.low, visits.high)
         levels, gain = operand(values, lambda rows: jnp.where(live, words(rows), 0))
-        weights = with_gain(weights, gain).astype(levels.dtype)
-        weighted = with_offset(values, _dot(weights, levels, 1), _sums(weights))
-        refs.weighted[head] = refs.weighted[head] * decay + weighted
+        weighted = scores.with_offset(values, *_with_levels(values, scores.with_gain(weights, gain), levels, 1))
+        self.sums.weighted[head] = self.sums.weighted[head] * decay + weighted
 
-    def add_floats(self, floats: Floats, head: Array) -> None:
-        """Takes the sum over the codes to the true basis, and goes on with the floats."""
-        refs, seen = self.refs, floats.seen[...] != 0
-        scores = final_scores(_dot(floats.queries[head], floats.keys[head], 1), self.softcap, seen)
-        weights, decay = self.softmax(head, scores, seen, None if floats.sinks is None else floats.sinks[head])
-        coded = refs.weighted[head] if refs.basis is None else _dot(refs.weighted[head], refs.basis[...], 0)
-        refs.weighted[head] = coded * decay + _dot(weights, floats.values[head], 0)
+    def _basis(self, work: _Work, part: Part, head: int) -> Basis:
+        own = pl.ds(work.at.heads * self.grid.heads + head, 1)
+        calibration = part.calibration(self.inputs.calibration, lambda ref: part.of_key(ref[own, :]))
+        return Basis(part.format, calibration, rotation(self.inputs.rotations[part.name]))
 
-    def softmax(self, head: Array, scores: Array, seen: Array, sinks: Array | None = None) -> tuple[Array, Array]:
+    def _reordered(self, part: Part, x: Array, *, back: bool) -> Array:
+        order = self.inputs.orders[part.name]
+        return x if order is None else product(x, order[...], int(back))
+
+    def _enter(self, work: _Work, head: int) -> None:
+        biases = []
+        for part, ref in zip(work.row.layout.record.scored, self.scratch.queries):
+            x, bias = self._basis(work, part, head).query(part.of_key(self.inputs.queries[head]))
+            ref[head] = self._reordered(part, x, back=False)
+            biases.append(spread(bias, x[:, :1]))
+        self.scratch.bias[head] = sum(biases[1:], biases[0])
+
+    def _leave(self, work: _Work, head: int) -> None:
+        values, sums, sinks = work.row.layout.record.values, self.sums, self.inputs.sinks
+        weighted = self._reordered(values, sums.weighted[head], back=True)
+        weighted = self._basis(work, values, head).leave(weighted, sums.total[head])
+        if (own := self._floats(work, head)) is not None:
+            found = scores.final_scores(product(self.inputs.queries[head], own.keys, 1), self._softcap, own.seen)
+            weights, decay = self._softmax(head, found, own.seen)
+            weighted = weighted * decay + product(weights, own.values, 0)
+        if sinks is not None:
+            weighted *= self._softmax(head, sinks[head], sinks[head] > -jnp.inf)[1]
+        sums.weighted[head] = weighted
+
+    def _floats(self, work: _Work, head: int) -> Floats | None:
+        row, stores, given = work.row, self.inputs.stores, self.inputs.floats
+        if not stores:
+            return given and Floats(given.keys[head], given.values[head], given.seen[...] != 0)
+
+        def tokens(i: int, part: Part) -> Array:
+            bits = (store.bits[i][:, head * part.dim : (head + 1) * part.dim].astype(jnp.int32) for store in stores)
+            return floats.from_bits(jnp.concatenate(list(bits)), part.format.dtype)
+
+        def seen(shape: tuple[int, ...], axis: int) -> Array:
+            slots = lax.broadcasted_iota(jnp.int32, shape, axis)
+            positions, start = slots, 0
+            for store in stores:
+                positions = jnp.where(slots >= start, store.position(row, slots - start), positions)
+                start += exact.slot_count(store)
+            return row.layout.sees_exact(self.scalars.reach[1][row.index], positions)
+
+        keys, values = row.layout.record.join([tokens(i, part) for i, part in enumerate(row.layout.record.parts)])
+        return Floats(keys, jnp.where(seen(values.shape, 0), values, 0), seen((self.grid.queries, len(keys)), 1))
+
+    def _softmax(self, head: Any, found: Array, seen: Array) -> tuple[Array, Array]:
         """Adds scores to the running softmax. Gives their weights, and the factor that earlier weights shrink by."""
-        refs = self.refs
-        peak = jnp.maximum(refs.peak[head], scores.max(1, keepdims=True))
-        peak = peak if sinks is None else jnp.maximum(peak, sinks)
-        weights, decay = weights_of(scores, peak, seen), jnp.exp(refs.peak[head] - peak)
-        total = refs.total[head] * decay + _sums(weights)
-        refs.total[head] = total if sinks is None else total + jnp.exp(sinks - peak)
-        refs.peak[head] = peak
+        sums = self.sums
+        peak = jnp.maximum(sums.peak[head], found.max(1, keepdims=True))
+        weights, decay = scores.weights_of(found, peak, seen), jnp.exp(sums.peak[head] - peak)
+        sums.total[head] = sums.total[head] * decay + weights.sum(1, keepdims=True)
+        sums.peak[head] = peak
         return weights, decay
 
     @property
-    def softcap(self) -> Array | None:
-        return self.refs.softcap[0] if self.has_softcap else None
+    def _softcap(self) -> Array | None:
+        return jax.tree.map(lambda ref: ref[0], self.scalars.softcap)
 
 
-def _sums(rows: Array) -> Array:
-    return rows.astype(jnp.float32).sum(1, keepdims=True)
-
-
-def _dot(rows: Array, levels: Array, axis: int) -> Array:
-    precision = "highest" if levels.dtype == jnp.float32 else "default"
-    return lax.dot_general(rows, levels, (((1,), (axis,)), ((), ())), precision, jnp.float32)
+def _with_levels(part: Part, x: Array, levels: Array, axis: int) -> tuple[Array, Array]:
+    """The product of some factors with the levels, and the factors' sums. A bfloat16 cache rounds them to that."""
+    is_rounded = part.format.dtype == jnp.bfloat16
+    x = x.astype(jnp.bfloat16).astype(x.dtype) if is_rounded else x
+    return product(x, levels, axis, 1 if is_rounded else EXACT), x.sum(1, keepdims=True)

@@ -1,13 +1,14 @@
 """Encode-and-write in place.
 
-A grid step encodes 128 vectors at once, whichever rows and heads they belong to, so that a decode
-step keeps every lane busy. Each run of tokens of one row and head is then rotated to its lanes and
-merged into the one or two tiles that it lands in.
+A grid step encodes up to 128 vectors at once, whichever rows and heads they belong to, so that a decode step keeps
+every lane busy. Each run of tokens of one row and head is then rotated to its lanes and merged into the one or two
+tiles that it lands in.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,122 +16,159 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from jkv.arrays import ceil_div
 from jkv.backends.base import one_by_one
-from jkv.backends.interface import Writes
-from jkv.backends.pallas import KERNEL_TILE, landings
-from jkv.backends.tpu.tiles import as_tiles, pack
+from jkv.backends.pallas import KERNEL_TILE
+from jkv.backends.tpu.products import rotation, rotation_matrix
+from jkv.backends.tpu.tiles import SUBLANES, as_tiles, pack, words_at
+from jkv.calibration import Basis
 from jkv.encodings.base import spread
 from jkv.format import encode
+from jkv.state import exact
+from jkv.state.addressing import rows_of, with_codes
+from jkv.state.cache import KVCache
 from jkv.state.layout import Layout
+from jkv.state.record import Parts
 
 _BUFFER_BYTES = 4 * 2**20
 
 
-def prepare(layout: Layout, codes: Array, writes: Writes) -> tuple[Array, list[list[Array]], list[Any]]:
-    """For `encode_and_store`: the targets, each part's vectors and its heads' directions, and the scratch memory."""
-    tokens = writes.tiles.shape[1]
-    run = pl.next_power_of_2(tokens)
+class _Landings(NamedTuple):
+    """For each row, the positions of its first and last new token, and their tiles or -1."""
 
-    def vectors(x: Array, run: int = 1) -> Array:
-        x = jnp.pad(x.swapaxes(1, 2), ((0, 0), (0, 0), (0, run - x.shape[1]), (0, 0))).reshape(-1, x.shape[-1])
-        return jnp.pad(x, ((0, -len(x) % KERNEL_TILE), (0, 0)))
+    first: Any
+    last: Any
+    first_tile: Any
+    last_tile: Any
 
-    inputs = [
-        [vectors(basis.enter(x), run), *map(vectors, basis.directions)]
-        for basis, x in zip(writes.bases(layout), writes.tokens)
-    ]
-    tile_shape = codes.shape[-3:]
-    in_flight = max(1, min(KERNEL_TILE // run, _BUFFER_BYTES // (4 * tile_shape[0] * KERNEL_TILE)))
-    records, buffers = (tile_shape[0], KERNEL_TILE), (in_flight, *tile_shape)
-    scratch = [pltpu.VMEM(records, jnp.int32), pltpu.VMEM(buffers, jnp.int32), pltpu.SemaphoreType.DMA((in_flight,))]
-    return landings(writes).ravel(), inputs, scratch
+
+class _Scratch(NamedTuple):
+    records: Any  # [words, vectors]
+    tiles: Any
+    semaphores: Any
+
+
+def write(cache: KVCache, tokens: Parts, positions: Array) -> KVCache:
+    tokens, row = cache._layout.record.rounded(tokens), rows_of(cache).all()
+    ends = positions[:, 0], positions.max(1)
+    landings = _Landings(*ends, *(row.target(end[:, None])[:, 0] for end in ends))
+    codes = _launch(cache._layout, cache._codes, landings, tokens, cache._calibration)
+    return exact.with_tokens(with_codes(cache, codes), tokens, positions)
 
 
 @one_by_one
-def write(layout: Layout, codes: Array, writes: Writes) -> Array:
-    targets, inputs, scratch = prepare(layout, codes, writes)
-    run = pl.next_power_of_2(writes.tiles.shape[1])
+def _launch(layout: Layout, codes: Array, landings: _Landings, tokens: Parts, calibration: Any) -> Array:
+    parts, run, tile_shape = layout.record.parts, pl.next_power_of_2(tokens[0].shape[1]), codes.shape[-3:]
 
-    def kernel(targets: Any, _: Any, inputs: list[Any], codes: Any, *scratch: Any) -> None:
-        encode_and_store(layout, run, pl.program_id(0), targets, inputs, codes, scratch)
+    def flat(x: Array) -> Array:
+        """From `[batch, heads, run, dim]`."""
+        x = x.reshape(-1, x.shape[-1])
+        return jnp.pad(x, ((0, -len(x) % SUBLANES), (0, 0)))
 
-    def block(x: Array, steps: int) -> pl.BlockSpec:
-        return pl.BlockSpec((KERNEL_TILE, x.shape[1]), lambda i, _: (lax.div(i, steps), 0))
+    vectors = [
+        (
+            flat(jnp.pad(x.swapaxes(1, 2), ((0, 0), (0, 0), (0, run - x.shape[1]), (0, 0)))),
+            jax.tree.map(lambda y: flat(y.repeat(run, 1)), part.basis(calibration).calibration),
+        )
+        for part, x in zip(parts, tokens)
+    ]
+    count, matrices = len(vectors[0][0]), list(map(rotation_matrix, parts))
+    in_flight = max(1, min(KERNEL_TILE // run, _BUFFER_BYTES // (4 * tile_shape[0] * KERNEL_TILE)))
 
+    def kernel(landings: _Landings, _: Any, vectors: list[Any], matrices: list[Any], codes: Any, scratch: Any) -> None:
+        _encode(layout, vectors, matrices, scratch.records)
+        _Step(landings, codes, scratch, run).store()
+
+    in_hbm = pl.BlockSpec(memory_space=pl.ANY)
     return pl.pallas_call(
         kernel,
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
-            grid=(len(inputs[0][0]) // KERNEL_TILE,),
+            grid=(ceil_div(count, KERNEL_TILE),),
             in_specs=[
-                pl.BlockSpec(memory_space=pl.ANY),
-                [[block(x, 1), *(block(each, run) for each in directions)] for x, *directions in inputs],
+                in_hbm,
+                jax.tree.map(
+                    lambda x: pl.BlockSpec((min(count, KERNEL_TILE), x.shape[1]), lambda i, _: (i, 0)), vectors
+                ),
+                jax.tree.map(lambda x: pl.BlockSpec(x.shape, lambda *_: (0, 0)), matrices),
             ],
-            out_specs=pl.BlockSpec(memory_space=pl.ANY),
-            scratch_shapes=scratch,
+            out_specs=in_hbm,
+            scratch_shapes=[
+                _Scratch(
+                    records=pltpu.VMEM((tile_shape[0], KERNEL_TILE), jnp.int32),
+                    tiles=pltpu.VMEM((in_flight, *tile_shape), jnp.int32),
+                    semaphores=pltpu.SemaphoreType.DMA((in_flight,)),
+                )
+            ],
         ),
         out_shape=jax.ShapeDtypeStruct(as_tiles(codes).shape, codes.dtype),
-        input_output_aliases={1: 0},
+        input_output_aliases={len(landings): 0},
+        compiler_params=pltpu.CompilerParams(vmem_limit_bytes=2**25),
         name="jkv_write",
-    )(targets, as_tiles(codes), inputs).reshape(codes.shape)
+    )(landings, as_tiles(codes), vectors, matrices).reshape(codes.shape)
 
 
-def _for_each_vector(directions: Array, run: int, step: Array) -> Array:
-    """One step's share of 128 rows and heads, each repeated for its run. A product does that without a shuffle."""
-    if run == 1:
-        return directions
-    vector, owner = (lax.broadcasted_iota(jnp.int32, (KERNEL_TILE, KERNEL_TILE), axis) for axis in (0, 1))
-    owns = owner == (vector + lax.rem(step, run) * KERNEL_TILE) >> run.bit_length() - 1
-    return jnp.dot(jnp.where(owns, 1.0, 0.0).astype(jnp.float32), directions, precision="highest")
+def _encode(layout: Layout, vectors: list[Any], matrices: list[Any], records: Any) -> None:
+    def transposed(x: Array) -> Array:
+        missing = KERNEL_TILE - len(x)
+        return (jnp.concatenate([x, jnp.zeros((missing, x.shape[1]), x.dtype)]) if missing else x).T
+
+    encoded = []
+    for part, own, matrix in zip(layout.record.parts, vectors, matrices):
+        x, calibration = jax.tree.map(lambda ref: ref[...], own)
+        basis = Basis(part.format, calibration, rotation(matrix))
+        directions = [basis.query(each)[0] for each in basis.harmful]
+        encoded.append(encode(part.format, basis.enter(x), directions, in_kernel=True))
+    for field, codes in layout.record.fields(encoded):
+        records[field.rows, :] = pack(field, transposed(codes))
+    for row, words in layout.record.scale_words(encoded):
+        records[row : row + 1, :] = transposed(spread(words, jnp.empty((len(words), KERNEL_TILE))))[:1]
 
 
-def _encode(layout: Layout, run: int, step: Array, inputs: list[Any], records: Any) -> None:
-    record = layout.record
-    encoded = [
-        encode(part.format, x[...], [_for_each_vector(ref[...], run, step) for ref in directions], in_kernel=True)
-        for part, (x, *directions) in zip(record.parts, inputs)
-    ]
-    for field, codes in record.fields(encoded):
-        records[field.rows, :] = pack(field, codes.T)
-    for row, words in record.scale_words(encoded):
-        records[row : row + 1, :] = spread(words, jnp.empty((KERNEL_TILE, KERNEL_TILE))).T[:1]
+@dataclasses.dataclass
+class _Step:
+    """Stores one grid step's records, which come in runs of `run` for each row and head."""
 
+    landings: _Landings
+    codes: Any
+    scratch: _Scratch
+    run: int
 
-def encode_and_store(
-    layout: Layout, run: int, step: Array, targets: Any, inputs: list[Any], codes: Any, scratch: Any
-) -> None:
-    """Writes the `step`-th 128 vectors, which come in runs of `run` for each row and head."""
-    batch = targets.shape[0] // 8
-    records, buffers, semaphores = scratch
-    _encode(layout, run, step, inputs, records)
-    heads, in_flight = codes.shape[1], buffers.shape[0]
-    first = step * (KERNEL_TILE // run)
-    end = jnp.minimum(first + KERNEL_TILE // run, batch * heads)
-    lanes = lax.broadcasted_iota(jnp.int32, records.shape, 1)
+    def store(self) -> None:
+        runs = KERNEL_TILE // self.run
+        first = pl.program_id(0) * runs
+        end = jnp.minimum(first + runs, self.landings.first.shape[0] * self.codes.shape[1])
+        # One after the other, since both may be the same tile of a short ring.
+        for is_second in (False, True)[: self.run]:
+            pl.loop(first, end, step=self.scratch.tiles.shape[0])(functools.partial(self._land, is_second, first, end))
 
-    def land(side: int, wave: Array) -> None:
+    def _land(self, is_second: bool, first: Array, end: Array, wave: Array) -> None:
         """Updates, for a wave of runs, the first or the second tile of each."""
-        base = first + wave * in_flight
+        (records, tiles, semaphores), heads = self.scratch, self.codes.shape[1]
+        lanes = lax.broadcasted_iota(jnp.int32, records.shape, 1)
 
         def each(action: Callable[..., None]) -> None:
-            @pl.loop(base, jnp.minimum(base + in_flight, end))
+            @pl.loop(wave, jnp.minimum(wave + tiles.shape[0], end))
             def _(index: Array) -> None:
-                row, slot = lax.div(index, heads), index - base
-                tile, low, high, start = (targets[(row * 2 + side) * 4 + i] for i in range(4))
-                stored, buffer = codes.at[tile, lax.rem(index, heads)], buffers.at[slot]
+                own, slot = _Landings(*(ref[lax.div(index, heads)] for ref in self.landings)), index - wave
+                start, tile = own.first & (KERNEL_TILE - 1), own.last_tile if is_second else own.first_tile
+                low = start - is_second * KERNEL_TILE
+                high = low + own.last - own.first + 1
+                stored, buffer = self.codes.at[jnp.maximum(tile, 0), lax.rem(index, heads)], tiles.at[slot]
                 fetch = functools.partial(pltpu.make_async_copy, stored, buffer, semaphores.at[slot])
                 store = functools.partial(pltpu.make_async_copy, buffer, stored, semaphores.at[slot])
-                shift = (start - (index - first) * run) & (KERNEL_TILE - 1)
-                pl.when(low < high)(lambda: action(fetch, store, buffer, (lanes >= low) & (lanes < high), shift))
+                shift = (start - (index - first) * self.run) & (KERNEL_TILE - 1)
+                pl.when((tile >= 0) & (high > 0))(
+                    lambda: action(
+                        fetch, store, words_at(tiles, slot, slice(None)), (lanes >= low) & (lanes < high), shift
+                    )
+                )
 
-        def merge(fetch: Any, store: Any, buffer: Any, fresh: Array, shift: Array) -> None:
+        def merge(fetch: Any, store: Any, words: Any, fresh: Array, shift: Array) -> None:
             fetch().wait()
-            buffer[:, 0, :] = jnp.where(fresh, pltpu.roll(records[...], shift, 1), buffer[:, 0, :])
+            words[...] = jnp.where(fresh, pltpu.roll(records[...], shift, 1), words[...])
             store().start()
 
         each(lambda fetch, *_: fetch().start())
         each(merge)
         each(lambda _, store, *__: store().wait())
-
-    for side in range(1 if run == 1 else 2):
-        pl.loop(0, pl.cdiv(end - first, in_flight))(functools.partial(land, side))

@@ -1,22 +1,27 @@
 """The back end in plain JAX, for any device and any encoding."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from jax import Array
 
 from jkv.arrays import ceil_div
 from jkv.backends.base import Backend
-from jkv.backends.interface import Writes
+from jkv.backends.floats import completed
+from jkv.backends.interface import Partial, Queries, Unquantized
 from jkv.backends.xla import attend, tiles
+from jkv.state import exact
+from jkv.state.addressing import with_codes
+from jkv.state.cache import KVCache, row_calibration
 from jkv.state.layout import Layout
 from jkv.state.reach import Reach
+from jkv.state.record import Parts
 
 _LARGEST_TILE = 256
 
 
 class Xla(Backend):
     read = staticmethod(tiles.read)
-    attend = staticmethod(attend.attend)
 
     def tile(self, reach: Reach, page_size: int) -> int:
         """Tiles divide a row evenly, so that little of it is padding."""
@@ -27,9 +32,14 @@ class Xla(Backend):
         even = ceil_div(reach.span, ceil_div(reach.span, largest))
         return min(ceil_div(even, 8) * 8, reach.span)
 
-    def write(self, layout: Layout, codes: Array, writes: Writes) -> Array:
-        encoded = [self.encode(part, x, writes.calibration) for part, x in zip(layout.record.parts, writes.tokens)]
-        return tiles.store(layout, codes, writes, encoded)
+    def write(self, cache: KVCache, tokens: Parts, positions: Array) -> KVCache:
+        record, calibration = cache._layout.record, row_calibration(cache)
+        tokens = record.rounded(tokens)
+        encoded = [self.encode(part, x, calibration) for part, x in zip(record.parts, tokens)]
+        return exact.with_tokens(with_codes(cache, tiles.store(cache, encoded, positions)), tokens, positions)
+
+    def attend(self, cache: KVCache, queries: Queries, own: Sequence[Unquantized]) -> Partial:
+        return completed(cache, attend.attend(cache, queries), queries, own)
 
     def unsupported(self, layout: Layout, device: Any) -> str | None:
         return None

@@ -1,17 +1,19 @@
-"""Attention as a running softmax over a few tiles at a time."""
+"""Attention over the codes, as a running softmax over a few tiles at a time."""
 
-import dataclasses
 import functools
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkv.arrays import ceil_div
-from jkv.backends.interface import Partial, Queries, Visits
+from jkv.arrays import ceil_div, largest_divisor, map_rows
+from jkv.backends.interface import Partial, Queries
 from jkv.backends.scores import MASKED, Product, coded_scores, is_coded, weights_of, with_gain, with_offset
 from jkv.backends.xla.tiles import load
-from jkv.state.layout import Layout
-from jkv.state.record import Part
+from jkv.state.addressing import rows_of
+from jkv.state.cache import KVCache
+from jkv.state.record import Part, Parts
 
 # The bytes of the decoded keys, or of the scores, that one turn of the loop works on. A CPU wants them to stay in its
 # caches, and a short text not to pay for many more tokens. An accelerator wants few turns.
@@ -19,36 +21,46 @@ _CPU_BYTES, _CPU_TOKENS = 2**21, 1024
 _ACCELERATOR_BYTES = 2**26
 
 
-def attend(layout: Layout, codes: Array, queries: Queries, visits: Visits) -> Partial:
-    blocks, heads, count = queries.bias.shape
-    token_bytes = 4 * heads * max(layout.spec.head_dim, count)
-    per_block = (dataclasses.replace(queries, softcap=None), visits)
+class _RowQueries(NamedTuple):
+    row: Array
+    vectors: Parts  # [heads, queries, dim] in the basis of the codes, for each part of a key
+    bias: Array
+    positions: Array  # [queries]
+    reach: tuple[Array, Array]
 
-    def attend_block(tokens: int, block: tuple[Queries, Visits]) -> Partial:
-        turn = max(1, min(tokens // layout.tile, visits.tiles.shape[1]))
-        return _attend_block(layout, codes, dataclasses.replace(block[0], softcap=queries.softcap), block[1], turn)
+
+def attend(cache: KVCache, queries: Queries) -> Partial:
+    """In the basis of the codes."""
+    layout, (batch, heads, count, dim) = cache._layout, queries.vectors.shape
+    calibration, token_bytes = jax.tree.map(lambda x: x[:, :, None], cache._calibration), 4 * heads * max(dim, count)
+    vectors, biases = zip(
+        *(part.basis(calibration).query(part.of_key(queries.scaled)) for part in layout.record.scored)
+    )
+    index, positions = jnp.arange(batch, dtype=jnp.int32), queries.for_each(queries.positions)
+    rows = _RowQueries(index, vectors, sum(biases[1:], biases[0]), positions, queries.reach)
+
+    def attend_row(tokens: int, row: _RowQueries) -> Partial:
+        return _attend_row(cache, row, queries.softcap, max(1, min(tokens // layout.tile, layout.most_visits)))
 
     def one_after_another() -> Partial:
-        return lax.map(functools.partial(attend_block, min(_CPU_BYTES // token_bytes, _CPU_TOKENS)), per_block)
+        return lax.map(functools.partial(attend_row, min(_CPU_BYTES // token_bytes, _CPU_TOKENS)), rows)
 
     def side_by_side() -> Partial:
-        budget = min(_ACCELERATOR_BYTES, codes.size * 4 // 32)  # temporaries must stay small beside the cache
-        most = max(1, budget // (token_bytes * layout.tile))
-        together = max(n for n in range(1, min(most, blocks) + 1) if blocks % n == 0)
-        return lax.map(
-            functools.partial(attend_block, budget // (token_bytes * together)), per_block, batch_size=together
-        )
+        budget = min(_ACCELERATOR_BYTES, cache._codes.size * 4 // 32)  # temporaries must stay small beside the cache
+        together = largest_divisor(batch, budget // (token_bytes * layout.tile))
+        return map_rows(functools.partial(attend_row, budget // (token_bytes * together)), rows, together)
 
     return lax.platform_dependent(cpu=one_after_another, default=side_by_side)
 
 
-def _attend_block(layout: Layout, codes: Array, queries: Queries, visits: Visits, turn: int) -> Partial:
+def _attend_row(cache: KVCache, queries: _RowQueries, softcap: Array | None, turn: int) -> Partial:
     """Scores are `[tiles, heads, queries, tile]`, for `turn` tiles."""
-    record, tile_list = layout.record, jnp.pad(visits.tiles, (0, -len(visits.tiles) % turn))
+    layout, record, row = cache._layout, cache._layout.record, rows_of(cache).at(queries.row)
+    visits, low, high = row.visits(*queries.reach), *row.coded_range(queries.positions[:, None])
     slots = jnp.arange(turn * layout.tile, dtype=jnp.int32).reshape(turn, 1, 1, layout.tile)
 
     def operand(part: Part, tiles: Array, live: Array | None = None) -> tuple[Array, Array | None]:
-        encoding, encoded = part.format.encoding, load(part, codes, tiles, live)
+        encoding, encoded = part.format.encoding, load(part, cache._codes, tiles, live)
         gain = encoding.gain(encoded.scales)
         return encoding.levels(encoded, part.format.dtype, -2), None if gain is None else gain[:, :, None]
 
@@ -58,11 +70,11 @@ def _attend_block(layout: Layout, codes: Array, queries: Queries, visits: Visits
         return Product(with_levels, vectors.sum(-1, keepdims=True), gain)
 
     def accumulate(i: Array, so_far: Partial) -> Partial:
-        tiles = lax.dynamic_slice_in_dim(tile_list, i * turn, turn)
+        tiles = jnp.maximum(row.visited(i * turn + jnp.arange(turn, dtype=jnp.int32), visits.skip), 0)
         positions = layout.visited_positions(slots + i * slots.size, visits.skip)
-        seen = is_coded(layout, positions, queries.low[:, None], queries.high[:, None])
+        seen = is_coded(layout, positions, low, high)
         products = [product(part, vectors, tiles) for part, vectors in zip(record.scored, queries.vectors)]
-        scores = coded_scores(layout, products, queries.bias[..., None], queries.softcap, seen)
+        scores = coded_scores(layout, products, queries.bias[..., None], softcap, seen)
         peak = jnp.maximum(so_far.peak, scores.max(3).max(0))
         decay, weights = jnp.exp(so_far.peak - peak), weights_of(scores, peak[..., None], seen)
         total = so_far.total * decay + weights.sum(3).sum(0)
@@ -77,7 +89,7 @@ def _attend_block(layout: Layout, codes: Array, queries: Queries, visits: Visits
     heads, count = queries.bias.shape
     zeros = jnp.zeros((heads, count), jnp.float32)
     nothing = Partial(jnp.zeros((heads, record.values.dim, count), jnp.float32), zeros, zeros + MASKED)
-    result = lax.fori_loop(0, ceil_div(visits.needed, turn), accumulate, nothing)
+    result = lax.fori_loop(0, ceil_div(visits.tiles, turn), accumulate, nothing)
     return result._replace(weighted=result.weighted.swapaxes(1, 2))
 
 

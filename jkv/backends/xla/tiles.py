@@ -1,12 +1,13 @@
-"""Moves records into and out of the tiles."""
+"""Moves records into and out of the tiles. Their leading axes stay unmerged: on a CPU, a reshape copies the cache."""
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jkv.arrays import unraveled
-from jkv.backends.interface import Writes
 from jkv.encodings.base import Encoded
 from jkv.format import decode
+from jkv.state.addressing import rows_of
+from jkv.state.cache import KVCache
 from jkv.state.layout import Layout
 from jkv.state.record import Part, Parts
 
@@ -35,12 +36,13 @@ def read(layout: Layout, codes: Array, tiles: Array) -> Parts:
     return tuple(decode(part.format, load(part, codes, tiles), -2).swapaxes(-1, -2) for part in layout.record.parts)
 
 
-def store(layout: Layout, codes: Array, writes: Writes, encoded: list[Encoded]) -> Array:
-    records = layout.record.pack(encoded)
-    lanes = (writes.start[:, None] + jnp.arange(writes.tiles.shape[1], dtype=jnp.int32)) % layout.tile
+def store(cache: KVCache, encoded: list[Encoded], positions: Array) -> Array:
+    """The codes, with a record at each position."""
+    codes, records = cache._codes, cache._layout.record.pack(encoded)
+    tiles, lanes = rows_of(cache).all().target(positions), positions % cache._layout.tile
     columns = records.reshape(-1, *[1] * (codes.ndim - 4), *records.shape[2:], 1, 1)
     axes = lax.ScatterDimensionNumbers(tuple(range(1, codes.ndim + 1)), (), tuple(range(codes.ndim)))
-    return lax.scatter(codes, _corners(codes, writes.tiles.ravel(), 0, lanes.ravel()), columns, axes, mode="drop")
+    return lax.scatter(codes, _corners(codes, tiles.ravel(), 0, lanes.ravel()), columns, axes, mode="drop")
 
 
 def _corners(codes: Array, tiles: Array, word: int, lanes: Array | int) -> Array:

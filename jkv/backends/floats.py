@@ -1,0 +1,69 @@
+"""The tokens that queries see besides codes, which are the exact ones and a call's own, and attention over them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jkv.arrays import map_rows
+from jkv.backends.interface import Partial, Queries, Unquantized
+from jkv.backends.scores import final_scores, weights_of
+from jkv.calibration import Basis, Calibration
+from jkv.state import exact
+from jkv.state.cache import KVCache
+from jkv.state.layout import Layout
+
+_SCORES = 2**22  # computed at once, so that a prefill's temporaries stay small beside the cache
+
+
+class Floats(NamedTuple):
+    keys: Array  # [batch, heads, tokens, dim]
+    values: Array
+    seen: Array  # [batch, queries, tokens]
+
+
+def floats_of(cache: KVCache, queries: Queries, own: Sequence[Unquantized]) -> Floats:
+    layout, positions = cache._layout, queries.positions[:, :, None]
+    held = [Unquantized(tokens, layout.sees_exact(positions, at[:, None])) for tokens, at in exact.held(cache)]
+    return joined(layout, queries, [*held, *own])
+
+
+def joined(layout: Layout, queries: Queries, groups: Sequence[Unquantized]) -> Floats:
+    if not groups:  # one token that no query sees, so that back ends need no special case
+        batch, heads = queries.vectors.shape[:2]
+        nothing = tuple(jnp.zeros((batch, 1, heads, part.dim), jnp.float32) for part in layout.record.parts)
+        groups = [Unquantized(nothing, jnp.zeros((*queries.positions.shape, 1), bool))]
+    keys, values = layout.record.join([jnp.concatenate(xs, 1) for xs in zip(*(group.tokens for group in groups))])
+    seen = jnp.concatenate([group.seen for group in groups], 2)
+    # A stale NaN would survive a weight of zero.
+    values = jnp.where(seen.any(1)[..., None, None], values, 0)
+    return Floats(keys.swapaxes(1, 2), values.swapaxes(1, 2), queries.for_each(seen))
+
+
+def with_floats(so_far: Partial, queries: Queries, floats: Floats, basis: Basis | None = None) -> Partial:
+    """`so_far`, joined by the floats and the sinks. If it is attention over codes, it comes with their `basis`."""
+    sinks = queries.sinks
+
+    def add(row: tuple[Partial, Array, Floats, Calibration | None]) -> Partial:
+        (weighted, total, old_peak), q, (keys, values, seen), calibration = row
+        if basis is not None:
+            weighted = Basis(basis.format, calibration).leave(weighted, total[..., None])
+        products = jnp.einsum("hqd,htd->hqt", q.astype(jnp.float32) * queries.scale, keys, precision="highest")
+        scores = final_scores(products, queries.softcap, seen)
+        peak = jnp.maximum(old_peak, scores.max(-1))
+        peak = peak if sinks is None else jnp.maximum(peak, sinks)
+        decay, weights = jnp.exp(old_peak - peak), weights_of(scores, peak[..., None], seen)
+        total = total * decay + weights.sum(-1) + (0 if sinks is None else jnp.exp(sinks - peak))
+        weighted = weighted * decay[..., None] + jnp.einsum("hqt,htd->hqd", weights, values, precision="highest")
+        return Partial(weighted, total, peak)
+
+    rows = (so_far, queries.vectors, floats, basis and basis.calibration)
+    return map_rows(add, rows, _SCORES // (so_far.total[0].size * floats.seen.shape[2]))
+
+
+def completed(cache: KVCache, coded: Partial, queries: Queries, own: Sequence[Unquantized]) -> Partial:
+    """Whole attention, from that over the codes."""
+    basis = cache._layout.record.values.basis(jax.tree.map(lambda x: x[:, :, None], cache._calibration))
+    return with_floats(coded, queries, floats_of(cache, queries, own), basis)

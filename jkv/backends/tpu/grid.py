@@ -1,0 +1,62 @@
+"""How the attention kernel's work is cut into grid steps, and shared among a chip's cores."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jkv.arrays import ceil_div, largest_divisor
+from jkv.backends.pallas import KERNEL_TILE
+from jkv.backends.tpu.tiles import SUBLANES
+from jkv.state.layout import Layout
+
+_MOST_TILES = 16  # in a block
+_BUFFER_BYTES = 4 * 2**20  # of one of the two blocks in VMEM
+_SCORES = 2**17  # computed at once
+_QUERIES = 256  # of a grid step, over all its heads
+
+
+class Place(NamedTuple):
+    """A grid step's row, and which of its groups of heads and of queries it takes."""
+
+    row: Any
+    heads: Any
+    queries: Any
+
+
+class Grid(NamedTuple):
+    places: Place  # how many there are of each
+    heads: int  # in a group
+    queries: int
+    tiles: int  # in a block
+    cores: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Each core takes one run of the steps, in order, so that it can fetch ahead."""
+        return self.cores, ceil_div(self.places.row * self.places.heads * self.places.queries, self.cores)
+
+    def place(self, core: Any, step: Any) -> Place:
+        """Past the end, the last one again."""
+        rows, heads, queries = self.places
+        index = jnp.minimum(core * self.shape[1] + step, rows * heads * queries - 1)
+        return Place(lax.div(index, heads * queries), lax.rem(lax.div(index, queries), heads), lax.rem(index, queries))
+
+
+def cores(layout: Layout) -> int:
+    """Two on v4 and v5p."""
+    device = jax.devices()[0] if layout.placement is None else layout.placement.mesh.devices.flat[0]
+    return getattr(device, "num_cores", None) or 1
+
+
+def grid_for(layout: Layout, batch: int, heads: int, count: int, floats: int) -> Grid:
+    """For `count` queries and `floats` unquantized tokens of each head."""
+    record, tile_bytes, sharers = layout.record, 4 * layout.record.words * KERNEL_TILE, cores(layout)
+    queries = min(ceil_div(count, SUBLANES) * SUBLANES, _QUERIES)
+    tiles = max(1, min(_MOST_TILES, layout.most_visits, _BUFFER_BYTES // tile_bytes, _SCORES // queries // KERNEL_TILE))
+    head_bytes = max(tiles * tile_bytes, 4 * floats * (layout.spec.head_dim + record.values.dim))
+    most = min(_BUFFER_BYTES // head_bytes, _QUERIES // queries, heads * batch // sharers)
+    group = largest_divisor(heads, most)
+    places = Place(batch, heads // group, ceil_div(count, queries))
+    return Grid(places, group, queries, tiles, min(sharers, batch * places.heads * places.queries))

@@ -1,0 +1,85 @@
+"""Codes as operands of the MXU.
+
+Shifting each code out of its word takes most of a loop's time. So where it can be done, whole words become words of
+int4, int8 or bfloat16, which the hardware takes apart itself. That permutes a vector's elements.
+"""
+
+import functools
+import operator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental.pallas import tpu as pltpu
+
+from jkv.backends.tpu.tiles import SUBLANES, load, planes
+from jkv.encodings import Fp8, RotatedInt
+from jkv.format import WORD_BITS
+from jkv.state.record import Field, Part
+
+
+def operand(part: Part, rows: Any) -> tuple[Array, Array | None]:
+    """Levels `[dim, tokens]` in the order of `order_matrix`, and the gains `[1, tokens]`."""
+    encoding, dtype, encoded = part.format.encoding, part.format.dtype, load(part, rows)
+    if (native := _native(part)) is None:
+        levels = encoding.levels(encoded, dtype, 0)
+    else:
+        words = functools.reduce(operator.or_, (_widened(f, rows(f.rows), _bits(native)) for f in part.fields))
+        levels = _from_fp8(words) if type(encoding) is Fp8 else pltpu.bitcast(_extended(part, words, native), native)
+    gain, is_narrow = encoding.gain(encoded.scales), encoding.levels_fit_bfloat16 or dtype == jnp.bfloat16
+    return levels.astype(jnp.bfloat16 if is_narrow else jnp.float32), None if gain is None else gain[None]
+
+
+def order_matrix(part: Part) -> np.ndarray | None:
+    """Takes vectors to the order of `operand`, word by word and not plane by plane; None if that is their own."""
+    if (native := _native(part)) is None:
+        return None
+    return np.eye(part.dim, dtype=jnp.bfloat16)[
+        :, np.arange(part.dim).reshape(WORD_BITS // _bits(native), -1).T.ravel()
+    ]
+
+
+def _bits(native: np.dtype) -> int:
+    return (jnp.iinfo if jnp.issubdtype(native, jnp.integer) else jnp.finfo)(native).bits
+
+
+def _native(part: Part) -> np.dtype | None:
+    """The narrow type for a part's levels, if they fill whole registers of it."""
+    encoding = part.format.encoding
+    if type(encoding) is RotatedInt:
+        native: Any = jnp.dtype(jnp.int4 if encoding.bits <= 4 else jnp.int8)
+    else:
+        native = jnp.dtype(jnp.bfloat16) if type(encoding) is Fp8 else encoding.native_dtype(part.format.dtype)
+    if native is None or not (encoding.levels_fit_bfloat16 or part.format.dtype == jnp.bfloat16):
+        return None
+    is_whole = all(field.words * field.planes == part.dim for field in part.fields)
+    return native if is_whole and part.dim * _bits(native) % (WORD_BITS * SUBLANES) == 0 else None
+
+
+def _repeated(pattern: int, width: int) -> np.int32:
+    """A word with the pattern in each of its places of that width."""
+    return np.uint32(sum(pattern << shift for shift in range(0, WORD_BITS, width))).view(np.int32)
+
+
+def _widened(field: Field, words: Array, width: int) -> Array:
+    """The words of a field that is `width` bits wide and holds this one's bits, where they belong in a code."""
+    if field.width == width:
+        return words
+    mask = _repeated((1 << field.width) - 1, width)
+    spread = planes(field, words, width // field.width, lambda words, plane: (words >> plane * field.width) & mask)
+    return spread << field.shift if field.shift else spread
+
+
+def _extended(part: Part, words: Array, native: np.dtype) -> Array:
+    """With each code's sign copied into the bits that it leaves free."""
+    bits, width = part.format.encoding.code_bits(part.format.dtype), _bits(native)
+    signs = words & _repeated(1 << bits - 1, width)
+    return functools.reduce(operator.or_, (signs << i for i in range(1, width - bits + 1)), words)
+
+
+def _from_fp8(halves: Array) -> Array:
+    """bfloat16 from words of two e4m3 codes. The hardware's own conversion is slower before TPU7x."""
+    normal = pltpu.bitcast(((halves << 4) & _repeated(0x07F0, 16)) + _repeated(120 << 7, 16), jnp.bfloat16)
+    magnitude = jnp.minimum(normal, normal + normal - 2.0**-6)  # a subnormal has no leading one
+    return pltpu.bitcast(pltpu.bitcast(magnitude, jnp.int32) | ((halves << 8) & _repeated(0x8000, 16)), jnp.bfloat16)

@@ -1,0 +1,37 @@
+"""What the TPU's and the GPU's compiler must both make of a step."""
+
+import jax
+import jax.numpy as jnp
+
+import jkv
+from benchmarks.compilers import GPUS, compile_for, step_shapes
+from tests.support import make_spec
+
+SPEC = make_spec(jkv.Full(32768), "4bit", "bfloat16", heads=8, dim=128)
+
+
+def backend_for(chip):
+    return "gpu" if chip in GPUS else "tpu"
+
+
+def scanned(stack, q, k, v):
+    """Attention over each layer of a stack, with tokens `[layers, ...]`."""
+
+    def step(stack, inputs):
+        layer, *tokens = inputs
+        return jkv.attend(stack, *tokens, layer=layer)[::-1]
+
+    return jax.lax.scan(step, stack, (jnp.arange(len(q)), q, k, v))[::-1]
+
+
+def assert_scans_in_place(chip):
+    shapes = step_shapes(SPEC, backend_for(chip))
+    stacked = jax.tree.map(lambda x: jax.ShapeDtypeStruct((32, *x.shape), x.dtype), shapes)
+    assert compile_for(chip, scanned, *stacked).memory_analysis().temp_size_in_bytes < shapes[0].nbytes
+
+
+def assert_packs_in_place(chip):
+    cache = jax.eval_shape(lambda: jkv.init_paged(SPEC, 256, num_pages=16384, backend=backend_for(chip)))
+    tokens = (jax.ShapeDtypeStruct((1024, heads, 128), jnp.bfloat16) for heads in (32, 8, 8))
+    compiled = compile_for(chip, jkv.attend_packed, cache, *tokens, jax.ShapeDtypeStruct((257,), jnp.int32))
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.1 * cache.nbytes
