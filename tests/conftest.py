@@ -10,10 +10,17 @@ import jax
 import pytest
 
 import jkv
-from jkv.backends import BACKENDS, interpreted
+from jkv.backends import BACKENDS, PALLAS, interpreted
 from jkv.backends.cpu import library
 from tests import tiny
 from tests.support import HAS_GPU_KERNELS, needs
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("slow_in_interpreters") and item.callspec.params["backend"] in PALLAS:
+            item.add_marker("interpreters")
 
 
 @pytest.fixture(params=BACKENDS)

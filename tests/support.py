@@ -15,6 +15,11 @@ HAS_GPU_KERNELS = jax.__version_info__ >= (0, 11, 2)
 COLLECTIVES = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
 
 
+def slow(*values):
+    """A case that only CI runs through the Pallas interpreters."""
+    return pytest.param(*values, marks=pytest.mark.slow_in_interpreters)
+
+
 def pair(keys, values, dtype="float32"):
     return {"key_format": jkv.Format(dtype, keys), "value_format": jkv.Format(dtype, values)}
 

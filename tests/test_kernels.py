@@ -12,7 +12,7 @@ from benchmarks.compilers import as_default
 from jkv.backends import interpreted
 from jkv.state import noise
 from tests.model import Model
-from tests.support import HAS_GPU_KERNELS, assert_close, make_spec, pair, random_calibration, random_qkv
+from tests.support import HAS_GPU_KERNELS, assert_close, make_spec, pair, random_calibration, random_qkv, slow
 
 
 def assert_goes_on_like_the_model(spec, backend, lengths, *sizes):
@@ -60,7 +60,7 @@ def test_fp8_keeps_its_zeros_and_subnormals(backend):
     np.testing.assert_array_equal(out, values)
 
 
-@pytest.mark.parametrize("latent", [False, True])
+@pytest.mark.parametrize("latent", [False, slow(True)])
 def test_every_back_end_estimates_the_same_noise(latent, backend):
     spec = make_spec(jkv.Full(24), "8bit", dim=48, value_dim=32, latent=latent, exact=jkv.Exact(1, 17))
     rng, levels = np.random.default_rng(0), []

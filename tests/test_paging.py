@@ -17,6 +17,7 @@ from tests.support import (
     random_calibration,
     random_qkv,
     refused,
+    slow,
 )
 
 
@@ -27,7 +28,7 @@ def small(table, spec=None, **options):
 
 @pytest.mark.parametrize(
     ("spec", "page_size"),
-    [(make_spec(jkv.Full(600), "4bit", rollback=2), 256), (make_spec(jkv.Window(60, keep=2), rollback=2), 128)],
+    [slow(make_spec(jkv.Full(600), "4bit", rollback=2), 256), (make_spec(jkv.Window(60, keep=2), rollback=2), 128)],
     ids=["full", "window"],
 )
 def test_pages_behave_as_contiguous_rows(spec, page_size, backend):

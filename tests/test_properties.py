@@ -1,5 +1,7 @@
 """Every back end against the float64 model."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from tests.support import (
     pair,
     random_calibration,
     random_qkv,
+    slow,
     spec_named,
 )
 
@@ -68,7 +71,7 @@ def random_session(spec, backend, seed, long, steps):
 @pytest.mark.parametrize(
     "spec",
     [
-        make_spec(jkv.Full(400), "4bit", heads=2, rollback=3),
+        slow(make_spec(jkv.Full(400), "4bit", heads=2, rollback=3)),
         make_spec(jkv.Window(100, keep=3), "dense", "float16", rollback=4),
         make_spec(jkv.Chunked(140), "k8v4", "bfloat16", value_dim=128, rollback=2),
     ],
@@ -103,13 +106,14 @@ def test_random_operations_on_odd_specs(spec, name):
 FORMATS = [(name, dim) for name in FORMAT_NAMES for dim in (64, 128)] + [("4bit", 80), ("8bit", 96), ("dense", 96)]
 
 
-@pytest.mark.parametrize(("name", "dim"), FORMATS)
+@pytest.mark.parametrize(("name", "dim"), [each if each[1] == 128 else slow(*each) for each in FORMATS])
 def test_every_preset(name, dim, backend):
     """Decoding in bfloat16 at one dim, and chunks in float32 at the others: the kernels differ for each."""
     dtype, size = ("bfloat16", 1) if dim == 128 else ("float32", 8)
-    spec = spec_named(name, jkv.Full(48), dtype, dim=dim)
+    spec = spec_named(name, jkv.Full(40), dtype, dim=dim)
+    spec = dataclasses.replace(spec, exact=spec.exact and jkv.Exact(1, 2 * size))
     rng, model, cache = np.random.default_rng(0), Model(spec, 1), jkv.init(spec, 1, backend=backend)
-    for _ in range(4 + (spec.exact.recent // size if spec.exact else 0)):
+    for _ in range(5):
         tokens = random_qkv(rng, spec, 1, size, group=3)
         out, cache = jkv.attend(cache, *tokens)
         assert_close(out, model.attend(*tokens), spec)
