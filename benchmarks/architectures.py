@@ -66,11 +66,11 @@ def estimate() -> dict[str, Any]:
     """The reference step with and without the estimate, which a row updates at every 64th step."""
     problem, runs = Problem(reference_shape()), {}
     runs["not due"] = problem.preset("4bit")
-    problem.lengths = problem.lengths - 64 + 17
+    lengths, problem.lengths = problem.lengths, problem.lengths - noise.PERIOD + noise.RUN + 1
     runs["updated"] = problem.preset("4bit")
-    problem.lengths = problem.lengths + 64 - 17
+    problem.lengths = lengths
     jax.clear_caches()
-    with mock.patch.object(noise, "observed", lambda cache, *_: cache):
+    with mock.patch.object(noise, "samples_the_ring", lambda _: False):
         runs["left out"] = problem.preset("4bit")
     return {f"noise estimate {name}, ms": 1e3 * taken for name, taken in in_turn(runs, 401).items()}
 

@@ -4,7 +4,6 @@ A compiler reads its dump settings once, so each count is taken in a process of 
 """
 
 import argparse
-import contextlib
 import importlib.util
 import itertools
 import json
@@ -13,88 +12,14 @@ import re
 import subprocess
 import sys
 import tempfile
-import types
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import jax
-import numpy as np
-from jax.experimental import topologies
 
 import jkv
+from benchmarks.chips import GPUS, HAS_CUDA, HAS_LIBTPU, compile_for, operations, step_shapes
 from benchmarks.report import report
-
-HAS_LIBTPU = importlib.util.find_spec("libtpu") is not None
-HAS_CUDA = importlib.util.find_spec("jax_cuda13_plugin") is not None
-# Each one's compute capability and multiprocessors. XLA is told that they are like an H100 in everything else.
-GPUS = {"a100": ("8.0", 108), "l4": ("8.9", 58), "h100": ("9.0", 132), "b200": ("10.0", 148), "rtx5090": ("12.0", 170)}
-_H100 = {
-    "threads_per_block_limit": 1024,
-    "threads_per_warp": 32,
-    "threads_per_core_limit": 2048,
-    "shared_memory_per_block": 48 * 1024,
-    "shared_memory_per_block_optin": 227 * 1024,
-    "shared_memory_per_core": 228 * 1024,
-    "core_count": 132,
-    "fpus_per_core": 128,
-    "registers_per_core_limit": 2**16,
-    "registers_per_block_limit": 2**16,
-    "block_dim_limit_x": 2**31 - 1,
-    "block_dim_limit_y": 2**16 - 1,
-    "block_dim_limit_z": 2**16 - 1,
-    "memory_bandwidth": 3_352_320_000_000,
-    "l2_cache_size": 50 * 2**20,
-    "clock_rate_ghz": 1.98,
-    "device_memory_size": 85 * 10**9,
-}
-
-
-def devices(chip: str) -> list[Any]:
-    """Four TPU chips such as `v5e`, or one of the `GPUS`, that can be compiled for but not run on."""
-    if chip in GPUS:
-        fields = " ".join(f"{name}: {value}" for name, value in _H100.items())
-        fields += " cuda_compute_capability {{ major: {} minor: {} }}".format(*GPUS[chip][0].split("."))
-        config = f'gpu_device_info {{ {fields} }} platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"'
-        return topologies.get_topology_desc(chip, "cuda", target_config=config, topology="1x1x1").devices
-    os.environ.update(
-        TPU_SKIP_MDS_QUERY="1",
-        TPU_WORKER_HOSTNAMES="localhost",
-        TPU_ACCELERATOR_TYPE="v5litepod-4",
-        ALLOW_MULTIPLE_LIBTPU_LOAD="1",
-    )
-    return topologies.get_topology_desc(f"{chip}:2x2", "tpu").devices
-
-
-def compile_for(chip: str, function: Callable, *arguments: Any) -> Any:
-    """Compiles for one chip, with the first argument donated."""
-    sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(devices(chip)[:1]), ("chip",)), jax.P())
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments)
-    with as_default(chip):
-        return jax.jit(function, donate_argnums=0).lower(*shapes).compile()
-
-
-def as_default(chip: str) -> contextlib.AbstractContextManager:
-    """Mosaic and the GPU kernels ask the default device what they are traced for. Traces are cached regardless."""
-    if chip not in GPUS:
-        return contextlib.nullcontext()
-    device = types.SimpleNamespace(compute_capability=GPUS[chip][0], core_count=GPUS[chip][1], device_kind=chip)
-    return mock.patch("jax.extend.backend.get_default_device", lambda: device)
-
-
-def step_shapes(spec: jkv.CacheSpec, backend: str, batch: int = 4, tokens: int = 1) -> tuple:
-    """A cache, and q, k and v, with four query heads for each KV head."""
-    heads = (4 * spec.num_kv_heads, spec.num_kv_heads, spec.num_kv_heads)
-    qkv = (jax.ShapeDtypeStruct((batch, tokens, n, spec.head_dim), spec.key_format.dtype) for n in heads)
-    return jax.eval_shape(lambda: jkv.init(spec, batch, backend=backend)), *qkv
-
-
-def operations(compiled: Any) -> list[str]:
-    """What the device runs one after another: on a GPU, the launches. Asynchronous copies do not count."""
-    entry = compiled.as_text().partition("\nENTRY")[2].partition("\n}")[0]
-    free = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "copy-start", "copy-done"}
-    return [kind for kind in re.findall(r"^ .*? = .*? ([a-z][a-z0-9-]*)\(", entry, re.MULTILINE) if kind not in free]
 
 
 def counts(chip: str, presets: list[str], dim: int = 128, dtype: str = "bfloat16") -> dict[str, dict[str, int]]:
@@ -147,7 +72,6 @@ def _gpu_counts(files: list[Path]) -> dict[str, int]:
     report, listing = kernels["attend"]
     loop = _main_loop(listing)
     return {
-        "kernels": len(kernels),
         "spilled bytes": sum(spills),
         "registers": int(re.findall(r"Used (\d+) registers", report)[0]),
         "loop instructions": sum("/*" in line for line in loop),

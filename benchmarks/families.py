@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from huggingface_hub import hf_hub_download
 from jax import Array
 from safetensors.numpy import load_file
@@ -96,7 +95,7 @@ def _pythia(config: dict[str, Any], tensors: dict[str, Array]) -> Model:
     heads, linear = config["num_attention_heads"], functools.partial(_linear, transposed=True)
     dim = config["hidden_size"] // heads
     turning = int(dim * config["rotary_pct"])
-    frequencies = config["rotary_emb_base"] ** -np.linspace(0, 1, turning // 2, endpoint=False)
+    frequencies = rope.frequencies(turning, config["rotary_emb_base"])
 
     def turned(x: Array) -> Array:
         front = rope.rotate(x[..., :turning], jnp.arange(x.shape[1]), frequencies)

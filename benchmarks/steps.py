@@ -192,13 +192,13 @@ def sweep() -> list[dict[str, Any]]:
     return [row for shape in shapes for row in decode(shape, HEADLINE)]
 
 
-def main(arguments: list[str] | None = None) -> None:
+def main() -> None:
     parts = {"decode": functools.partial(decode, reference_shape(), tuple(jkv.PRESETS))}
     parts["short"] = functools.partial(decode, reference_shape()._replace(tokens=1024), HEADLINE)
     parts |= {"scaling": scaling, "growth": growth, "sweep": sweep}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
-    for name in parser.parse_args(arguments).only:
+    for name in parser.parse_args().only:
         report(name, rows := parts[name]())
         if name == "sweep":
             plot(rows)

@@ -3,7 +3,8 @@
 import importlib
 from types import ModuleType
 
-from jkv.calibration import Calibration, calibrate, roundtrip
+from jkv.basis import roundtrip
+from jkv.calibration import Calibration, calibrate
 from jkv.encodings import Affine, Dense, Encoded, Encoding, Fp8, RotatedInt, TurboQuantPolar
 from jkv.errors import KVCacheError
 from jkv.fitting.fidelity import Fidelity, fidelity

@@ -24,9 +24,8 @@ class KVCacheError(ValueError):
 
 
 class Fault(enum.IntEnum):
-    """Why a row stopped. Traced code cannot raise, so it records one of these instead."""
+    """Why a row stopped. Traced code cannot raise, so it records one of these instead. 0 is no fault."""
 
-    NONE = 0
     OVERFLOW = enum.auto()
     BAD_TRIM = enum.auto()
     DEEP_TRIM = enum.auto()

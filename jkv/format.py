@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jkv.arrays import ceil_div
 from jkv.encodings import Dense, Encoding, floats
 from jkv.encodings.base import Encoded, spread
 from jkv.errors import KVCacheError, expect_type, freeze, integer
@@ -49,7 +50,7 @@ def field_widths(format: Format) -> list[int]:
 
 
 def field_words(dim: int, width: int) -> int:
-    return -(-dim * width // WORD_BITS)
+    return ceil_div(dim * width, WORD_BITS)
 
 
 def vector_bytes(format: Format, dim: int) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -42,6 +43,10 @@ def names(axes: Axes) -> tuple[str, ...]:
 
 def shards(placement: Placement, axes: Axes) -> int:
     return math.prod(placement.mesh.shape[name] for name in names(axes))
+
+
+def first_device(placement: Placement | None) -> Any:
+    return jax.devices()[0] if placement is None else placement.mesh.devices.flat[0]
 
 
 def batch_shards(placement: Placement | None) -> int:

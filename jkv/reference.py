@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jkv.arrays import standard_promotion
-from jkv.calibration import roundtrip
+from jkv.basis import roundtrip
 from jkv.spec import CacheSpec
 from jkv.state.reach import Reach
 

@@ -31,6 +31,14 @@ class Preset(NamedTuple):
     values: Encoding
     exact: Exact | None = None
 
+    def applied(self, spec: "CacheSpec", dtype: DTypeLike | None = None) -> "CacheSpec":
+        keys = Format(spec.key_format.dtype if dtype is None else dtype, self.keys)
+        values = Format(spec.value_format.dtype if dtype is None else dtype, self.values)
+        return dataclasses.replace(spec, key_format=keys, value_format=values, exact=self.exact)
+
+
+# What a model decides about its cache, whatever the formats and the retention.
+SHAPE_FIELDS = ("num_kv_heads", "head_dim", "value_dim", "latent")
 
 # A released preset never changes its meaning.
 PRESETS: Mapping[str, Preset] = types.MappingProxyType(
@@ -90,17 +98,15 @@ class CacheSpec:
         expect_type("value_format", self.value_format, Format, "a Format")
         expect_type("latent", self.latent, bool, "True or False")
         if self.latent:
-            integer("value_dim", self.value_dim or self.head_dim, 1, self.head_dim)
+            integer("value_dim", value_dim_of(self), 1, self.head_dim)
             freeze(self, value_format=self.key_format)
         self.key_format.encoding.check_dim("head_dim", self.head_dim)
-        self.value_format.encoding.check_dim("value_dim", self.value_dim or self.head_dim)
+        self.value_format.encoding.check_dim("value_dim", value_dim_of(self))
 
     def with_preset(self, name: str, dtype: DTypeLike | None = None) -> "CacheSpec":
         """This spec with a preset's formats and exact tokens. `dtype=None` keeps the logical dtypes."""
-        preset = PRESETS[one_of("preset", name, PRESETS)]
-        return dataclasses.replace(
-            self,
-            key_format=Format(self.key_format.dtype if dtype is None else dtype, preset.keys),
-            value_format=Format(self.value_format.dtype if dtype is None else dtype, preset.values),
-            exact=preset.exact,
-        )
+        return PRESETS[one_of("preset", name, PRESETS)].applied(self, dtype)
+
+
+def value_dim_of(spec: CacheSpec) -> int:
+    return spec.value_dim or spec.head_dim

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 import jkv
-from benchmarks.compilers import GPUS, compile_for, step_shapes
+from benchmarks.chips import GPUS, compile_for, step_shapes
 from tests.support import make_spec
 
 SPEC = make_spec(jkv.Full(32768), "4bit", "bfloat16", heads=8, dim=128)

@@ -10,7 +10,7 @@ import pytest
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ref_ragged_paged_attention
 
 from benchmarks import peers
-from benchmarks.compilers import HAS_LIBTPU, compile_for
+from benchmarks.chips import HAS_LIBTPU, compile_for
 from tests.support import needs
 
 Q, K, V = (

@@ -9,7 +9,7 @@ import jkv
 from jkv import backends
 from jkv.backends import cpu, xla
 from jkv.operations import first_use
-from tests.support import make_spec
+from tests.support import HAS_GPU_KERNELS, make_spec
 
 SPEC = make_spec(jkv.Full(64), dim=16)
 
@@ -65,4 +65,14 @@ def test_a_failure_on_one_host_counts_on_all(plant):
     plant(xla.Xla())
     gathered = mock.patch("jax.experimental.multihost_utils.process_allgather", lambda own: own | True)
     with gathered, pytest.warns(UserWarning, match="another host"):
-        assert not first_use._verdict("cpu", make_spec(jkv.Full(272), dim=16), jax.devices()[0], True)
+        assert not first_use._verdict("cpu", make_spec(jkv.Window(8), heads=2, dim=16), jax.devices()[0], True)
+
+
+@pytest.mark.interpreters
+@pytest.mark.parametrize("name", backends.PALLAS[: 1 + HAS_GPU_KERNELS])
+def test_the_real_kernels_pass(name, monkeypatch):
+    monkeypatch.setattr(first_use, "_LENGTHS", (140, 9))  # the interpreters are slow
+    with backends.interpreted(name):
+        assert (
+            first_use._failure(name, make_spec(jkv.Window(99, keep=2), "3bit", "bfloat16", 2), jax.devices()[0]) is None
+        )

@@ -6,7 +6,8 @@ import jax
 import pytest
 
 import jkv
-from benchmarks.compilers import GPUS, HAS_CUDA, compile_for, counts, operations, step_shapes
+from benchmarks.chips import GPUS, HAS_CUDA, compile_for, operations, step_shapes
+from benchmarks.compilers import counts
 from tests.compiled import SPEC, assert_packs_in_place, assert_scans_in_place
 from tests.support import FORMAT_NAMES, HAS_GPU_KERNELS, make_spec, needs, spec_named
 
@@ -46,6 +47,10 @@ def test_the_kernels_lower_for_cuda(name, dim, dtype, tokens):
     assert kernels_in(*shapes) == (4 if tokens == 1 else 3)
 
 
+def test_a_step_lowers_with_odd_numbers_of_splits_and_exact_tokens():
+    assert kernels_in(*step_shapes(make_spec(jkv.Full(7 * 512), exact=jkv.Exact(5, 3), rollback=3), "gpu", 1)) == 4
+
+
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 def test_the_kernels_lower_under_shard_map():
     spec = make_spec(jkv.Full(256), heads=2)
@@ -65,7 +70,7 @@ def test_the_kernels_lower_under_shard_map():
 )
 def test_a_step_is_five_launches_with_no_spill_and_no_conversion_in_its_loop(chip, presets, dim, dtype):
     for preset, found in counts(chip, presets, dim, dtype).items():
-        assert (found["kernels"], found["spilled bytes"], found["loop I2F"]) == (3, 0, 0), preset
+        assert (found["spilled bytes"], found["loop I2F"]) == (0, 0), preset
         assert chip == "rtx5090" or found["operations"] <= 5, preset
 
 

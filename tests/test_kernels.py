@@ -8,11 +8,11 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 import jkv
-from benchmarks.compilers import as_default
+from benchmarks.chips import as_default
 from jkv.backends import interpreted
 from jkv.state import noise
 from tests.model import Model
-from tests.support import HAS_GPU_KERNELS, assert_close, make_spec, pair, random_calibration, random_qkv, slow
+from tests.support import HAS_GPU_KERNELS, assert_close, make_spec, pair, random_calibration, random_qkv, refused, slow
 
 
 def assert_goes_on_like_the_model(spec, backend, lengths, *sizes):
@@ -80,3 +80,8 @@ def test_a_token_touches_one_slot_of_the_ring():
     cache = jkv.init(make_spec(jkv.Full(64), "4bit", exact=jkv.Exact(1, 23)), 3, backend="xla")
     text = jax.jit(jkv.update).lower(cache, *random_qkv(np.random.default_rng(0), cache.spec, 3, 1)[1:]).as_text("hlo")
     assert set(re.findall(r"= u32\[3,23,64\]\S* ([a-z-]+)\(", text)) - {"get-tuple-element"} == {"parameter", "scatter"}
+
+
+def test_64_bit_mode_is_refused_by_name():
+    with jax.enable_x64(), refused("jax_enable_x64", "backend"):
+        jkv.init(make_spec(jkv.Full(8)), 1, backend="tpu")

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import jkv
-from benchmarks.compilers import HAS_LIBTPU, compile_for, counts, devices, step_shapes
+from benchmarks.chips import HAS_LIBTPU, compile_for, devices, step_shapes
+from benchmarks.compilers import counts
 from jkv.state.description import shardings_of
 from tests.compiled import assert_packs_in_place, assert_scans_in_place
 from tests.support import COLLECTIVES, FORMAT_NAMES, make_spec, needs, spec_named

@@ -1,14 +1,13 @@
 """The back ends, and the choice among them. Each is imported on first use."""
 
 import importlib
-from typing import Any
 
 import jax
 
 from jkv.backends.base import Backend
 from jkv.backends.pallas import GPU_JAX, interpreted
 from jkv.errors import KVCacheError, one_of
-from jkv.placement import Placement
+from jkv.placement import Placement, first_device
 from jkv.spec import CacheSpec
 from jkv.state.layout import Layout
 from jkv.state.reach import Reach
@@ -26,21 +25,20 @@ def backend_of(layout: Layout) -> Backend:
 
 def layout_for(spec: CacheSpec, backend: str, placement: Placement | None, page_size: int) -> Layout:
     """The layout that a back end gives such a cache. A named one that cannot run it raises."""
-    device = jax.devices()[0] if placement is None else placement.mesh.devices.flat[0]
     if one_of("backend", backend, ("auto", *BACKENDS)) != "auto":
-        return _checked(spec, backend, placement, page_size, device)
+        return _checked(spec, backend, placement, page_size)
     try:
-        return _checked(spec, one_of("platform", device.platform, BACKENDS), placement, page_size, device)
+        return _checked(spec, one_of("platform", first_device(placement).platform, BACKENDS), placement, page_size)
     except KVCacheError:
-        return _checked(spec, "xla", placement, page_size, device)
+        return _checked(spec, "xla", placement, page_size)
 
 
-def _checked(spec: CacheSpec, backend: str, placement: Placement | None, page_size: int, device: Any) -> Layout:
+def _checked(spec: CacheSpec, backend: str, placement: Placement | None, page_size: int) -> Layout:
     if backend == "gpu" and jax.__version_info__ < GPU_JAX:  # its module would not import
         reason: str | None = f"it needs jax {'.'.join(map(str, GPU_JAX))} or later, got {jax.__version__}"
     else:
         layout = Layout(spec, backend, _named(backend).tile(Reach(spec), page_size), placement, page_size)
-        reason = _named(backend).unsupported(layout, device)
+        reason = _named(backend).unsupported(layout)
     if reason:
         raise KVCacheError(f'backend "{backend}" cannot run this cache: {reason}', "backend")
     return layout

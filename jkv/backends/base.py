@@ -28,8 +28,8 @@ class Backend(abc.ABC):
         """How many tokens a tile holds. `page_size` is 0 for contiguous rows."""
 
     @abc.abstractmethod
-    def unsupported(self, layout: Layout, device: Any) -> str | None:
-        """Why this back end cannot run such a cache on that device, if it cannot."""
+    def unsupported(self, layout: Layout) -> str | None:
+        """Why this back end cannot run such a cache, if it cannot."""
 
     def encode(self, part: Part, x: Array, calibration: Calibration | None) -> Encoded:
         """Of rounded vectors `[batch, tokens, heads, dim]` in the true basis."""
@@ -51,7 +51,7 @@ class Backend(abc.ABC):
         """Attention over the codes, the exact tokens, the call's `own` tokens and the sinks."""
 
     def decodes_in_kernels(self, layout: Layout) -> bool:
-        """Whether a step of one token is a `write` and then `attend_newest`, which need next to nothing of XLA."""
+        """Whether a step of one token is a `write` and then `attend_newest`."""
         return False
 
     def attend_newest(self, cache: KVCache, queries: Queries) -> tuple[Partial, KVCache]:

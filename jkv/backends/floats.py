@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jkv.arrays import map_rows
+from jkv.arrays import largest_divisor
 from jkv.backends.interface import Partial, Queries, Unquantized
 from jkv.backends.scores import final_scores, weights_of
-from jkv.calibration import Basis, Calibration
+from jkv.basis import Basis
+from jkv.calibration import Calibration
 from jkv.state import exact
 from jkv.state.cache import KVCache
 from jkv.state.layout import Layout
@@ -46,8 +47,8 @@ def with_floats(so_far: Partial, queries: Queries, floats: Floats, basis: Basis 
     """`so_far`, joined by the floats and the sinks. If it is attention over codes, it comes with their `basis`."""
     sinks = queries.sinks
 
-    def add(row: tuple[Partial, Array, Floats, Calibration | None]) -> Partial:
-        (weighted, total, old_peak), q, (keys, values, seen), calibration = row
+    def add(so_far: Partial, q: Array, floats: Floats, calibration: Calibration | None) -> Partial:
+        (weighted, total, old_peak), (keys, values, seen) = so_far, floats
         if basis is not None:
             weighted = Basis(basis.format, calibration).leave(weighted, total[..., None])
         products = jnp.einsum("hqd,htd->hqt", q.astype(jnp.float32) * queries.scale, keys, precision="highest")
@@ -59,8 +60,14 @@ def with_floats(so_far: Partial, queries: Queries, floats: Floats, basis: Basis 
         weighted = weighted * decay[..., None] + jnp.einsum("hqt,htd->hqd", weights, values, precision="highest")
         return Partial(weighted, total, peak)
 
-    rows = (so_far, queries.vectors, floats, basis and basis.calibration)
-    return map_rows(add, rows, _SCORES // (so_far.total[0].size * floats.seen.shape[2]))
+    batch, others = len(so_far.total), (queries.vectors, floats, None if basis is None else basis.calibration)
+    size = largest_divisor(batch, _SCORES // (so_far.total[0].size * floats.seen.shape[2]))
+
+    def turn(i: Array, so_far: Partial) -> Partial:
+        done = jax.vmap(add)(*jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, i * size, size), (so_far, *others)))
+        return jax.tree.map(lambda old, new: lax.dynamic_update_slice_in_dim(old, new, i * size, 0), so_far, done)
+
+    return jax.vmap(add)(so_far, *others) if size == batch else lax.fori_loop(0, batch // size, turn, so_far)
 
 
 def completed(cache: KVCache, coded: Partial, queries: Queries, own: Sequence[Unquantized]) -> Partial:

@@ -1,4 +1,4 @@
-"""What the operations and the back ends hand each other. Every vector here is in the true basis."""
+"""What the operations and the back ends hand each other. The vectors that cross over are in the true basis."""
 
 from typing import Any, NamedTuple
 
@@ -34,7 +34,7 @@ class Queries(NamedTuple):
         return self.vectors.astype(jnp.float32) * self.scale
 
     @property
-    def reach(self) -> tuple[Array, Array]:
+    def ends(self) -> tuple[Array, Array]:
         """Each row's earliest and latest position."""
         if self.positions.shape[1] == 1:
             return self.positions[:, 0], self.positions[:, 0]

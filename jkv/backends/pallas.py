@@ -1,7 +1,6 @@
 """What the TPU and GPU back ends share."""
 
 import contextlib
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +22,9 @@ class PallasBackend(Backend):
     def tile(self, reach: Reach, page_size: int) -> int:
         return KERNEL_TILE
 
-    def unsupported(self, layout: Layout, device: Any) -> str | None:
+    def unsupported(self, layout: Layout) -> str | None:
+        if jax.config.jax_enable_x64:
+            return "its kernels do not run under jax_enable_x64"
         for part in layout.record.parts:
             if not part.format.encoding.runs_in_kernels:
                 return f"its kernels cannot decode {part.format}"
@@ -37,7 +38,7 @@ class PallasBackend(Backend):
 
 def holds_exact_tokens(layout: Layout) -> bool:
     """Whether a kernel reads the exact stores itself."""
-    return layout.exact.first + layout.recent_slots <= _MOST_EXACT
+    return layout.exact_slots <= _MOST_EXACT
 
 
 def terms(x: Array, count: int) -> list[Array]:

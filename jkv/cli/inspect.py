@@ -10,6 +10,7 @@ from jkv.saving import files
 from jkv.saving.container import Reader
 from jkv.saving.description import Layer, State
 from jkv.saving.limits import Limits
+from jkv.spec import value_dim_of
 from jkv.units import size_text, table_text
 
 
@@ -20,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     with options.file.open("rb") as file:
         reader = Reader(file, Limits())
-        if "2.0" in reader.metadata:
+        if layouts.is_mlx(reader):
             entries, metadata = layouts.parse(reader, Limits())
             layers: list[Layer | State] = [layer for layer, _ in reading.examine(reader, entries).values()]
             kind = f"MLX prompt cache, without checksums; {len(entries)} layers, {len(entries) - len(layers)} empty"
@@ -43,7 +44,7 @@ def _cells(layer: Layer | State) -> list[str]:
     if isinstance(layer, State):
         return ["recurrent state", str(layer.tensors()["state"]), "", "", ""]
     spec = layer.spec
-    values = f"the first {spec.value_dim or spec.head_dim} of each key" if spec.latent else spec.value_format
+    values = f"the first {value_dim_of(spec)} of each key" if spec.latent else spec.value_format
     cells = (spec.retention, spec.key_format, values, f"{spec.num_kv_heads} x {spec.head_dim}")
     return [*map(str, cells), _shown(layer.lengths)]
 

@@ -30,7 +30,7 @@ class Encoding(abc.ABC):
     Attributes:
         rotated: Whether vectors are calibrated and rotated before they are encoded.
         signed: Whether codes are in two's complement.
-        levels_fit_bfloat16: Whether bfloat16 holds every level exactly, which saves the GPU a product.
+        levels_fit_bfloat16: Whether bfloat16 holds every level exactly, which saves the kernels work.
     """
 
     rotated: ClassVar[bool] = False
@@ -81,7 +81,7 @@ class Encoding(abc.ABC):
         return True
 
     def native_dtype(self, dtype: np.dtype) -> np.dtype | None:
-        """A machine type whose values are the levels, for back ends that can bitcast to it."""
+        """A machine type whose values are the levels, which a TPU bitcasts to. Signed codes may be narrower."""
         return None
 
     def for_dtype(self, dtype: np.dtype) -> "Encoding":

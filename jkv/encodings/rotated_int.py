@@ -38,7 +38,7 @@ class RotatedInt(Encoding):
         return self.bits
 
     def native_dtype(self, dtype: np.dtype) -> np.dtype | None:
-        return {4: jnp.dtype(jnp.int4), 8: jnp.dtype(jnp.int8)}.get(self.bits)
+        return jnp.dtype(jnp.int4 if self.bits <= 4 else jnp.int8)
 
     def levels(self, encoded: Encoded, dtype: np.dtype, axis: int) -> Array:
         return floats.from_integers(encoded.codes)

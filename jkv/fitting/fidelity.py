@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jkv.arrays import Numbers, binary, floating, on_host, standard_promotion
+from jkv.arrays import on_host, standard_promotion
 from jkv.errors import KVCacheError
 from jkv.fitting.empty import emptied_like, empty_tree
+from jkv.inputs import Numbers, binary, floating
 from jkv.operations.faults import raise_faults
 from jkv.operations.trees import Tree
 from jkv.planning import plan

@@ -6,14 +6,15 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jkv.arrays import Numbers
 from jkv.errors import KVCacheError
 from jkv.fitting import budget
 from jkv.fitting.empty import emptied_like, empty_tree
 from jkv.fitting.fidelity import Forward, bits_per_element, elements_of, measured
 from jkv.fitting.fitted import Fitted, FittedLayer
-from jkv.fitting.survey import DENSE, SMALLEST, TRIALS, Choice, Survey, sampled
+from jkv.fitting.survey import DENSE, SMALLEST, TRIALS, Survey, sampled
+from jkv.inputs import Numbers
 from jkv.saving.pairing import slots_of
+from jkv.spec import Preset
 from jkv.state.cache import KVCache
 
 _ATTEMPTS = 4  # at a target for the divergence
@@ -90,7 +91,7 @@ def fit(
         return _least_within(float(target), menus, attempt)
 
 
-def _shaped(cache: KVCache, choice: Choice) -> KVCache:
+def _shaped(cache: KVCache, choice: Preset) -> KVCache:
     return emptied_like(cache, choice.applied(cache.spec), abstract=True)
 
 

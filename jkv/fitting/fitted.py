@@ -10,14 +10,13 @@ from jkv.encodings import Dense
 from jkv.errors import KVCacheError
 from jkv.fitting.empty import emptied_like, empty_tree
 from jkv.fitting.fidelity import Fidelity
-from jkv.fitting.survey import Choice
 from jkv.operations.create import init
 from jkv.operations.trees import Caches
 from jkv.retention import Full
 from jkv.saving import files
 from jkv.saving.container import FilePath
 from jkv.saving.pairing import paired
-from jkv.spec import CacheSpec
+from jkv.spec import SHAPE_FIELDS, CacheSpec, Preset
 from jkv.state.cache import is_cache
 from jkv.units import table_html, table_text
 
@@ -29,11 +28,11 @@ class FittedLayer(NamedTuple):
     bits_per_element: float
 
     @property
-    def choice(self) -> Choice:
+    def choice(self) -> Preset:
         """Its encodings, for any logical dtype."""
         formats = (self.spec.key_format, self.spec.value_format)
         keys, values = (Dense() if isinstance(each.encoding, Dense) else each.encoding for each in formats)
-        return Choice(keys, values, self.spec.exact)
+        return Preset(keys, values, self.spec.exact)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -70,7 +69,7 @@ class Fitted:
         by_slot, made = {(slot.leaf, slot.place): layer for slot, layer in zip(slots, self.layers)}, []
         for name, cache in tree.caches.items():
             layers = [layer for (leaf, _), layer in sorted(by_slot.items(), key=lambda x: x[0]) if leaf == name]
-            for field in ("num_kv_heads", "head_dim", "value_dim", "latent"):
+            for field in SHAPE_FIELDS:
                 if (wanted := getattr(cache.spec, field)) != (own := getattr(layers[0].spec, field)):
                     raise KVCacheError(f"layer {name} has {field} {wanted}, and was fitted with {own}", field)
             if len({layer.choice for layer in layers}) > 1:

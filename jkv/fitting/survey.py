@@ -1,6 +1,5 @@
 """The passes in which `fit` learns a model: its calibrations, then what each format costs in each layer."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,17 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jkv.arrays import Numbers, on_host, standard_promotion
+from jkv.arrays import on_host, standard_promotion
 from jkv.calibration import Calibration, from_moments
-from jkv.encodings import Dense, Encoding, RotatedInt
+from jkv.encodings import Dense, RotatedInt
 from jkv.errors import KVCacheError
 from jkv.fitting.empty import emptied_like
 from jkv.fitting.fidelity import Forward, Reference, run, unquantized
 from jkv.fitting.probes import Sampler, Trial
-from jkv.format import Format
+from jkv.inputs import Numbers
 from jkv.operations.faults import raise_faults
 from jkv.operations.trees import Tree
-from jkv.spec import CacheSpec, Exact
+from jkv.spec import Exact, Preset
 from jkv.state import noise
 from jkv.state.cache import KVCache, with_probe
 
@@ -32,18 +31,8 @@ _LOUDNESS = 3  # a trial's errors are scaled to this many bits, to stand out fro
 _TRUST = 0.7  # the power to which differences between layers are believed
 
 
-class Choice(NamedTuple):
-    keys: Encoding
-    values: Encoding
-    exact: Exact | None
-
-    def applied(self, spec: CacheSpec) -> CacheSpec:
-        keys, values = Format(spec.key_format.dtype, self.keys), Format(spec.value_format.dtype, self.values)
-        return dataclasses.replace(spec, key_format=keys, value_format=values, exact=self.exact)
-
-
-SMALLEST = Choice(RotatedInt(2), RotatedInt(2), Exact(1, 4))
-DENSE = Choice(Dense(), Dense(), None)
+SMALLEST = Preset(RotatedInt(2), RotatedInt(2), Exact(1, 4))
+DENSE = Preset(Dense(), Dense(), None)
 
 
 class Sample(NamedTuple):
@@ -108,14 +97,14 @@ class Survey:
 
     def _trial(self, index: int, cache: KVCache, bits: int, recent: int, owners: np.ndarray, gain: float) -> Trial:
         rows, encoding, exact = cache.lengths.shape, RotatedInt(bits), self._exact_tokens(index, recent)
-        choices = [Choice(encoding, Dense(), exact), Choice(Dense(), encoding, exact)][: 2 - cache.spec.latent]
+        choices = [Preset(encoding, Dense(), exact), Preset(Dense(), encoding, exact)][: 2 - cache.spec.latent]
         shadows = tuple(emptied_like(cache, c.applied(cache.spec), self._sample.calibrations[index]) for c in choices)
         layers = np.arange(*self._bounds[index : index + 2]).reshape(*rows[:-1], 1, 1)
         chosen = jnp.asarray(np.broadcast_to(owners == layers, (*rows, len(owners))))
         errors = jnp.zeros((*rows, len(shadows)), jnp.float32)
         return Trial(shadows, errors, chosen, jnp.full(rows, gain, jnp.float32), jnp.zeros(rows, jnp.int32))
 
-    def costs(self) -> Iterator[dict[Choice, float]]:
+    def costs(self) -> Iterator[dict[Preset, float]]:
         """For each cache, the divergence to expect from each choice."""
         sensitivity, base = self._sensitivity(), self._errors[4, 16] + 1e-30
         by_bits = {bits: errors for (bits, recent), errors in self._errors.items() if recent == 16}
@@ -130,7 +119,7 @@ class Survey:
                 }
                 for keys in kl:
                     for values in [keys] if cache.spec.latent else kl:
-                        choice = Choice(RotatedInt(keys), RotatedInt(values), self._exact_tokens(index, recent))
+                        choice = Preset(RotatedInt(keys), RotatedInt(values), self._exact_tokens(index, recent))
                         costs[choice] = kl[keys][0] * self._risk(index, keys) + kl[values][1]
             yield costs
 

@@ -10,9 +10,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 import jkv
-from jkv.arrays import Numbers, binary
 from jkv.errors import KVCacheError, expect_type
 from jkv.flax.cached import CachedAttentionFn, CachedMultiHeadAttention, cached_class, rope_of
+from jkv.inputs import Numbers, binary
 from jkv.retention import Retention
 
 

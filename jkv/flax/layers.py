@@ -9,8 +9,10 @@ from jax.typing import DTypeLike
 
 import jkv
 from jkv import reference, rope
-from jkv.arrays import Numbers, binary, floating, not_binary, standard_promotion, where_rows
+from jkv.arrays import standard_promotion, where_rows
 from jkv.errors import KVCacheError, expect_type, integer
+from jkv.inputs import Numbers, binary, floating, not_binary
+from jkv.spec import value_dim_of
 
 
 def _head_shapes(spec: jkv.CacheSpec, num_heads: int, rope_theta: float | None) -> dict[str, tuple[int, int]]:
@@ -24,7 +26,7 @@ def _head_shapes(spec: jkv.CacheSpec, num_heads: int, rope_theta: float | None) 
     return {
         "query": (num_heads, spec.head_dim),
         "key": (spec.num_kv_heads, spec.head_dim),
-        "value": (spec.num_kv_heads, spec.value_dim or spec.head_dim),
+        "value": (spec.num_kv_heads, value_dim_of(spec)),
     }
 
 

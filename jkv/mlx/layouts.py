@@ -69,10 +69,15 @@ def _in_order(names: Mapping[str, str], what: str) -> list[str]:
     return [names[str(i)] for i in range(len(names))]
 
 
+def is_mlx(reader: Reader) -> bool:
+    """Whether the file names the class of its first cache."""
+    return "2.0" in reader.metadata
+
+
 def parse(reader: Reader, limits: Limits) -> tuple[list[Entry], dict[str, str]]:
     """The layers and the user's metadata."""
     metadata = reader.metadata
-    if "2.0" not in metadata:
+    if not is_mlx(reader):
         hint = "; it is a jkv cache, which jkv.load opens" if metadata.get("format") == "jkv" else ""
         raise KVCacheError(f"this is no MLX prompt cache: it names no cache class{hint}", "format")
     if metadata["2.0"].startswith(_SWIFT_STATE):

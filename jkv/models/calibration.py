@@ -11,7 +11,7 @@ from jkv.errors import KVCacheError
 from jkv.models.decoder import Block, Decoder
 from jkv.models.tokenizer import Tokenizer
 
-DEFAULT_TOKENS = 2048
+_DEFAULT_TOKENS = 2048
 
 
 def _prose(*names: str) -> str:
@@ -35,25 +35,25 @@ def gains_from_calibration(preset: str) -> bool:
 
 
 def calibrate(
-    model: Decoder, tokenizer: Tokenizer, text: str | None = None, *, max_tokens: int = DEFAULT_TOKENS
+    model: Decoder, tokenizer: Tokenizer, text: str | None = None, *, max_tokens: int = _DEFAULT_TOKENS
 ) -> list[jkv.Calibration]:
     """Each layer's calibration, from the first `max_tokens` of `text`, or of built-in prose."""
     tokens = tokenizer.encode(builtin_text() if text is None else text)
-    return calibrate_on(model, tokens[: min(max_tokens, model.config.max_positions)])
+    return _calibrate_on(model, tokens[: min(max_tokens, model.config.max_positions)])
 
 
-def calibrate_on(model: Decoder, tokens: Sequence[int]) -> list[jkv.Calibration]:
+def _calibrate_on(model: Decoder, tokens: Sequence[int]) -> list[jkv.Calibration]:
     if len(tokens) < 2:
         raise KVCacheError(f"calibration needs a text of at least 2 tokens, got {len(tokens)}", "text")
     x, calibrations = model.embed([tokens]), []
     for block, spec in zip(model.layers, model.cache_specs(len(tokens))):
-        x, (q, k, _) = run_and_sample(block, x, jkv.init(spec, 1, backend="xla"))
+        x, (q, k, _) = _run_and_sample(block, x, jkv.init(spec, 1, backend="xla"))
         calibrations.append(jkv.calibrate(q, k))
     return calibrations
 
 
 @jax.jit
-def run_and_sample(block: Block, x: Array, empty: jkv.KVCache) -> tuple[Array, tuple[Array, Array, Array]]:
+def _run_and_sample(block: Block, x: Array, empty: jkv.KVCache) -> tuple[Array, tuple[Array, Array, Array]]:
     """A block's output for a whole text, and its queries, keys and values."""
     samples = block.project(x, jnp.arange(x.shape[1]))
     return block.finish(x, jkv.attend(empty, *samples)[0]), samples

@@ -12,10 +12,11 @@ from jax.typing import DTypeLike
 
 import jkv
 from jkv import rope
-from jkv.arrays import Numbers, binary, integers, standard_promotion
+from jkv.arrays import standard_promotion
 from jkv.errors import KVCacheError, expect_type
+from jkv.inputs import Numbers, binary, integers
 from jkv.models.config import Config, rope_frequencies
-from jkv.models.shapes import fitted
+from jkv.models.shapes import retention_for
 
 
 class Linear(nnx.Module):
@@ -102,7 +103,9 @@ class Decoder(nnx.Module):
         spec = jkv.CacheSpec(
             num_kv_heads=c.num_kv_heads, head_dim=c.head_dim, retention=jkv.Full(capacity), rollback=rollback
         ).with_preset(preset, self.norm.weight.dtype if dtype is None else dtype)
-        return [dataclasses.replace(spec, retention=fitted(w, capacity)) for w in c.local or [None] * c.num_layers]
+        return [
+            dataclasses.replace(spec, retention=retention_for(w, capacity)) for w in c.local or [None] * c.num_layers
+        ]
 
     def init_caches(
         self,

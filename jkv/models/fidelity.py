@@ -46,11 +46,11 @@ def evaluate(
     for tokens in texts:
         reference = run(tokens, model.init_caches(1, len(tokens), dtype="float32", backend=exact_backend))
         for name, empty in caches.items():
-            scores[name].append(token_scores(model, tokens, reference, run(tokens, empty)))
+            scores[name].append(_token_scores(model, tokens, reference, run(tokens, empty)))
     return {name: summarize(scores[name], bits_per_element(caches[name])) for name in caches}
 
 
-def token_scores(model: Decoder, tokens: np.ndarray, reference: Array, hidden: Array) -> np.ndarray:
+def _token_scores(model: Decoder, tokens: np.ndarray, reference: Array, hidden: Array) -> np.ndarray:
     """`[3, scored]`: the divergence, the agreement, and the loss in log-likelihood."""
     first, end = min(_FIRST_SCORED, len(tokens) // 2), len(tokens) - 1
     runs = (slice(i, min(i + _LOGIT_ROWS, end)) for i in range(first, end, _LOGIT_ROWS))

@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 
 import jkv
-from jkv.arrays import floating
 from jkv.errors import KVCacheError, integer
+from jkv.inputs import floating
 from jkv.models.decoder import Block, Decoder
 
 _CHUNK = 512

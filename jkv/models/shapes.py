@@ -36,7 +36,7 @@ class Attention(NamedTuple):
     latent_dims: tuple[int, int] | None  # of the one vector that stands for a token's keys, and of its value part
 
     def spec(self, capacity: int, latent: bool) -> CacheSpec:
-        retention = fitted(self.local, capacity)
+        retention = retention_for(self.local, capacity)
         if latent and self.latent_dims:
             whole, value = self.latent_dims
             return CacheSpec(num_kv_heads=1, head_dim=whole, value_dim=value, retention=retention, latent=True)
@@ -85,7 +85,7 @@ def cache_specs(model: Source | Fields, capacity: int, *, latent: bool = False) 
     return specs
 
 
-def fitted(local: Retention | None, capacity: int) -> Retention:
+def retention_for(local: Retention | None, capacity: int) -> Retention:
     """A window that the text never outgrows needs no more room than the text."""
     return local if local and local.span < integer("capacity", capacity, 1) else Full(capacity)
 

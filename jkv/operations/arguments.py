@@ -4,20 +4,15 @@ What can be told at once raises. What depends on traced numbers becomes a fault 
 """
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jkv.arrays import Numbers, Shape, floating, integers, is_traced, real
+from jkv.arrays import is_traced
 from jkv.errors import Fault, KVCacheError, integer
+from jkv.inputs import Numbers, Shape, floating, integers, real
 from jkv.state.cache import KVCache
-from jkv.state.counters import flag
-from jkv.state.views import layer_view, with_layer
-
-Result = TypeVar("Result")
 
 
 class Options(NamedTuple):
@@ -75,17 +70,3 @@ def checked_layer(cache: KVCache, layer: Any) -> Array | None:
     if not is_traced(layer):
         integer("layer", int(layer), 0, len(cache.lengths) - 1)
     return index
-
-
-def on_layer(
-    cache: KVCache, layer: Array | None, step: Callable[[KVCache], tuple[Result, KVCache, Array]]
-) -> tuple[Result, KVCache, Array]:
-    """Runs a step, which gives a result, the cache and new faults, on the cache or on one layer of a stack."""
-    if layer is None:
-        return step(cache)
-    # With no such layer, the nearest one is flagged, so that the fault is not silent.
-    nearest = jnp.clip(layer, 0, len(cache.lengths) - 1)
-    no_such_layer = Fault.BAD_LAYER.where(nearest != layer)
-    result, view, faults = step(flag(layer_view(cache, nearest), no_such_layer))
-    faults = jax.lax.dynamic_update_index_in_dim(jnp.zeros_like(cache.lengths), faults, nearest, 0)
-    return result, with_layer(cache, nearest, view), faults

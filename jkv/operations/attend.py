@@ -4,21 +4,22 @@ import functools
 from typing import Any, Literal, overload
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jkv.arrays import Numbers, binary, integers, is_traced, standard_promotion, without_gradient
+from jkv.arrays import is_traced, standard_promotion, without_gradient
 from jkv.errors import KVCacheError, expect_type
+from jkv.inputs import Numbers, binary, integers
 from jkv.operations import buckets
-from jkv.operations.arguments import Options, checked_layer, checked_options, checked_queries, checked_tokens, on_layer
+from jkv.operations.arguments import Options, checked_layer, checked_options, checked_queries, checked_tokens
 from jkv.operations.attention import Attended
 from jkv.operations.calls import Call, bucketed
 from jkv.operations.faults import raise_if_concrete
-from jkv.operations.passes import attend_rows
+from jkv.operations.passes import attend_rows, blank_result
 from jkv.operations.probes import probed
 from jkv.operations.sharded import QueryHeads, per_shard
 from jkv.operations.trees import batch_size
+from jkv.operations.writing import on_layer
 from jkv.state.cache import KVCache
 from jkv.state.description import axes_of
 
@@ -90,10 +91,7 @@ def attend(
         out, lse = (like_queries(buckets.cut(x, q.shape[1], 1), q, cache) for x in attended)
         cache = updated or cache
     else:
-        out, lse = (
-            jnp.zeros((*q.shape[:3], cache._layout.record.values.dim), q.dtype),
-            jnp.zeros(q.shape[:3], "float32"),
-        )
+        out, lse = blank_result(cache, q)
     return (out, cache, lse) if return_lse else (out, cache)
 
 

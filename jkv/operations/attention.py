@@ -34,20 +34,20 @@ class Own(NamedTuple):
     tokens: Parts  # rounded to their logical dtypes
     decoded: Parts | None  # what their codes will give; None where no query can tell the two apart
     positions: Array  # -1 for padding
-    mask: Array | None  # [batch, query tokens, tokens]; None for the causal rule
+    mask: Array | None = None  # [batch, query tokens, tokens]; None for the causal rule
 
 
-def own_tokens(cache: KVCache, tokens: Parts, positions: Array, mask: Array | None = None) -> Own:
+def own_tokens(cache: KVCache, tokens: Parts, positions: Array) -> Own:
     layout, tokens = cache._layout, cache._layout.record.rounded(tokens)
     is_lossless = all(type(part.format.encoding) is Dense for part in layout.record.parts)
     if is_lossless or positions.shape[1] <= layout.exact.recent:
-        return Own(tokens, None, positions, mask)
+        return Own(tokens, None, positions)
     calibration, encode = row_calibration(cache), backend_of(layout).encode
     decoded = (
         part.basis(calibration).leave(decode(part.format, encode(part, x, calibration)))
         for part, x in zip(layout.record.parts, tokens)
     )
-    return Own(tokens, tuple(decoded), positions, mask)
+    return Own(tokens, tuple(decoded), positions)
 
 
 def attend_and_store(

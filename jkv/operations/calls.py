@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jkv.arrays import ceil_div, not_binary, pick
+from jkv.arrays import ceil_div, pick
 from jkv.backends.interface import CHUNK
 from jkv.errors import Fault
+from jkv.inputs import not_binary
 from jkv.operations import buckets
 
 Carry = TypeVar("Carry")

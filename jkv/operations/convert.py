@@ -1,6 +1,5 @@
 """Changing a filled cache's formats, capacity or retention."""
 
-import dataclasses
 import functools
 import warnings
 from typing import Any
@@ -13,12 +12,11 @@ from jkv.arrays import on_host, standard_promotion
 from jkv.calibration import Calibration
 from jkv.encodings import Encoding
 from jkv.errors import KVCacheError, expect_type, integer, one_of
-from jkv.format import Format
 from jkv.operations.create import relaid, usable_calibration
 from jkv.operations.faults import raise_if_concrete
 from jkv.operations.sharded import on_any_head, per_shard
 from jkv.operations.trees import Caches, batch_size, name_of, tree_of
-from jkv.spec import PRESETS, CacheSpec
+from jkv.spec import PRESETS, SHAPE_FIELDS, CacheSpec, Preset
 from jkv.state import counters
 from jkv.state.cache import KVCache
 from jkv.state.description import axes_of, describe
@@ -40,7 +38,7 @@ def convert(cache: KVCache, spec: CacheSpec, *, calibration: Calibration | None 
     """
     batch_size(cache)
     layout = relaid(cache._layout, spec)
-    for field in ("num_kv_heads", "head_dim", "value_dim", "latent"):
+    for field in SHAPE_FIELDS:
         if (old := getattr(cache.spec, field)) != (new := getattr(spec, field)):
             raise KVCacheError(f"convert cannot change {field} from {old} to {new}", field)
     converted, faults = _convert(cache, usable_calibration(spec, calibration), layout)
@@ -109,7 +107,4 @@ def _one_a_layer(calibration: Any, names: list[str]) -> list[Calibration | None]
 
 
 def _quantized(spec: CacheSpec, to: str | Encoding) -> CacheSpec:
-    if isinstance(to, str):
-        return spec.with_preset(to)
-    keys, values = Format(spec.key_format.dtype, to), Format(spec.value_format.dtype, to)
-    return dataclasses.replace(spec, key_format=keys, value_format=values)
+    return spec.with_preset(to) if isinstance(to, str) else Preset(to, to, spec.exact).applied(spec)

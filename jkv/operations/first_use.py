@@ -7,6 +7,7 @@ import hashlib
 import importlib.metadata
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,14 +16,15 @@ import numpy as np
 from jkv import backends
 from jkv.folders import cache_folder
 from jkv.operations.attend import attend
-from jkv.retention import Full
-from jkv.spec import CacheSpec
+from jkv.retention import Window
+from jkv.spec import CacheSpec, value_dim_of
 from jkv.state.description import allocate, describe
 from jkv.state.layout import Layout
 
 # Relative RMS error. bfloat16 alone gives about 0.004, and a wrong kernel about 1.
 TOLERANCE = 0.02
-_PREFILL = 136  # more than one chunk, and than one tile
+# The first row goes round a ring that is long enough to be split, and the second ends within a tile.
+_WINDOW, _LENGTHS = Window(1100, keep=2), (1300, 70)
 
 
 def is_trusted(layout: Layout) -> bool:
@@ -33,7 +35,7 @@ def is_trusted(layout: Layout) -> bool:
     local = [each for each in devices if each in jax.local_devices()]
     if not local:  # they can be compiled for, but not run on
         return True
-    spec = dataclasses.replace(layout.spec, num_kv_heads=1, retention=Full(2 * _PREFILL), rollback=0)
+    spec = dataclasses.replace(layout.spec, num_kv_heads=2, retention=_WINDOW)
     return _verdict(layout.backend, spec, local[0], len(local) < len(devices))
 
 
@@ -71,7 +73,10 @@ def _case(spec: CacheSpec, device: Any) -> str:
 
 def _remembered_failure(backend: str, spec: CacheSpec, device: Any) -> str | None:
     """Only a success outlasts the process, since a failure may be a passing lack of memory."""
-    passed = cache_folder() / "checked" / hashlib.sha256(f"{backend} {_case(spec, device)}".encode()).hexdigest()
+    source = b"".join(path.read_bytes() for path in sorted(Path(backends.__file__).parent.rglob("*.py")))
+    passed = (
+        cache_folder() / "checked" / hashlib.sha256(f"{backend} {_case(spec, device)}".encode() + source).hexdigest()
+    )
     with contextlib.suppress(OSError):
         if passed.exists():
             return None
@@ -83,14 +88,15 @@ def _remembered_failure(backend: str, spec: CacheSpec, device: Any) -> str | Non
 
 
 def _failure(backend: str, spec: CacheSpec, device: Any) -> str | None:
-    dims = ((4, spec.head_dim), (1, spec.head_dim), (1, spec.value_dim or spec.head_dim))[: 3 - spec.latent]
-    rng = np.random.default_rng(0)
-    tokens = [rng.normal(size=(1, _PREFILL + 2, *each)).astype(np.float32) for each in dims]
+    dims = ((8, spec.head_dim), (2, spec.head_dim), (2, value_dim_of(spec)))[: 3 - spec.latent]
+    rng, prompt = np.random.default_rng(0), np.arange(max(_LENGTHS)) < np.c_[list(_LENGTHS)]
+    masks = [prompt, *[np.ones((len(prompt), 1), bool)] * 2]
+    calls = [[rng.standard_normal((*valid.shape, *each), np.float32) for each in dims] for valid in masks]
 
     def outputs(name: str) -> list[np.ndarray]:
-        cache, results = allocate(describe(backends.layout_for(spec, name, None, 0), 1)), []
-        for run in (slice(_PREFILL), slice(_PREFILL, -1), slice(-1, None)):
-            out, cache = jax.jit(attend)(cache, *(x[:, run] for x in tokens))
+        cache, results = allocate(describe(backends.layout_for(spec, name, None, 0), len(prompt))), []
+        for tokens, valid in zip(calls, masks):
+            out, cache = jax.jit(attend)(cache, *tokens, valid=valid)
             results.append(np.asarray(out))
         return results
 

@@ -11,11 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkv.arrays import Numbers, ceil_div, integers, standard_promotion, where_rows, without_gradient
+from jkv.arrays import ceil_div, standard_promotion, where_rows, without_gradient
 from jkv.backends.interface import CHUNK
 from jkv.errors import Fault
+from jkv.inputs import Numbers, integers
 from jkv.operations import buckets
-from jkv.operations.arguments import Options, checked_layer, checked_options, checked_queries, checked_tokens, on_layer
+from jkv.operations.arguments import Options, checked_layer, checked_options, checked_queries, checked_tokens
 from jkv.operations.attend import like_queries
 from jkv.operations.attention import attend_and_store
 from jkv.operations.faults import raise_if_concrete
@@ -23,7 +24,7 @@ from jkv.operations.passes import blank_result
 from jkv.operations.probes import refuse_probes
 from jkv.operations.sharded import QueryHeads, batch_axes, first_row, per_shard
 from jkv.operations.trees import batch_size
-from jkv.operations.writing import admit, range_faults
+from jkv.operations.writing import admit, on_layer, range_faults
 from jkv.state import counters
 from jkv.state.cache import KVCache
 from jkv.state.description import axes_of

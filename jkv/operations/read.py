@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jkv.arrays import ceil_div, integers, pick, standard_promotion, where_rows
+from jkv.arrays import ceil_div, pick, standard_promotion, where_rows
 from jkv.backends import backend_of
 from jkv.errors import integer
 from jkv.format import saturated
+from jkv.inputs import integers
 from jkv.operations.sharded import per_shard
 from jkv.operations.trees import batch_size
 from jkv.state import exact

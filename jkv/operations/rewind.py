@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jkv.arrays import Numbers, booleans, integers, standard_promotion
+from jkv.arrays import standard_promotion
 from jkv.errors import KVCacheError
+from jkv.inputs import Numbers, booleans, integers
 from jkv.operations import recurrent
 from jkv.operations.faults import raise_if_concrete
 from jkv.operations.probes import mirrored

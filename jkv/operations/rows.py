@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkv.arrays import Numbers, integers, is_traced, standard_promotion, where_rows
+from jkv.arrays import is_traced, standard_promotion, where_rows
 from jkv.errors import Fault, KVCacheError
+from jkv.inputs import Numbers, integers
 from jkv.operations import recurrent
 from jkv.operations.faults import raise_if_concrete
 from jkv.operations.probes import refuse_probes

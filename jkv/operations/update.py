@@ -4,15 +4,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jkv.arrays import Numbers, binary, standard_promotion, without_gradient
+from jkv.arrays import standard_promotion, without_gradient
 from jkv.errors import integer
-from jkv.operations.arguments import checked_layer, checked_tokens, on_layer
+from jkv.inputs import Numbers, binary
+from jkv.operations.arguments import checked_layer, checked_tokens
 from jkv.operations.calls import Call, bucketed, compact, with_booleans
 from jkv.operations.faults import raise_if_concrete
 from jkv.operations.probes import probed
 from jkv.operations.sharded import per_shard
 from jkv.operations.trees import batch_size
-from jkv.operations.writing import admit, row_range_faults, stored
+from jkv.operations.writing import admit, on_layer, row_range_faults, stored
 from jkv.state.cache import KVCache
 from jkv.state.counters import write_fault
 from jkv.state.description import axes_of

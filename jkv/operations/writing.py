@@ -1,12 +1,16 @@
-"""The steps of storing tokens, which `update` and the attention functions share."""
+"""What `update` and the attention functions share: finding the layer, admitting rows, and storing tokens."""
 
 import functools
+from collections.abc import Callable
+from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jkv.backends import backend_of
 from jkv.backends.interface import CHUNK
+from jkv.errors import Fault
 from jkv.format import overflows
 from jkv.operations.calls import chunk_at, each_chunk
 from jkv.operations.sharded import on_any_head
@@ -14,6 +18,7 @@ from jkv.state import counters
 from jkv.state.cache import KVCache
 from jkv.state.layout import Layout
 from jkv.state.record import Parts
+from jkv.state.views import layer_view, with_layer
 
 
 def range_faults(layout: Layout, tokens: Parts) -> Array | None:
@@ -64,3 +69,20 @@ def stored(cache: KVCache, tokens: Parts, count: Array, most: Array | int) -> KV
         return backend_of(cache._layout).write(counters.advanced(cache, own), chunk, positions)
 
     return each_chunk(store, cache, tokens[0].shape[1], most)
+
+
+Result = TypeVar("Result")
+
+
+def on_layer(
+    cache: KVCache, layer: Array | None, step: Callable[[KVCache], tuple[Result, KVCache, Array]]
+) -> tuple[Result, KVCache, Array]:
+    """Runs a step, which gives a result, the cache and new faults, on the cache or on one layer of a stack."""
+    if layer is None:
+        return step(cache)
+    # With no such layer, the nearest one is flagged, so that the fault is not silent.
+    nearest = jnp.clip(layer, 0, len(cache.lengths) - 1)
+    no_such_layer = Fault.BAD_LAYER.where(nearest != layer)
+    result, view, faults = step(counters.flag(layer_view(cache, nearest), no_such_layer))
+    faults = jax.lax.dynamic_update_index_in_dim(jnp.zeros_like(cache.lengths), faults, nearest, 0)
+    return result, with_layer(cache, nearest, view), faults

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jkv.arrays import Numbers, integers, is_traced, standard_promotion
+from jkv.arrays import is_traced, standard_promotion
 from jkv.errors import KVCacheError, expect_type, integer
+from jkv.inputs import Numbers, integers
 from jkv.operations.sharded import batch_axes, per_shard
 from jkv.operations.trees import Caches, Tree, tree_of
 from jkv.saving.pages import PageFormat

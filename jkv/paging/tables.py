@@ -5,9 +5,10 @@ from collections.abc import Mapping
 import jax
 from jax import Array
 
-from jkv.arrays import Numbers, Shape, ceil_div, integers, standard_promotion
+from jkv.arrays import ceil_div, standard_promotion
 from jkv.calibration import Calibration
 from jkv.errors import KVCacheError, integer
+from jkv.inputs import Numbers, Shape, integers
 from jkv.operations.create import checked_layout, create, divisible
 from jkv.operations.faults import raise_if_concrete
 from jkv.operations.probes import mirrored

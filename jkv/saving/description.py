@@ -16,7 +16,7 @@ from jkv.operations.trees import is_state
 from jkv.retention import RETENTIONS
 from jkv.saving.container import DTYPES, Tensor
 from jkv.saving.registry import encoding_json
-from jkv.spec import CacheSpec
+from jkv.spec import CacheSpec, value_dim_of
 from jkv.state.cache import is_cache
 from jkv.state.record import Part, record_of
 
@@ -145,7 +145,7 @@ def spec_json(spec: CacheSpec) -> dict[str, Any]:
         raise KVCacheError(f"a subclass of {retention} cannot be saved", "retention")
     members = vars(spec) | {
         "key_format": of_format(spec.key_format, spec.head_dim),
-        "value_format": of_format(spec.value_format, spec.value_dim or spec.head_dim),
+        "value_format": of_format(spec.value_format, value_dim_of(spec)),
         "retention": {"kind": retention, **vars(spec.retention)},
         "exact": spec.exact and {"first": spec.exact.first, "recent": spec.exact.recent},
     }

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from jkv.arrays import integers, on_host
+from jkv.arrays import on_host
 from jkv.errors import Fault, KVCacheError
+from jkv.inputs import integers
 from jkv.placement import batch_shards
 from jkv.saving import files, host, validation
 from jkv.saving.container import Reader

@@ -34,7 +34,7 @@ class HostLayer:
         self._runs = list(self._tile_runs())
 
     def _tile_runs(self) -> Iterator[tuple[tuple[int, int], slice, slice]]:
-        """A tile, some of its lanes, and where those tokens lie in a tensor."""
+        """A tile, some of its lanes, and where those tokens lie in a tensor. `Row.tile` is the device's rule."""
         layout, done = self.value._layout, 0
         width = layout.tile
         for row in range(len(self.layer.lengths)):
@@ -69,7 +69,7 @@ class HostLayer:
             exact = ((row, t) for row in range(len(cache.lengths)) for run in self.layer.exact(row) for t in run)
             for i, (row, t) in enumerate(exact):
                 if t >= layout.exact.first:
-                    bits = cache._recent[which][row, t % layout.recent_slots]
+                    bits = cache._recent[which][row, layout.recent_slot(t)]
                 else:
                     bits = cache._first[which][(row, t) if self._table is None else (0, self._table[row, 0], t)]
                 yield bits.view(part.format.dtype).reshape(-1, part.dim)[heads], (slice(None), i)

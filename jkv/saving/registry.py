@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jkv import reference
-from jkv.calibration import roundtrip
+from jkv.basis import roundtrip
 from jkv.encodings import ENCODINGS, Encoding
 from jkv.errors import KVCacheError, expect_type
 from jkv.format import Format

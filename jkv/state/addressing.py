@@ -34,7 +34,7 @@ class Row:
     owner: Any  # its flat index in the axes before the tiles
     length: Array
     oldest_exact: Array
-    page: Callable[[Any], Array]  # at a column of the table
+    page: Callable[[Array], Array]  # at a column of the table
 
     def tile(self, logical: Array) -> Array:
         """The flat index in the codes of a logical tile; -1 if the row has none."""
@@ -82,7 +82,10 @@ class Rows:
     table: Any
 
     def at(self, index: Any, table_row: Any = None) -> Row:
-        """A kernel that holds only part of the table says which `table_row` is this row's."""
+        """A kernel that holds only part of the table says which `table_row` is this row's.
+
+        Columns past the table's end give its last page. Only rows with a fault would need them.
+        """
 
         def page(column: Any) -> Array:
             return self.table[index if table_row is None else table_row, jnp.clip(column, 0, self.table.shape[1] - 1)]

@@ -44,5 +44,6 @@ def with_rows_on(cache: KVCache, table: np.ndarray) -> KVCache:
     np.maximum.at(written[1], ids[is_held], high[is_held])
     written[0] = written[1]
     np.minimum.at(written[0], ids[is_held], low[is_held])
-    counts = pages.running_counts(table, np.bincount(ids[ids >= 0], minlength=count)[ids]).values()
-    return dataclasses.replace(cache, _pages=Pages._make([table, *counts, written[None], cache.lengths.copy()]))
+    counts = pages.running_counts(table, np.bincount(ids[ids >= 0], minlength=count)[ids])
+    record: Any = {"table": table, "written": written[None], "settled": cache.lengths.copy()}
+    return dataclasses.replace(cache, _pages=Pages(**record, **counts))

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jkv.arrays import is_traced, on_host, standard_promotion
-from jkv.calibration import Basis, Calibration
+from jkv.basis import Basis
+from jkv.calibration import Calibration
 from jkv.format import Format, vector_bytes
 from jkv.placement import Placement
 from jkv.spec import CacheSpec

@@ -22,10 +22,10 @@ class First(NamedTuple):
     bits: Any
 
     def owner(self, row: Row) -> Array:
-        """The row's flat index in the leading axes."""
+        """The row's flat index in the leading axes. A row without its first page neither sees nor stores these."""
         if not row.layout.page_size:
             return row.index
-        return row.owner * (row.run // row.layout.page_tiles) + jnp.maximum(row.page(0 * row.index), 0)
+        return row.owner * (row.run // row.layout.page_tiles) + jnp.maximum(row.page(jnp.zeros_like(row.index)), 0)
 
     def slot(self, row: Row, position: Array) -> Array:
         """For a new token that the row's length already counts; -1 if it is not stored here."""
@@ -43,7 +43,7 @@ class Recent(NamedTuple):
         return row.index
 
     def slot(self, row: Row, position: Array) -> Array:
-        return jnp.where(position >= row.layout.oldest_exact_held(row.length), position % row.layout.recent_slots, -1)
+        return jnp.where(position >= row.layout.oldest_exact_held(row.length), row.layout.recent_slot(position), -1)
 
     def position(self, row: Row, slot: Any) -> Array:
         """-1 also for one of the first tokens, so that no token comes twice."""
@@ -74,7 +74,7 @@ def slot_count(store: Store) -> int:
 
 def newest_in_slot(layout: Layout, length: Array, slot: Any) -> Array:
     """The newest position that a slot of the recent ring was given."""
-    age = (length - 1) % layout.recent_slots - slot
+    age = layout.recent_slot(length - 1) - slot
     return length - 1 - jnp.where(age < 0, age + layout.recent_slots, age)
 
 

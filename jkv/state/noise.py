@@ -14,16 +14,16 @@ import numpy as np
 from jax import Array, lax
 
 from jkv.arrays import on_host, pick, where_rows
-from jkv.calibration import Basis
+from jkv.basis import Basis
 from jkv.encodings.base import spread
 from jkv.state import exact
 from jkv.state.addressing import Row, rows_of
 from jkv.state.cache import KVCache
 
-# Above this, `check` warns. docs/formats.md has the figures on either side. A calibration keeps sound keys far below
+# Above this, `check` warns. docs/fitting.md has the figures on either side. A calibration keeps sound keys far below
 # its lower limit, so there it also catches a text that has drifted away from the sample.
 LIMIT, CALIBRATED_LIMIT = 1.0, 0.4
-RUN, _PERIOD = 16, 64  # tokens
+RUN, PERIOD = 16, 64  # tokens
 QUERY_HEADS = 8  # of a KV head, at most, in a sample
 _KEPT = 0.75  # of the estimate, at each sample
 
@@ -35,7 +35,7 @@ def samples_the_ring(cache: KVCache) -> bool:
 def is_due(row: Row, count: Any) -> Array:
     """Whether to sample the ring of a row that has just stored `count` tokens."""
     since = row.length - (RUN + 1)
-    return (since // _PERIOD > (since - count) // _PERIOD) & (row.length - RUN >= row.oldest_exact)
+    return (since // PERIOD > (since - count) // PERIOD) & (row.length - RUN >= row.oldest_exact)
 
 
 def sample(basis: Basis, q: Array, over_keys: Callable[..., Array], over_queries: Callable[[Array], Array]) -> Array:
@@ -61,9 +61,9 @@ def blended(before: Array, mean: Array, samples: Any) -> Array:
 
 
 def observed(cache: KVCache, q: Array, tokens: Array | None, positions: Array, scale: Array) -> KVCache:
-    """`cache` has just stored the keys `tokens` at `positions`; a short call's are not needed.
+    """`cache` has just stored the keys `tokens` at `positions`. `q` is `[batch, heads, tokens * group, dim]`.
 
-    `q` is `[batch, heads, tokens * query heads of each, dim]`.
+    `tokens` may be None for a call of fewer than `RUN`, whose sample comes from the ring.
     """
     before, (batch, size), count = cache._noise, positions.shape, (positions >= 0).sum(1, jnp.int32, keepdims=True)
     if before is None or not (size >= RUN or samples_the_ring(cache)):
@@ -93,7 +93,7 @@ def observed(cache: KVCache, q: Array, tokens: Array | None, positions: Array, s
 
 def _newest_keys(cache: KVCache) -> Array:
     keys, _ = cache._layout.record.join(exact.tokens_of(cache, exact.Recent(cache._recent)))
-    return pick(keys, (cache.lengths[:, None] - RUN + jnp.arange(RUN, dtype=jnp.int32)) % keys.shape[1])
+    return pick(keys, cache._layout.recent_slot(cache.lengths[:, None] - RUN + jnp.arange(RUN, dtype=jnp.int32)))
 
 
 def with_noise(cache: KVCache, noise: Array | None) -> KVCache:

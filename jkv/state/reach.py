@@ -40,6 +40,14 @@ class Reach:
         """The most exact copies that a row holds beyond the first ones."""
         return self.exact.recent + self.spec.rollback if self.exact.recent else 0
 
+    @property
+    def exact_slots(self) -> int:
+        return self.exact.first + self.recent_slots
+
+    def recent_slot(self, position: Any) -> Any:
+        """Where a token lies in the ring of exact copies."""
+        return position % self.recent_slots
+
     def first_visible(self, query: Integers) -> Integers:
         return self.spec.retention.first_visible(query)
 

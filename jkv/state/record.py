@@ -17,11 +17,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkv.calibration import Basis, Calibration
+from jkv.arrays import ceil_div
+from jkv.basis import Basis
+from jkv.calibration import Calibration
 from jkv.encodings.base import Encoded
 from jkv.errors import Fault
 from jkv.format import WORD_BITS, Format, field_widths, field_words, rounded
-from jkv.spec import CacheSpec
+from jkv.spec import CacheSpec, value_dim_of
 
 # One array for each part of a record.
 Parts = tuple[Array, ...]
@@ -128,7 +130,7 @@ class Record:
 
     @property
     def words(self) -> int:
-        return -(-self.parts[-1].scales.stop // 2)
+        return ceil_div(self.parts[-1].scales.stop, 2)
 
     def split(self, k: Any, v: Any) -> Parts:
         return tuple(v if part.start is None else part.of_key(k) for part in self.parts)
@@ -161,7 +163,7 @@ class Record:
 
 @functools.cache
 def record_of(spec: CacheSpec) -> Record:
-    value_dim = spec.value_dim or spec.head_dim
+    value_dim = value_dim_of(spec)
     vectors = [("keys", spec.key_format, spec.head_dim, 0), ("values", spec.value_format, value_dim, None)]
     if spec.latent:
         vectors = [("latent", spec.key_format, value_dim, 0)]

@@ -1,7 +1,6 @@
 """Native code for CPUs. The C++ in `native/` attends and encodes, and XLA moves records into and out of the tiles."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from jax import Array
 
@@ -26,7 +25,7 @@ _encode = native_or_portable(jobs.encode, xla.BACKEND.encode)
 
 
 class Cpu(xla.Xla):
-    def unsupported(self, layout: Layout, device: Any) -> str | None:
+    def unsupported(self, layout: Layout) -> str | None:
         for part in layout.record.parts:
             if type(part.format.encoding) not in KINDS:
                 return f"its kernel decodes the built-in encodings only, got {part.format}"

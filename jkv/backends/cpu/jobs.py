@@ -45,7 +45,7 @@ def attend(layout: Layout, cache: KVCache, queries: Queries, own: Sequence[Unqua
     wanted = ceil_div(_ITEMS_A_THREAD * (os.cpu_count() or 1), blocks * heads * ceil_div(count, _ITEM_QUERIES))
     splits, calibration = max(1, min(wanted, layout.span // _LEAST_SPLIT)), cache._calibration
     codes, row, floats = cache._codes, rows_of(cache).all(), floats_of(cache, queries, own)
-    skip = row.visits(*(x[:, None] for x in queries.reach)).skip
+    skip = row.visits(*(x[:, None] for x in queries.ends)).skip
     tiles = jnp.maximum(row.visited(jnp.arange(layout.most_visits, dtype=jnp.int32), skip), 0)
     sizes = {"blocks": blocks, "queries": count, "visits": layout.most_visits, "floats": floats.seen.shape[2]}
     inputs = [

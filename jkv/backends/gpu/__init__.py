@@ -1,7 +1,6 @@
 """Mosaic GPU kernels for every NVIDIA GPU since Ampere. A decode step is three: `write`, `attend` and `finish`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from jax import Array
 
@@ -21,15 +20,15 @@ _WIDEST = 256  # the dim of 64 decoded vectors that fit the registers
 class Gpu(PallasBackend):
     write = staticmethod(write.write)
 
-    def unsupported(self, layout: Layout, device: Any) -> str | None:
-        if chip.current().generation < 8:
-            return f"its kernels need an NVIDIA GPU since Ampere, got {device.device_kind}"
+    def unsupported(self, layout: Layout) -> str | None:
+        if (gpu := chip.current()).generation < 8:
+            return f"its kernels need an NVIDIA GPU since Ampere, got compute capability {gpu.capability}"
         for part in layout.record.parts:
             if part.dim % 16 or part.dim > (512 if layout.spec.latent else _WIDEST):
                 return f"its kernels need dims that are multiples of 16, up to 256, or 512 in a latent; got {part.dim}"
         if not attend.blocking(layout.record, 1).together:
             return "its kernels would need more shared memory than this GPU has; use a narrower format"
-        return super().unsupported(layout, device)
+        return super().unsupported(layout)
 
     def read(self, layout: Layout, codes: Array, tiles: Array) -> Parts:
         fits = all(part.dim <= _WIDEST for part in layout.record.parts)

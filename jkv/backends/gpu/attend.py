@@ -46,7 +46,7 @@ def attend(cache: KVCache, queries: Queries) -> Partial:
         rows=rows,
         codes=as_rows(cache._codes),
         vectors=vectors.loadable(queries.vectors),
-        reach=queries.reach,
+        ends=queries.ends,
         ranges=ranges,
         scale=queries.scale.reshape(1),
         softcap=None if queries.softcap is None else queries.softcap.reshape(1),

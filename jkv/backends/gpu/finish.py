@@ -20,7 +20,7 @@ from jkv.backends.gpu import chip, compat, vectors
 from jkv.backends.gpu.vectors import COUNT, LANES, across
 from jkv.backends.interface import Partial, Queries
 from jkv.backends.scores import MASKED, final_scores, weights_of
-from jkv.calibration import Basis
+from jkv.basis import Basis
 from jkv.encodings import floats
 from jkv.state import exact, noise
 from jkv.state.addressing import Row, Rows, rows_of
@@ -54,14 +54,14 @@ def _launch(layout: Layout, inputs: _Inputs, estimate: Array | None) -> tuple[Pa
     groups = ceil_div(count, COUNT)
 
     def body(inputs: _Inputs, outputs: Partial) -> None:
-        index, head, first = lax.axis_index("row"), lax.axis_index("head"), lax.axis_index("group") * COUNT
+        index, head, offset = lax.axis_index("row"), lax.axis_index("head"), lax.axis_index("group") * COUNT
         row, position = inputs.rows.at(index), inputs.queries.positions[index, 0]
-        q = vectors.load_from(inputs.queries.vectors.at[index, head], first) * inputs.queries.scale[0]
-        block = _Block(inputs, row, head, first, q)
+        q = vectors.load_from(inputs.queries.vectors.at[index, head], offset) * inputs.queries.scale[0]
+        block = _Block(inputs, row, head, offset, q)
         for ref, x in zip(outputs, block.attend(position)):
-            compat.store(ref.at[index, head, pl.ds(first, COUNT)], x)
+            compat.store(ref.at[index, head, pl.ds(offset, COUNT)], x)
         if estimate_ref is not None:
-            is_due = (first == 0) & noise.is_due(row, jnp.where(position >= 0, 1, 0))
+            is_due = (offset == 0) & noise.is_due(row, jnp.where(position >= 0, 1, 0))
             pl.when(is_due)(lambda: block.sample_noise(estimate_ref))
 
     shapes = ((batch, heads, groups * COUNT, *rest) for rest in ([layout.record.values.dim], [], []))
@@ -75,7 +75,7 @@ class _Block:
     inputs: _Inputs
     row: Row
     head: Array
-    first: Array  # of its queries
+    offset: Array  # of its first query
     q: Array
 
     def attend(self, position: Array) -> Partial:
@@ -90,11 +90,13 @@ class _Block:
             whole = _fold(whole, functools.partial(self._exact, store, position), exact.slot_count(store))
         if sinks is None:
             return whole
-        logits = vectors.gathered(lambda i: zeros + sinks[self.head, i], _places(), self.first, sinks.shape[1])
+        logits = vectors.gathered(lambda i: zeros + sinks[self.head, i], _places(), self.offset, sinks.shape[1])
         return _merged(whole, Partial(vectors.zeros(values.dim), zeros + 1, logits))
 
     def _split(self, i: Array) -> Partial:
-        weighted, *rest = (ref.at[self.row.index, self.head, i, pl.ds(self.first, COUNT)] for ref in self.inputs.splits)
+        weighted, *rest = (
+            ref.at[self.row.index, self.head, i, pl.ds(self.offset, COUNT)] for ref in self.inputs.splits
+        )
         return Partial(*map(vectors.load, (weighted.at[:, : self.row.layout.record.values.dim], *rest)))
 
     def _exact(self, store: exact.Store, position: Array, slot: Array) -> Partial:
@@ -120,7 +122,7 @@ class _Block:
 
         def over_keys(function: Callable[[Array], Array]) -> Array:
             def add(i: Array, total: Array) -> Array:
-                key, _ = layout.record.join(self._token(ring, (self.row.length - 1 - i) % layout.recent_slots))
+                key, _ = layout.record.join(self._token(ring, layout.recent_slot(self.row.length - 1 - i)))
                 return total + function(key)
 
             return lax.fori_loop(0, noise.RUN, add, _zeros()) * (1 / noise.RUN)
@@ -140,7 +142,11 @@ def _places() -> Array:
 
 
 def _fold(so_far: Partial, get: Callable[[Array], Partial], count: int) -> Partial:
-    return lax.fori_loop(0, count, lambda i, so_far: _merged(so_far, get(i)), so_far, unroll=min(_UNROLL, count))
+    unrolled = count - count % _UNROLL  # Mosaic unrolls only by a divisor of the loop's length
+    for start, stop, unroll in ((0, unrolled, _UNROLL), (unrolled, count, 1)):
+        if start < stop:
+            so_far = lax.fori_loop(start, stop, lambda i, so_far: _merged(so_far, get(i)), so_far, unroll=unroll)
+    return so_far
 
 
 def _merged(a: Partial, b: Partial) -> Partial:

@@ -43,7 +43,7 @@ class Inputs(NamedTuple):
     rows: Rows
     codes: Any
     vectors: Any
-    reach: tuple[Any, Any]
+    ends: tuple[Any, Any]
     ranges: tuple[Any, Any] | None  # of each query; None if a row's queries share theirs
     scale: Any
     softcap: Any
@@ -123,7 +123,7 @@ class Split:
         row, record, splits = inputs.rows.at(index), inputs.rows.layout.record, outputs.total.shape[2]
 
         def body(shared: _Shared, stream: tuple[list[Any], Any]) -> None:
-            visits = row.visits(*(ref[index] for ref in inputs.reach))
+            visits = row.visits(*(ref[index] for ref in inputs.ends))
             sums = cls(inputs, shared, row, head, group * width).sweep(visits, split, splits, *stream)
             weighted = with_offset(record.values, sums.weighted, down(sums.scaled.sum(0), len(sums.weighted)))
             own = Partial(*(ref.at[index, head, split, pl.ds(group * width, width)] for ref in outputs))

@@ -37,8 +37,8 @@ def join(blocks: list[Array]) -> Array:
 
 
 def commit() -> None:
-    """Shows what was stored in shared memory to wgmma. Before Hopper, this fence would crash the compiler."""
-    if chip.current().has_wgmma:
+    """Orders shared memory's use before wgmma's and TMA's. Before Hopper, this fence would crash the compiler."""
+    if chip.current().has_tma:
         plgpu.commit_smem()
 
 

@@ -11,7 +11,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jkv.backends.gpu import chip, compat
-from jkv.calibration import Basis, Calibration
+from jkv.basis import Basis
+from jkv.calibration import Calibration
 from jkv.encodings.rotation import Rotation, factors, signs
 from jkv.format import DTYPES
 from jkv.state.record import Part, Record
@@ -51,19 +52,19 @@ def repeated(ref: Any) -> Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, (COUNT, len(vector)), (1,)), VECTORS)
 
 
-def load_from(ref: Any, first: Any) -> Array:
+def load_from(ref: Any, offset: Any) -> Array:
     """In float32, eight rows of `ref` from a multiple of 8 on. Those past its end are some other row."""
     rows = ref.shape[0]
     if rows % COUNT == 0:
-        return load(ref.at[pl.ds(jnp.minimum(first, rows - COUNT), COUNT)]).astype(jnp.float32)
-    return gathered(lambda i: repeated(ref.at[i]).astype(jnp.float32), iota(ref.shape[1], 0), first, rows)
+        return load(ref.at[pl.ds(jnp.minimum(offset, rows - COUNT), COUNT)]).astype(jnp.float32)
+    return gathered(lambda i: repeated(ref.at[i]).astype(jnp.float32), iota(ref.shape[1], 0), offset, rows)
 
 
-def gathered(get: Callable[[Any], Array], place: Array, first: Any, rows: int) -> Array:
-    """`get(first + i)` wherever `place` is `i`, as far as there are `rows`."""
-    result = get(jnp.minimum(first, rows - 1))
+def gathered(get: Callable[[Any], Array], place: Array, offset: Any, rows: int) -> Array:
+    """`get(offset + i)` wherever `place` is `i`, as far as there are `rows`."""
+    result = get(jnp.minimum(offset, rows - 1))
     for i in range(1, min(COUNT, rows)):
-        result = jnp.where(place == i, get(jnp.minimum(first + i, rows - 1)), result)
+        result = jnp.where(place == i, get(jnp.minimum(offset + i, rows - 1)), result)
     return result
 
 

@@ -16,7 +16,7 @@ from jkv.backends.base import one_by_one
 from jkv.backends.gpu import chip, compat, vectors
 from jkv.backends.gpu.tiles import as_rows
 from jkv.backends.gpu.vectors import COUNT, LANES
-from jkv.calibration import Basis
+from jkv.basis import Basis
 from jkv.encodings import Encoded, floats
 from jkv.format import encode, rounded
 from jkv.state import exact
@@ -49,9 +49,9 @@ def _launch(
     codes_ref, store_refs = jax.tree.map(jax.new_ref, (as_rows(codes), exact.by_owner(stores)))
 
     def body(inputs: _Inputs, _: tuple) -> None:
-        row, head, first = lax.axis_index("row"), lax.axis_index("head"), lax.axis_index("run") * COUNT
-        position = inputs.positions[row, first]
-        pl.when(position >= 0)(_Run(inputs, codes_ref, store_refs, inputs.rows.at(row), head, first, position).write)
+        row, head, offset = lax.axis_index("row"), lax.axis_index("head"), lax.axis_index("run") * COUNT
+        position = inputs.positions[row, offset]
+        pl.when(position >= 0)(_Run(inputs, codes_ref, store_refs, inputs.rows.at(row), head, offset, position).write)
 
     chip.launch("jkv_write", {"run": ceil_div(tokens, COUNT), "head": heads, "row": batch}, body, inputs)
     return jax.tree.map(lambda ref, old: jax.freeze(ref).reshape(old.shape), (codes_ref, store_refs), (codes, stores))
@@ -64,13 +64,13 @@ class _Run:
     stores: list[exact.Store]
     row: Row
     head: Array
-    first: Array  # of its tokens, in the call
-    position: Array  # of that one
+    offset: Array  # of its first token, in the call
+    position: Array  # of that token
 
     def write(self) -> None:
         inputs, record, encoded = self.inputs, self.row.layout.record, []
         for i, (part, ref) in enumerate(zip(record.parts, inputs.tokens)):
-            x = rounded(vectors.load_from(ref.at[self.row.index, self.head], self.first), part.format)
+            x = rounded(vectors.load_from(ref.at[self.row.index, self.head], self.offset), part.format)
             basis = vectors.basis(part, inputs.calibration, inputs.signs, self.row.index, self.head)
             encoded.append(encode(part.format, basis.enter(x), _directions(basis), in_kernel=True))
             if self.stores:

@@ -29,8 +29,7 @@ from jkv.state.layout import Layout
 def attend(layout: Layout, cache: KVCache, queries: Queries, own: Sequence[Unquantized]) -> Partial:
     """With padding after the queries."""
     (batch, heads, count, _), record, rows = queries.vectors.shape, layout.record, rows_of(cache)
-    held = layout.exact.first + layout.recent_slots
-    grid = grid_for(layout, batch, heads, count, held + sum(group.seen.shape[2] for group in own))
+    grid = grid_for(layout, batch, heads, count, layout.exact_slots + sum(group.seen.shape[2] for group in own))
     is_single = queries.positions.shape[1] == 1
     # A block of an exact store must be whole vector registers wide.
     is_aligned = grid.heads == heads or all(grid.heads * part.dim % KERNEL_TILE == 0 for part in record.parts)
@@ -43,7 +42,7 @@ def attend(layout: Layout, cache: KVCache, queries: Queries, own: Sequence[Unqua
     ranges = None if is_single else rows.all().coded_range(queries.for_each(queries.positions))
     scalars = Scalars(
         rows=dataclasses.replace(rows, table=None),
-        reach=queries.reach,
+        ends=queries.ends,
         softcap=None if queries.softcap is None else queries.softcap.reshape(1),
     )
     inputs = Inputs(

@@ -23,9 +23,9 @@ from jkv.backends.tpu.grid import Grid, Place
 from jkv.backends.tpu.operands import operand
 from jkv.backends.tpu.products import EXACT, product, rotation
 from jkv.backends.tpu.tiles import words_at
-from jkv.calibration import Basis
-from jkv.encodings import floats
+from jkv.basis import Basis
 from jkv.encodings.base import spread
+from jkv.encodings.floats import from_bits
 from jkv.state import exact
 from jkv.state.addressing import Row, Rows, Visits
 from jkv.state.layout import Layout
@@ -36,7 +36,7 @@ _SHORT = 4  # tiles; the last block of a row is computed in such pieces
 
 class Scalars(NamedTuple):
     rows: Rows  # without the table, which may be too large for SMEM
-    reach: tuple[Any, Any]
+    ends: tuple[Any, Any]
     softcap: Any
 
 
@@ -117,7 +117,7 @@ class Step:
     def _work(self, ahead: int) -> _Work:
         at, tables = self.grid.place(pl.program_id(0), pl.program_id(1) + ahead), self.inputs.tables
         row = dataclasses.replace(self.scalars.rows, table=tables and tables[ahead]).at(at.row, table_row=0)
-        return _Work(at, row, row.visits(*(ref[at.row] for ref in self.scalars.reach)))
+        return _Work(at, row, row.visits(*(ref[at.row] for ref in self.scalars.ends)))
 
     def _fetch(self, work: _Work, block: Any, side: Any) -> None:
         size, heads = self.grid.tiles, pl.ds(work.at.heads * self.grid.heads, self.grid.heads)
@@ -149,7 +149,8 @@ class Step:
         layout, visits, scratch = work.row.layout, work.visits, self.scratch
         slots = lax.broadcasted_iota(jnp.int32, (1, count * KERNEL_TILE), 1) + (start + first) * KERNEL_TILE
         positions, ranges = layout.visited_positions(slots, visits.skip), self.inputs.ranges
-        seen = scores.is_coded(layout, positions, *(visits[2:] if ranges is None else (ref[...] for ref in ranges)))
+        low, high = (visits.low, visits.high) if ranges is None else (ref[...] for ref in ranges)
+        seen = scores.is_coded(layout, positions, low, high)
 
         def words(rows: slice) -> Array:
             return jnp.concatenate([words_at(scratch.tiles, side, first + i, head, rows)[...] for i in range(count)], 1)
@@ -169,7 +170,7 @@ class Step:
 
     def _basis(self, work: _Work, part: Part, head: int) -> Basis:
         own = pl.ds(work.at.heads * self.grid.heads + head, 1)
-        calibration = part.calibration(self.inputs.calibration, lambda ref: part.of_key(ref[own, :]))
+        calibration = part.calibration(self.inputs.calibration, lambda ref: ref[own, pl.ds(part.start, part.dim)])
         return Basis(part.format, calibration, rotation(self.inputs.rotations[part.name]))
 
     def _reordered(self, part: Part, x: Array, *, back: bool) -> Array:
@@ -203,7 +204,7 @@ class Step:
 
         def tokens(i: int, part: Part) -> Array:
             bits = (store.bits[i][:, head * part.dim : (head + 1) * part.dim].astype(jnp.int32) for store in stores)
-            return floats.from_bits(jnp.concatenate(list(bits)), part.format.dtype)
+            return from_bits(jnp.concatenate(list(bits)), part.format.dtype)
 
         def seen(shape: tuple[int, ...], axis: int) -> Array:
             slots = lax.broadcasted_iota(jnp.int32, shape, axis)
@@ -211,7 +212,7 @@ class Step:
             for store in stores:
                 positions = jnp.where(slots >= start, store.position(row, slots - start), positions)
                 start += exact.slot_count(store)
-            return row.layout.sees_exact(self.scalars.reach[1][row.index], positions)
+            return row.layout.sees_exact(self.scalars.ends[1][row.index], positions)
 
         keys, values = row.layout.record.join([tokens(i, part) for i, part in enumerate(row.layout.record.parts)])
         return Floats(keys, jnp.where(seen(values.shape, 0), values, 0), seen((self.grid.queries, len(keys)), 1))

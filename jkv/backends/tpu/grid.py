@@ -2,13 +2,13 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jkv.arrays import ceil_div, largest_divisor
 from jkv.backends.pallas import KERNEL_TILE
 from jkv.backends.tpu.tiles import SUBLANES
+from jkv.placement import first_device
 from jkv.state.layout import Layout
 
 _MOST_TILES = 16  # in a block
@@ -46,8 +46,7 @@ class Grid(NamedTuple):
 
 def cores(layout: Layout) -> int:
     """Two on v4 and v5p."""
-    device = jax.devices()[0] if layout.placement is None else layout.placement.mesh.devices.flat[0]
-    return getattr(device, "num_cores", None) or 1
+    return getattr(first_device(layout.placement), "num_cores", None) or 1
 
 
 def grid_for(layout: Layout, batch: int, heads: int, count: int, floats: int) -> Grid:

@@ -14,7 +14,7 @@ from jax import Array
 from jax.experimental.pallas import tpu as pltpu
 
 from jkv.backends.tpu.tiles import SUBLANES, load, planes
-from jkv.encodings import Fp8, RotatedInt
+from jkv.encodings import Fp8
 from jkv.format import WORD_BITS
 from jkv.state.record import Field, Part
 
@@ -47,10 +47,7 @@ def _bits(native: np.dtype) -> int:
 def _native(part: Part) -> np.dtype | None:
     """The narrow type for a part's levels, if they fill whole registers of it."""
     encoding = part.format.encoding
-    if type(encoding) is RotatedInt:
-        native: Any = jnp.dtype(jnp.int4 if encoding.bits <= 4 else jnp.int8)
-    else:
-        native = jnp.dtype(jnp.bfloat16) if type(encoding) is Fp8 else encoding.native_dtype(part.format.dtype)
+    native = jnp.dtype(jnp.bfloat16) if type(encoding) is Fp8 else encoding.native_dtype(part.format.dtype)
     if native is None or not (encoding.levels_fit_bfloat16 or part.format.dtype == jnp.bfloat16):
         return None
     is_whole = all(field.words * field.planes == part.dim for field in part.fields)

@@ -1,7 +1,7 @@
 """Encode-and-write in place.
 
 A grid step encodes up to 128 vectors at once, whichever rows and heads they belong to, so that a decode step keeps
-every lane busy. Each run of tokens of one row and head is then rotated to its lanes and merged into the one or two
+every lane busy. Each run of tokens of one row and head is then rolled to its lanes and merged into the one or two
 tiles that it lands in.
 """
 
@@ -21,7 +21,7 @@ from jkv.backends.base import one_by_one
 from jkv.backends.pallas import KERNEL_TILE
 from jkv.backends.tpu.products import rotation, rotation_matrix
 from jkv.backends.tpu.tiles import SUBLANES, as_tiles, pack, words_at
-from jkv.calibration import Basis
+from jkv.basis import Basis
 from jkv.encodings.base import spread
 from jkv.format import encode
 from jkv.state import exact

@@ -1,7 +1,6 @@
 """The back end in plain JAX, for any device and any encoding."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from jax import Array
 
@@ -41,7 +40,7 @@ class Xla(Backend):
     def attend(self, cache: KVCache, queries: Queries, own: Sequence[Unquantized]) -> Partial:
         return completed(cache, attend.attend(cache, queries), queries, own)
 
-    def unsupported(self, layout: Layout, device: Any) -> str | None:
+    def unsupported(self, layout: Layout) -> str | None:
         return None
 
 

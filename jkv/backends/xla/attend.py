@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkv.arrays import ceil_div, largest_divisor, map_rows
+from jkv.arrays import ceil_div, largest_divisor
 from jkv.backends.interface import Partial, Queries
 from jkv.backends.scores import MASKED, Product, coded_scores, is_coded, weights_of, with_gain, with_offset
 from jkv.backends.xla.tiles import load
+from jkv.calibration import Calibration
 from jkv.state.addressing import rows_of
 from jkv.state.cache import KVCache
-from jkv.state.record import Part, Parts
+from jkv.state.record import Part
 
 # The bytes of the decoded keys, or of the scores, that one turn of the loop works on. A CPU wants them to stay in its
 # caches, and a short text not to pay for many more tokens. An accelerator wants few turns.
@@ -23,24 +24,21 @@ _ACCELERATOR_BYTES = 2**26
 
 class _RowQueries(NamedTuple):
     row: Array
-    vectors: Parts  # [heads, queries, dim] in the basis of the codes, for each part of a key
-    bias: Array
+    vectors: Array  # [heads, queries, dim]
+    calibration: Calibration | None
     positions: Array  # [queries]
-    reach: tuple[Array, Array]
+    ends: tuple[Array, Array]
 
 
 def attend(cache: KVCache, queries: Queries) -> Partial:
     """In the basis of the codes."""
     layout, (batch, heads, count, dim) = cache._layout, queries.vectors.shape
-    calibration, token_bytes = jax.tree.map(lambda x: x[:, :, None], cache._calibration), 4 * heads * max(dim, count)
-    vectors, biases = zip(
-        *(part.basis(calibration).query(part.of_key(queries.scaled)) for part in layout.record.scored)
-    )
-    index, positions = jnp.arange(batch, dtype=jnp.int32), queries.for_each(queries.positions)
-    rows = _RowQueries(index, vectors, sum(biases[1:], biases[0]), positions, queries.reach)
+    token_bytes, index = 4 * heads * max(dim, count), jnp.arange(batch, dtype=jnp.int32)
+    rows = _RowQueries(index, queries.vectors, cache._calibration, queries.for_each(queries.positions), queries.ends)
 
     def attend_row(tokens: int, row: _RowQueries) -> Partial:
-        return _attend_row(cache, row, queries.softcap, max(1, min(tokens // layout.tile, layout.most_visits)))
+        turn = max(1, min(tokens // layout.tile, layout.most_visits))
+        return _attend_row(cache, row, queries.scale, queries.softcap, turn)
 
     def one_after_another() -> Partial:
         return lax.map(functools.partial(attend_row, min(_CPU_BYTES // token_bytes, _CPU_TOKENS)), rows)
@@ -48,15 +46,20 @@ def attend(cache: KVCache, queries: Queries) -> Partial:
     def side_by_side() -> Partial:
         budget = min(_ACCELERATOR_BYTES, cache._codes.size * 4 // 32)  # temporaries must stay small beside the cache
         together = largest_divisor(batch, budget // (token_bytes * layout.tile))
-        return map_rows(functools.partial(attend_row, budget // (token_bytes * together)), rows, together)
+        return lax.map(functools.partial(attend_row, budget // (token_bytes * together)), rows, batch_size=together)
 
     return lax.platform_dependent(cpu=one_after_another, default=side_by_side)
 
 
-def _attend_row(cache: KVCache, queries: _RowQueries, softcap: Array | None, turn: int) -> Partial:
+def _attend_row(cache: KVCache, queries: _RowQueries, scale: Array, softcap: Array | None, turn: int) -> Partial:
     """Scores are `[tiles, heads, queries, tile]`, for `turn` tiles."""
     layout, record, row = cache._layout, cache._layout.record, rows_of(cache).at(queries.row)
-    visits, low, high = row.visits(*queries.reach), *row.coded_range(queries.positions[:, None])
+    visits, low, high = row.visits(*queries.ends), *row.coded_range(queries.positions[:, None])
+    q, calibration = (
+        queries.vectors.astype(jnp.float32) * scale,
+        jax.tree.map(lambda x: x[:, None], queries.calibration),
+    )
+    turned, biases = zip(*(part.basis(calibration).query(part.of_key(q)) for part in record.scored))
     slots = jnp.arange(turn * layout.tile, dtype=jnp.int32).reshape(turn, 1, 1, layout.tile)
 
     def operand(part: Part, tiles: Array, live: Array | None = None) -> tuple[Array, Array | None]:
@@ -73,8 +76,8 @@ def _attend_row(cache: KVCache, queries: _RowQueries, softcap: Array | None, tur
         tiles = jnp.maximum(row.visited(i * turn + jnp.arange(turn, dtype=jnp.int32), visits.skip), 0)
         positions = layout.visited_positions(slots + i * slots.size, visits.skip)
         seen = is_coded(layout, positions, low, high)
-        products = [product(part, vectors, tiles) for part, vectors in zip(record.scored, queries.vectors)]
-        scores = coded_scores(layout, products, queries.bias[..., None], softcap, seen)
+        products = [product(part, vectors, tiles) for part, vectors in zip(record.scored, turned)]
+        scores = coded_scores(layout, products, sum(biases[1:], biases[0])[..., None], softcap, seen)
         peak = jnp.maximum(so_far.peak, scores.max(3).max(0))
         decay, weights = jnp.exp(so_far.peak - peak), weights_of(scores, peak[..., None], seen)
         total = so_far.total * decay + weights.sum(3).sum(0)
@@ -86,7 +89,7 @@ def _attend_row(cache: KVCache, queries: _RowQueries, softcap: Array | None, tur
         weighted = with_offset(record.values, weighted, weights.sum(3).sum(0)[:, None])
         return Partial(so_far.weighted * decay[:, None] + weighted, total, peak)
 
-    heads, count = queries.bias.shape
+    heads, count = q.shape[:2]
     zeros = jnp.zeros((heads, count), jnp.float32)
     nothing = Partial(jnp.zeros((heads, record.values.dim, count), jnp.float32), zeros, zeros + MASKED)
     result = lax.fori_loop(0, ceil_div(visits.tiles, turn), accumulate, nothing)

@@ -1,4 +1,4 @@
-// Attention over the few tokens that a query sees as floats, as in backends/partial.py.
+// Attention over the few tokens that a query sees as floats, as in backends/floats.py.
 #pragma once
 
 #include "basis.h"

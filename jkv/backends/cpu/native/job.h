@@ -1,4 +1,4 @@
-// The two jobs of the kernel: attention, and encoding. backends/interface.py explains their arrays.
+// The two jobs of the kernel: attention, and encoding. ../jobs.py builds their arrays.
 #pragma once
 
 #include <stddef.h>

@@ -1,0 +1,100 @@
+"""TPUs and GPUs that can be compiled for without a device."""
+
+import contextlib
+import importlib.util
+import os
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+from unittest import mock
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+
+import jkv
+
+HAS_LIBTPU = importlib.util.find_spec("libtpu") is not None
+HAS_CUDA = importlib.util.find_spec("jax_cuda13_plugin") is not None
+
+
+class Gpu(NamedTuple):
+    """As JAX's devices describe it. XLA is told that it is like an H100 in everything else."""
+
+    device_kind: str
+    compute_capability: str
+    core_count: int
+    shared_memory_per_block_optin: int
+
+
+GPUS = {
+    "a100": Gpu("A100", "8.0", 108, 163 * 1024),
+    "l4": Gpu("L4", "8.9", 58, 99 * 1024),
+    "h100": Gpu("H100", "9.0", 132, 227 * 1024),
+    "b200": Gpu("B200", "10.0", 148, 227 * 1024),
+    "rtx5090": Gpu("RTX 5090", "12.0", 170, 99 * 1024),
+}
+_H100 = {
+    "threads_per_block_limit": 1024,
+    "threads_per_warp": 32,
+    "threads_per_core_limit": 2048,
+    "shared_memory_per_block": 48 * 1024,
+    "shared_memory_per_block_optin": 227 * 1024,
+    "shared_memory_per_core": 228 * 1024,
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "registers_per_core_limit": 2**16,
+    "registers_per_block_limit": 2**16,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 2**16 - 1,
+    "block_dim_limit_z": 2**16 - 1,
+    "memory_bandwidth": 3_352_320_000_000,
+    "l2_cache_size": 50 * 2**20,
+    "clock_rate_ghz": 1.98,
+    "device_memory_size": 85 * 10**9,
+}
+
+
+def devices(chip: str) -> list[Any]:
+    """Four TPU chips such as `v5e`, or one of the `GPUS`, that can be compiled for but not run on."""
+    if chip in GPUS:
+        fields = " ".join(f"{name}: {value}" for name, value in _H100.items())
+        fields += " cuda_compute_capability {{ major: {} minor: {} }}".format(*GPUS[chip].compute_capability.split("."))
+        config = f'gpu_device_info {{ {fields} }} platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"'
+        return topologies.get_topology_desc(chip, "cuda", target_config=config, topology="1x1x1").devices
+    os.environ.update(
+        TPU_SKIP_MDS_QUERY="1",
+        TPU_WORKER_HOSTNAMES="localhost",
+        TPU_ACCELERATOR_TYPE="v5litepod-4",
+        ALLOW_MULTIPLE_LIBTPU_LOAD="1",
+    )
+    return topologies.get_topology_desc(f"{chip}:2x2", "tpu").devices
+
+
+def compile_for(chip: str, function: Callable, *arguments: Any) -> Any:
+    """Compiles for one chip, with the first argument donated."""
+    sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(devices(chip)[:1]), ("chip",)), jax.P())
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments)
+    with as_default(chip):
+        return jax.jit(function, donate_argnums=0).lower(*shapes).compile()
+
+
+def as_default(chip: str) -> contextlib.AbstractContextManager:
+    """Mosaic and the GPU kernels ask the default device what they are traced for. Traces are cached regardless."""
+    if chip not in GPUS:
+        return contextlib.nullcontext()
+    return mock.patch("jax.extend.backend.get_default_device", lambda: GPUS[chip])
+
+
+def step_shapes(spec: jkv.CacheSpec, backend: str, batch: int = 4, tokens: int = 1) -> tuple:
+    """A cache, and q, k and v, with four query heads for each KV head."""
+    heads = (4 * spec.num_kv_heads, spec.num_kv_heads, spec.num_kv_heads)
+    qkv = (jax.ShapeDtypeStruct((batch, tokens, n, spec.head_dim), spec.key_format.dtype) for n in heads)
+    return jax.eval_shape(lambda: jkv.init(spec, batch, backend=backend)), *qkv
+
+
+def operations(compiled: Any) -> list[str]:
+    """What the device runs one after another: on a GPU, the launches. Asynchronous copies do not count."""
+    entry = compiled.as_text().partition("\nENTRY")[2].partition("\n}")[0]
+    free = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "copy-start", "copy-done"}
+    return [kind for kind in re.findall(r"^ .*? = .*? ([a-z][a-z0-9-]*)\(", entry, re.MULTILINE) if kind not in free]
