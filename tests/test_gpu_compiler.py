@@ -75,18 +75,17 @@ def test_a_step_is_five_launches_with_no_spill_and_no_conversion_in_its_loop(chi
 
 
 @compiles
-@pytest.mark.parametrize("width", [8, 1024])
-def test_a_paged_step_adds_one_copy_of_the_lengths_whatever_the_tables_width(width):
-    spec = make_spec(jkv.Full(128 * width), "dense", "bfloat16", heads=8, dim=128, exact=jkv.Exact())
-    cache = jax.eval_shape(lambda: jkv.init_paged(spec, 256, num_pages=4096, backend="gpu"))
+@pytest.mark.parametrize(("batch", "width"), [(1, 0), (1, 8), (256, 1024)])
+def test_one_row_and_any_page_table_take_as_many_launches(batch, width):
+    spec = make_spec(jkv.Full(128 * (width or 64)), "dense", "bfloat16", heads=8, dim=128, exact=jkv.Exact())
+    cache, *tokens = step_shapes(spec, "gpu", batch)
+    if width:
+        cache = jax.eval_shape(lambda: jkv.init_paged(spec, batch, num_pages=4096, backend="gpu"))
 
     def step(cache, valid, *tokens):
         return jkv.attend(cache, *tokens, valid=valid)
 
-    compiled = compile_for(
-        "h100", step, cache, jax.ShapeDtypeStruct((256, 1), bool), *step_shapes(spec, "gpu", 256)[1:]
-    )
-    assert sorted(operations(compiled)) == ["copy", *["custom-call"] * 3, *["fusion"] * 2]
+    assert len(operations(compile_for("h100", step, cache, jax.ShapeDtypeStruct((batch, 1), bool), *tokens))) == 5
 
 
 @compiles

@@ -12,7 +12,10 @@ from jkv.arrays import standard_promotion
 from jkv.backends.interface import Partial, Queries, Unquantized
 from jkv.calibration import Calibration
 from jkv.encodings import Encoded
+from jkv.state import exact
+from jkv.state.addressing import with_codes
 from jkv.state.cache import KVCache
+from jkv.state.counters import counters_of, with_counters
 from jkv.state.layout import Layout
 from jkv.state.reach import Reach
 from jkv.state.record import Part, Parts
@@ -37,9 +40,9 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def write(self, cache: KVCache, tokens: Parts, positions: Array) -> KVCache:
-        """Rounds tokens `[batch, tokens, heads, dim]`, and stores their codes and exact copies.
+        """Rounds tokens `[batch, tokens, heads, dim]`, stores their codes and exact copies, and counts them.
 
-        A row's positions are consecutive, then -1 for padding. Its length already counts them.
+        A row's positions are consecutive from its length on, and then -1 for padding.
         """
 
     @abc.abstractmethod
@@ -57,6 +60,12 @@ class Backend(abc.ABC):
     def attend_newest(self, cache: KVCache, queries: Queries) -> tuple[Partial, KVCache]:
         """For the token that each row has just stored, perhaps with padding after its queries. Samples the noise."""
         raise NotImplementedError
+
+
+def written(cache: KVCache, codes: Array, tokens: Parts, positions: Array) -> KVCache:
+    """The rest of a write, in XLA, for a back end that has made the `codes` of some rounded tokens."""
+    cache = exact.with_tokens(with_codes(cache, codes), tokens, positions)
+    return with_counters(cache, counters_of(cache).after(cache._layout, positions.max(1)))
 
 
 def one_by_one(kernel: Callable[..., Result]) -> Callable[..., Result]:

@@ -17,7 +17,7 @@ from jkv.format import decode
 from jkv.operations.arguments import Options
 from jkv.operations.calls import chunk_at
 from jkv.operations.writing import consecutive, zero_after
-from jkv.state import counters, noise
+from jkv.state import noise
 from jkv.state.cache import KVCache, row_calibration
 from jkv.state.layout import Layout
 from jkv.state.record import Parts
@@ -59,14 +59,14 @@ def attend_and_store(
     queries = _queries(cache, q, positions, options)
     # Unless XLA knows that the reads come first, the next write goes into a copy of the cache. Hence the barriers.
     if q.shape[1] == 1 and backend.decodes_in_kernels(layout):
-        cache = backend.write(counters.advanced(cache, count), tokens, positions)
+        cache = backend.write(cache, tokens, positions)
         whole, cache = lax.optimization_barrier(backend.attend_newest(cache, queries))
         return _attended(queries.unpadded(whole), q), cache
 
     own = own_tokens(cache, tokens, positions)
     whole = backend.attend(cache, queries, _unquantized(layout, positions, own))
     whole, cache = lax.optimization_barrier((whole, cache))
-    cache = backend.write(counters.advanced(cache, count), tokens, positions + zero_after(whole.total)[:, None])
+    cache = backend.write(cache, tokens, positions + zero_after(whole.total)[:, None])
     keys, _ = layout.record.join(own.tokens)
     return _attended(whole, q), noise.observed(cache, queries.vectors, keys, positions, options.scale)
 

@@ -66,7 +66,7 @@ def stored(cache: KVCache, tokens: Parts, count: Array, most: Array | int) -> KV
     def store(cache: KVCache, offset: Array) -> KVCache:
         chunk, own = chunk_at(tokens, offset), jnp.clip(count - offset, 0, CHUNK)
         positions = consecutive(cache.lengths, own, chunk[0].shape[1])
-        return backend_of(cache._layout).write(counters.advanced(cache, own), chunk, positions)
+        return backend_of(cache._layout).write(cache, chunk, positions)
 
     return each_chunk(store, cache, tokens[0].shape[1], most)
 

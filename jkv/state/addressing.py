@@ -45,12 +45,12 @@ class Row:
             own = layout.tile_in_row(logical)
         return jnp.where((own >= 0) & (own < self.run), self.owner * self.run + own, -1)
 
-    def target(self, position: Array) -> Array:
-        """The tile for a new token that `length` already counts; -1 if it is padding, or has no room."""
+    def target(self, position: Array, last: Array) -> Array:
+        """The tile for one of some new tokens that end at `last`; -1 if it is padding, or has no room."""
         layout, is_stored = self.layout, position >= 0
         if layout.is_ring and not layout.page_size:
             # Of tokens that would share a slot, only the last is written.
-            is_stored &= (position < layout.keep_tiles * layout.tile) | (position >= self.length - layout.ring_slots)
+            is_stored &= (position < layout.keep_tiles * layout.tile) | (position > last - layout.ring_slots)
         return jnp.where(is_stored, self.tile(div(position, layout.tile)), -1)
 
     def coded_range(self, query: Array) -> tuple[Array, Array]:
@@ -76,7 +76,7 @@ class Rows:
 
     layout: Layout = dataclasses.field(metadata={"static": True})
     run: int = dataclasses.field(metadata={"static": True})
-    lengths: Any
+    lengths: Any  # a write needs neither counter
     oldest_exact: Any
     owners: Any  # None unless the cache is a view
     table: Any
@@ -98,7 +98,8 @@ class Rows:
 
     def _row(self, index: Any, own: Callable[[Any], Array], page: Callable[[Any], Array]) -> Row:
         owner = own(self.owners) if self.owners is not None else 0 * index if self.layout.page_size else index
-        return Row(self.layout, self.run, index, owner, own(self.lengths), own(self.oldest_exact), page)
+        length, oldest_exact = jax.tree.map(own, (self.lengths, self.oldest_exact))
+        return Row(self.layout, self.run, index, owner, length, oldest_exact, page)
 
 
 def rows_of(cache: KVCache) -> Rows:

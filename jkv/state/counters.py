@@ -1,6 +1,7 @@
 """A row's counters and its fault: how they move, and what they allow."""
 
 import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jkv.calibration import Calibration, is_usable
 from jkv.errors import Fault
 from jkv.state import pages
 from jkv.state.cache import KVCache
+from jkv.state.layout import Layout
 
 
 def is_flagged(cache: KVCache) -> Array:
@@ -35,15 +37,24 @@ def calibration_fault(calibration: Calibration | None) -> Array:
     return Fault.BAD_CALIBRATION.where(calibration is not None and ~is_usable(calibration))
 
 
-def advanced(cache: KVCache, count: Array) -> KVCache:
-    """After each row has stored `count` more tokens, over the oldest of its rings."""
-    layout, lengths = cache._layout, cache.lengths + count
-    return dataclasses.replace(
-        cache,
-        lengths=lengths,
-        _oldest=jnp.maximum(cache._oldest, layout.oldest_held(lengths)),
-        _oldest_exact=jnp.maximum(cache._oldest_exact, layout.oldest_exact_held(lengths)),
-    )
+class Counters(NamedTuple):
+    lengths: Any
+    oldest: Any
+    oldest_exact: Any
+
+    def after(self, layout: Layout, last: Array) -> "Counters":
+        """Once a row has stored tokens up to the position `last`, over the oldest of its rings. -1 is none."""
+        lengths = jnp.maximum(self.lengths, last + 1)
+        oldest = jnp.maximum(self.oldest, layout.oldest_held(lengths))
+        return Counters(lengths, oldest, jnp.maximum(self.oldest_exact, layout.oldest_exact_held(lengths)))
+
+
+def counters_of(cache: KVCache) -> Counters:
+    return Counters(cache.lengths, cache._oldest, cache._oldest_exact)
+
+
+def with_counters(cache: KVCache, new: Counters) -> KVCache:
+    return dataclasses.replace(cache, lengths=new.lengths, _oldest=new.oldest, _oldest_exact=new.oldest_exact)
 
 
 def rewound(cache: KVCache, lengths: Array) -> KVCache:

@@ -27,8 +27,8 @@ class First(NamedTuple):
             return row.index
         return row.owner * (row.run // row.layout.page_tiles) + jnp.maximum(row.page(jnp.zeros_like(row.index)), 0)
 
-    def slot(self, row: Row, position: Array) -> Array:
-        """For a new token that the row's length already counts; -1 if it is not stored here."""
+    def slot(self, row: Row, position: Array, last: Array) -> Array:
+        """For one of some new tokens that end at `last`; -1 if it is not stored here."""
         return jnp.where(position < row.layout.exact.first, position, -1)
 
     def position(self, row: Row, slot: Any) -> Array:
@@ -42,8 +42,8 @@ class Recent(NamedTuple):
     def owner(self, row: Row) -> Array:
         return row.index
 
-    def slot(self, row: Row, position: Array) -> Array:
-        return jnp.where(position >= row.layout.oldest_exact_held(row.length), row.layout.recent_slot(position), -1)
+    def slot(self, row: Row, position: Array, last: Array) -> Array:
+        return jnp.where(position >= row.layout.oldest_exact_held(last + 1), row.layout.recent_slot(position), -1)
 
     def position(self, row: Row, slot: Any) -> Array:
         """-1 also for one of the first tokens, so that no token comes twice."""
@@ -86,10 +86,10 @@ def to_bits(layout: Layout, tokens: Parts) -> Parts:
 
 def with_tokens(cache: KVCache, tokens: Parts, positions: Array) -> KVCache:
     """Copies what must stay exact of some rounded new tokens. Each touches its own slots and no other."""
-    row, bits = rows_of(cache).all(), to_bits(cache._layout, tokens)
+    row, bits, last = rows_of(cache).all(), to_bits(cache._layout, tokens), positions.max(1, keepdims=True)
 
     def stored(store: Store) -> Store:
-        index = (*unraveled(store.owner(row), store.bits[0].shape[:-2]), store.slot(row, positions))
+        index = (*unraveled(store.owner(row), store.bits[0].shape[:-2]), store.slot(row, positions, last))
         return type(store)(tuple(_set(old, index, new) for old, new in zip(store.bits, bits)))
 
     return with_stores(cache, [stored(store) for store in stores(cache)])

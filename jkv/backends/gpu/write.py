@@ -22,6 +22,7 @@ from jkv.format import encode, rounded
 from jkv.state import exact
 from jkv.state.addressing import Row, Rows, rows_of, with_codes
 from jkv.state.cache import KVCache
+from jkv.state.counters import Counters, counters_of, with_counters
 from jkv.state.layout import Layout
 from jkv.state.record import Field, Parts
 
@@ -30,42 +31,61 @@ class _Inputs(NamedTuple):
     rows: Rows
     tokens: Parts  # [batch, heads, tokens, dim]
     positions: Any
+    last: Any  # of each row's positions
     calibration: Any
     signs: Any
 
 
+class _Targets(NamedTuple):
+    """What is written in place. For a batch of one, XLA would take a launch for each counter."""
+
+    codes: Any
+    stores: list[exact.Store]
+    counters: Counters
+
+
 def write(cache: KVCache, tokens: Parts, positions: Array) -> KVCache:
-    tokens = tuple(vectors.loadable(x.swapaxes(1, 2)) for x in tokens)
-    inputs = _Inputs(rows_of(cache), tokens, positions, cache._calibration, vectors.signs_for(cache._layout.record))
-    codes, stores = _launch(cache._layout, cache._codes, exact.stores(cache), inputs)
-    return exact.with_stores(with_codes(cache, codes), stores)
+    inputs = _Inputs(
+        rows=dataclasses.replace(rows_of(cache), lengths=None, oldest_exact=None),
+        tokens=tuple(vectors.loadable(x.swapaxes(1, 2)) for x in tokens),
+        positions=positions,
+        last=positions.max(1),
+        calibration=cache._calibration,
+        signs=vectors.signs_for(cache._layout.record),
+    )
+    new = _launch(cache._layout, inputs, _Targets(cache._codes, exact.stores(cache), counters_of(cache)))
+    return with_counters(exact.with_stores(with_codes(cache, new.codes), new.stores), new.counters)
 
 
 @one_by_one
-def _launch(
-    layout: Layout, codes: Array, stores: list[exact.Store], inputs: _Inputs
-) -> tuple[Array, list[exact.Store]]:
+def _launch(layout: Layout, inputs: _Inputs, old: _Targets) -> _Targets:
     batch, heads, tokens, _ = inputs.tokens[0].shape
-    codes_ref, store_refs = jax.tree.map(jax.new_ref, (as_rows(codes), exact.by_owner(stores)))
+    targets = jax.tree.map(jax.new_ref, _Targets(as_rows(old.codes), exact.by_owner(old.stores), old.counters))
 
     def body(inputs: _Inputs, _: tuple) -> None:
         row, head, offset = lax.axis_index("row"), lax.axis_index("head"), lax.axis_index("run") * COUNT
-        position = inputs.positions[row, offset]
-        pl.when(position >= 0)(_Run(inputs, codes_ref, store_refs, inputs.rows.at(row), head, offset, position).write)
+        position, last = inputs.positions[row, offset], inputs.last[row]
+        pl.when(position >= 0)(_Run(inputs, targets, inputs.rows.at(row), head, offset, position, last).write)
+
+        @pl.when((head == 0) & (offset == 0))
+        def count() -> None:
+            """Every thread does this. One that reads another's result writes the same again."""
+            for ref, x in zip(targets.counters, Counters(*(ref[row] for ref in targets.counters)).after(layout, last)):
+                ref[row] = x
 
     chip.launch("jkv_write", {"run": ceil_div(tokens, COUNT), "head": heads, "row": batch}, body, inputs)
-    return jax.tree.map(lambda ref, old: jax.freeze(ref).reshape(old.shape), (codes_ref, store_refs), (codes, stores))
+    return jax.tree.map(lambda ref, x: jax.freeze(ref).reshape(x.shape), targets, old)
 
 
 @dataclasses.dataclass
 class _Run:
     inputs: _Inputs
-    codes: Any
-    stores: list[exact.Store]
+    targets: _Targets
     row: Row
     head: Array
     offset: Array  # of its first token, in the call
     position: Array  # of that token
+    last: Array
 
     def write(self) -> None:
         inputs, record, encoded = self.inputs, self.row.layout.record, []
@@ -73,14 +93,14 @@ class _Run:
             x = rounded(vectors.load_from(ref.at[self.row.index, self.head], self.offset), part.format)
             basis = vectors.basis(part, inputs.calibration, inputs.signs, self.row.index, self.head)
             encoded.append(encode(part.format, basis.enter(x), _directions(basis), in_kernel=True))
-            if self.stores:
+            if self.targets.stores:
                 copy = functools.partial(self._store_exact, i, floats.to_bits(x, part.format.dtype))
                 chip.with_shared(copy, x.shape, jnp.int32)
         width = ceil_div(record.words, LANES) * LANES + LANES
         chip.with_shared(functools.partial(self._store_records, encoded), (COUNT, width), jnp.int32)
 
     def _for_each_token(self, action: Callable[[Array, Array], None]) -> None:
-        pl.loop(0, jnp.minimum(self.row.length - self.position, COUNT))(lambda i: action(i, self.position + i))
+        pl.loop(0, jnp.minimum(self.last + 1 - self.position, COUNT))(lambda i: action(i, self.position + i))
 
     def _store_exact(self, part: int, bits: Array, shared: Any) -> None:
         compat.store(shared, bits)
@@ -88,8 +108,8 @@ class _Run:
 
         @self._for_each_token
         def _(i: Array, position: Array) -> None:
-            for store in self.stores:
-                slot = store.slot(self.row, position)
+            for store in self.targets.stores:
+                slot = store.slot(self.row, position, self.last)
                 _copy_if(slot >= 0, shared.at[i], store.bits[part].at[store.owner(self.row), slot, own])
 
     def _store_records(self, encoded: list[Encoded], records: Any) -> None:
@@ -102,8 +122,8 @@ class _Run:
 
         @self._for_each_token
         def _(i: Array, position: Array) -> None:
-            tile, words = self.row.target(position), layout.record.words
-            column = self.codes.at[pl.ds((tile * heads + self.head) * words, words), position % layout.tile]
+            tile, words = self.row.target(position, self.last), layout.record.words
+            column = self.targets.codes.at[pl.ds((tile * heads + self.head) * words, words), position % layout.tile]
             _copy_if(tile >= 0, records.at[i, pl.ds(0, words)], column)
 
 

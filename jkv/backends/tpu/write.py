@@ -17,15 +17,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jkv.arrays import ceil_div
-from jkv.backends.base import one_by_one
+from jkv.backends.base import one_by_one, written
 from jkv.backends.pallas import KERNEL_TILE
 from jkv.backends.tpu.products import rotation, rotation_matrix
 from jkv.backends.tpu.tiles import SUBLANES, as_tiles, pack, words_at
 from jkv.basis import Basis
 from jkv.encodings.base import spread
 from jkv.format import encode
-from jkv.state import exact
-from jkv.state.addressing import rows_of, with_codes
+from jkv.state.addressing import rows_of
 from jkv.state.cache import KVCache
 from jkv.state.layout import Layout
 from jkv.state.record import Parts
@@ -51,9 +50,9 @@ class _Scratch(NamedTuple):
 def write(cache: KVCache, tokens: Parts, positions: Array) -> KVCache:
     tokens, row = cache._layout.record.rounded(tokens), rows_of(cache).all()
     ends = positions[:, 0], positions.max(1)
-    landings = _Landings(*ends, *(row.target(end[:, None])[:, 0] for end in ends))
+    landings = _Landings(*ends, *(row.target(end[:, None], ends[1][:, None])[:, 0] for end in ends))
     codes = _launch(cache._layout, cache._codes, landings, tokens, cache._calibration)
-    return exact.with_tokens(with_codes(cache, codes), tokens, positions)
+    return written(cache, codes, tokens, positions)
 
 
 @one_by_one

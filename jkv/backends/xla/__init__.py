@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from jax import Array
 
 from jkv.arrays import ceil_div
-from jkv.backends.base import Backend
+from jkv.backends.base import Backend, written
 from jkv.backends.floats import completed
 from jkv.backends.interface import Partial, Queries, Unquantized
 from jkv.backends.xla import attend, tiles
-from jkv.state import exact
-from jkv.state.addressing import with_codes
 from jkv.state.cache import KVCache, row_calibration
 from jkv.state.layout import Layout
 from jkv.state.reach import Reach
@@ -35,7 +33,7 @@ class Xla(Backend):
         record, calibration = cache._layout.record, row_calibration(cache)
         tokens = record.rounded(tokens)
         encoded = [self.encode(part, x, calibration) for part, x in zip(record.parts, tokens)]
-        return exact.with_tokens(with_codes(cache, tiles.store(cache, encoded, positions)), tokens, positions)
+        return written(cache, tiles.store(cache, encoded, positions), tokens, positions)
 
     def attend(self, cache: KVCache, queries: Queries, own: Sequence[Unquantized]) -> Partial:
         return completed(cache, attend.attend(cache, queries), queries, own)

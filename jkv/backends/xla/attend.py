@@ -44,7 +44,8 @@ def attend(cache: KVCache, queries: Queries) -> Partial:
         return lax.map(functools.partial(attend_row, min(_CPU_BYTES // token_bytes, _CPU_TOKENS)), rows)
 
     def side_by_side() -> Partial:
-        budget = min(_ACCELERATOR_BYTES, cache._codes.size * 4 // 32)  # temporaries must stay small beside the cache
+        # Temporaries must stay small beside the cache, and a prefill has others too.
+        budget = min(_ACCELERATOR_BYTES, cache._codes.size * 4 // (32 if count <= dim else 128))
         together = largest_divisor(batch, budget // (token_bytes * layout.tile))
         return lax.map(functools.partial(attend_row, budget // (token_bytes * together)), rows, batch_size=together)
 

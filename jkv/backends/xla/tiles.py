@@ -39,7 +39,8 @@ def read(layout: Layout, codes: Array, tiles: Array) -> Parts:
 def store(cache: KVCache, encoded: list[Encoded], positions: Array) -> Array:
     """The codes, with a record at each position."""
     codes, records = cache._codes, cache._layout.record.pack(encoded)
-    tiles, lanes = rows_of(cache).all().target(positions), positions % cache._layout.tile
+    tiles = rows_of(cache).all().target(positions, positions.max(1, keepdims=True))
+    lanes = positions % cache._layout.tile
     columns = records.reshape(-1, *[1] * (codes.ndim - 4), *records.shape[2:], 1, 1)
     axes = lax.ScatterDimensionNumbers(tuple(range(1, codes.ndim + 1)), (), tuple(range(codes.ndim)))
     return lax.scatter(codes, _corners(codes, tiles.ravel(), 0, lanes.ravel()), columns, axes, mode="drop")
