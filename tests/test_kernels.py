@@ -1,4 +1,4 @@
-"""The paths that only some devices or shapes take through the Pallas kernels."""
+"""The paths that only some devices or shapes take through the back ends."""
 
 import re
 
@@ -47,6 +47,11 @@ def test_a_tpu_with_two_cores(heads, lengths, monkeypatch):
 
 def test_more_exact_tokens_than_a_kernel_takes(backend):
     assert_goes_on_like_the_model(make_spec(jkv.Full(160), "8bit", exact=jkv.Exact(2, 130)), backend, [140, 3], 1, 1)
+
+
+def test_a_large_prefill_meets_its_floats_a_few_rows_at_a_time(monkeypatch):
+    monkeypatch.setattr("jkv.backends.floats._SCORES", 1)
+    assert_goes_on_like_the_model(make_spec(jkv.Full(77), "8bit", dim=16), "xla", [40, 3, 0], 8)
 
 
 def test_codes_of_five_and_two_bits(backend):

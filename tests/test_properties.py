@@ -106,7 +106,9 @@ def test_random_operations_on_odd_specs(spec, name):
 FORMATS = [(name, dim) for name in FORMAT_NAMES for dim in (64, 128)] + [("4bit", 80), ("8bit", 96), ("dense", 96)]
 
 
-@pytest.mark.parametrize(("name", "dim"), [each if each[1] == 128 else slow(*each) for each in FORMATS])
+@pytest.mark.parametrize(
+    ("name", "dim"), [(name, dim) if dim == 128 and name in jkv.PRESETS else slow(name, dim) for name, dim in FORMATS]
+)
 def test_every_preset(name, dim, backend):
     """Decoding in bfloat16 at one dim, and chunks in float32 at the others: the kernels differ for each."""
     dtype, size = ("bfloat16", 1) if dim == 128 else ("float32", 8)
