@@ -34,7 +34,10 @@ def nearest(x: Array) -> Array:
 
 
 def from_integers(small: Array) -> Array:
-    """A GPU converts integers slowly. Added to the bits of 1.5 * 2**23, those below 2**22 are a float already."""
+    """A GPU converts integers slowly. Added to the bits of 1.5 * 2**23, those below 2**22 are a float already.
+
+    Add no constant to the result: XLA may merge it with this one, and round it away.
+    """
     return _as_float(small + 0x4B400000) - 1.5 * 2**23
 
 

@@ -41,7 +41,7 @@ class RotatedInt(Encoding):
         return jnp.dtype(jnp.int4 if self.bits <= 4 else jnp.int8)
 
     def levels(self, encoded: Encoded, dtype: np.dtype, axis: int) -> Array:
-        return floats.from_integers(encoded.codes)
+        return encoded.codes.astype(jnp.float32)
 
     def encode(self, x: Array, dtype: np.dtype, direction: Array | None, in_kernel: bool) -> Encoded:
         if self.bits == 8:

@@ -35,6 +35,8 @@ from jkv.backends.gpu.tiles import HalfTile, Stream
 from jkv.backends.interface import Partial
 from jkv.backends.pallas import KERNEL_TILE, terms
 from jkv.backends.scores import MASKED, Product, coded_scores, is_coded, weights_of, with_gain, with_offset
+from jkv.encodings import RotatedInt
+from jkv.encodings.floats import from_integers
 from jkv.state.addressing import Row, Rows, Visits
 from jkv.state.record import Part, Record
 
@@ -243,7 +245,8 @@ def _scores(levels: list[Array], queries: list[Any]) -> Array:
 def _operand(tile: HalfTile, part: Part, width: int, live: Array | None = None) -> tuple[list[Array], Array | None]:
     """Levels `[tokens, padded dim]` in bfloat16 terms, and the gains `[tokens, width]`."""
     encoding, encoded = part.format.encoding, tile.load(part, live)
-    levels = encoding.levels(encoded, part.format.dtype, 1)
+    is_integer = type(encoding) is RotatedInt
+    levels = from_integers(encoded.codes) if is_integer else encoding.levels(encoded, part.format.dtype, 1)
     if missing := padded(part) - part.dim:
         levels = join([levels, filled((ROWS, missing), 0)])
     gain = encoding.gain(encoded.scales)
