@@ -44,9 +44,9 @@ def _print_counts(chip: str, presets: list[str], dim: int, dtype: str, folder: s
         shapes = step_shapes(spec, "gpu" if chip in GPUS else "tpu", batch=16)
         try:
             found["operations"] = len(operations(compile_for(chip, jkv.attend, *shapes)))
-        except jax.errors.JaxRuntimeError as error:
+        except jax.errors.JaxRuntimeError:
             # Without a device, XLA gives ptxas the wrong name for sm_120a. `_gpu_counts` runs it with the right one.
-            if "'sm_120a' cannot be compiled for architecture 'sm_120'" not in str(error):
+            if chip != "rtx5090" or len(set(Path(folder).glob("*.ptx")) - before) < 3:
                 raise
         files = sorted(set(Path(folder).iterdir()) - before)
         results[preset] = found | (_gpu_counts(files) if chip in GPUS else _tpu_counts(files))
