@@ -20,6 +20,8 @@ from jkv.state.layout import Layout
 from jkv.state.record import Parts
 from jkv.state.views import layer_view, with_layer
 
+Result = TypeVar("Result")
+
 
 def range_faults(layout: Layout, tokens: Parts) -> Array | None:
     """For each token, a fault if a finite number of it overflows the logical dtype. None if none can."""
@@ -69,9 +71,6 @@ def stored(cache: KVCache, tokens: Parts, count: Array, most: Array | int) -> KV
         return backend_of(cache._layout).write(cache, chunk, positions)
 
     return each_chunk(store, cache, tokens[0].shape[1], most)
-
-
-Result = TypeVar("Result")
 
 
 def on_layer(

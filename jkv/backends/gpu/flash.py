@@ -137,8 +137,8 @@ class Split:
 
     def sweep(self, visits: Visits, split: Array, splits: int, buffers: list[Any], barriers: Any) -> _Sums:
         layout, heads, (width, _) = self.row.layout, self.inputs.vectors.shape[1], self.shared.weights[0].shape
-        halves = lax.div(visits.high - visits.skip * KERNEL_TILE + (ROWS - 1), ROWS)
-        share = lax.div(halves + (splits - 1), splits)
+        halves = ceil_div(visits.high - visits.skip * KERNEL_TILE, ROWS)
+        share = ceil_div(halves, splits)
         first = split * share
 
         def source(step: Array) -> HalfTile:
