@@ -93,5 +93,9 @@ def test_notebooks_run_and_are_committed_with_their_outputs(path, tmp_path, monk
 
     monkeypatch.delenv("XLA_FLAGS", raising=False)
     notebook = nbformat.read(path, as_version=4)
-    assert notebook.cells[-1].get("outputs") or notebook.cells[-2].get("outputs")
+    outputs = [out for cell in notebook.cells for out in cell.get("outputs", ())]
+    if path.stem == "4-your-accelerator":  # it prints a report, and draws nothing
+        assert any("0 failed" in out.get("text", "") for out in outputs)
+    else:
+        assert any("image/png" in out.get("data", ()) for out in outputs)
     nbclient.execute(notebook, cwd=tmp_path, timeout=900)

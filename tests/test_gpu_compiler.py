@@ -1,5 +1,6 @@
 """The interpreter accepts kernels that cannot compile, so they are also lowered, and compiled for each kind of GPU."""
 
+import dataclasses
 import re
 
 import jax
@@ -38,6 +39,8 @@ def kernels_in(*arguments):
         ("4bit", 80, "bfloat16", 1),
         ("dense", 256, "float32", 8),
         # These lower for some seconds each, which is too long for `make test`.
+        pytest.param("dense", 144, "float32", 8, marks=pytest.mark.gpu_compiler),
+        pytest.param("dense", 256, "float16", 8, marks=pytest.mark.gpu_compiler),
         *(pytest.param(name, 64, "float16", 8, marks=pytest.mark.gpu_compiler) for name in FORMAT_NAMES),
         *(pytest.param(name, 128, "bfloat16", 1, marks=pytest.mark.gpu_compiler) for name in ("affine4", "affine8")),
     ],
@@ -53,7 +56,7 @@ def test_a_step_lowers_with_odd_numbers_of_splits_and_exact_tokens():
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 def test_the_kernels_lower_under_shard_map():
-    spec = make_spec(jkv.Full(256), heads=2)
+    spec = make_spec(jkv.Full(256), "8bit", heads=2)
     placement = jkv.Placement(jax.make_mesh((2, 2), ("data", "model")), "data", "model")
     assert kernels_in(jkv.init(spec, 4, backend="gpu", placement=placement), *step_shapes(spec, "gpu")[1:]) == 4
 
@@ -89,9 +92,9 @@ def test_one_row_and_any_page_table_take_as_many_launches(batch, width):
 
 
 @compiles
-@pytest.mark.parametrize("tokens", [1, 8])
-def test_two_steps_in_a_row_are_in_place(tokens):
-    cache, *qkv = step_shapes(make_spec(jkv.Full(32768), heads=8, dim=128), "gpu", 16, tokens)
+@pytest.mark.parametrize(("preset", "dtype", "tokens"), [("4bit", "bfloat16", 1), ("dense", "float32", 8)])
+def test_two_steps_in_a_row_are_in_place(preset, dtype, tokens):
+    cache, *qkv = step_shapes(make_spec(jkv.Full(32768), preset, dtype, heads=8, dim=128), "gpu", 16, tokens)
 
     def steps(cache, *tokens):
         first, cache = jkv.attend(cache, *tokens)
@@ -112,17 +115,21 @@ def test_a_packed_step_of_256_rows_copies_no_pool():
 
 
 @compiles
-def test_deepseeks_latent_compiles():
-    spec = make_spec(jkv.Full(32768), "4bit", "bfloat16", dim=576, value_dim=512, latent=True)
+@pytest.mark.parametrize("preset", ["dense", "4bit"])
+def test_deepseeks_latent_compiles(preset):
+    spec = make_spec(jkv.Full(32768), preset, "bfloat16", dim=576, value_dim=512, latent=True)
     cache, _, k, _ = step_shapes(spec, "gpu", 16)
     compiled = compile_for("h100", jkv.attend, cache, jax.ShapeDtypeStruct((16, 1, 128, 576), k.dtype), k)
     assert "mosaic_gpu" in compiled.as_text() and compiled.memory_analysis().temp_size_in_bytes < 0.25 * cache.nbytes
 
 
 @compiles
-@pytest.mark.parametrize(("backend", "batch", "tokens"), [("xla", 128, 1), ("xla", 16, 128), ("gpu", 16, 128)])
-def test_temporaries_stay_under_a_quarter_of_the_cache(backend, batch, tokens):
-    cache, *qkv = step_shapes(SPEC, backend, batch, tokens)
+@pytest.mark.parametrize(
+    ("backend", "batch", "capacity", "tokens"),
+    [("xla", 128, 8192, 1), ("xla", 16, 32768, 128), ("gpu", 16, 32768, 128)],
+)
+def test_temporaries_stay_under_a_quarter_of_the_cache(backend, batch, capacity, tokens):
+    cache, *qkv = step_shapes(dataclasses.replace(SPEC, retention=jkv.Full(capacity)), backend, batch, tokens)
     assert compile_for("h100", jkv.attend, cache, *qkv).memory_analysis().temp_size_in_bytes < 0.25 * cache.nbytes
 
 
