@@ -11,8 +11,9 @@ import numpy as np
 from jax import Array
 
 import jkv
+from benchmarks.chips import HAS_CUDA, HAS_LIBTPU, backend_for, compile_for, scanned, step_shapes
 from benchmarks.report import in_turn, report
-from benchmarks.steps import GROUP, HEADS, Donated, Problem, random, reference_shape
+from benchmarks.steps import Donated, Problem, random, reference_shape
 from jkv.state import noise
 
 BATCH, TOKENS, LAYERS = 4, 8192, 32
@@ -40,26 +41,21 @@ def latent() -> dict[str, Any]:
     return figures | {f"latent, {name}, ms": 1e3 * taken for name, taken in in_turn(runs, 21).items()}
 
 
-def scan() -> dict[str, Any]:
-    """A `4bit` step of one layer, and of a scan over a stack of them."""
-    cache = jax.eval_shape(lambda: jkv.init(reference_shape().spec("4bit"), BATCH))
-    stack = jax.tree.map(lambda x: jax.ShapeDtypeStruct((LAYERS, *x.shape), x.dtype), cache)
-    q, k = random(0, BATCH, 1, HEADS * GROUP, 128), random(1, BATCH, 1, HEADS, 128)
+def scan(chip: str | None = None) -> dict[str, Any]:
+    """A `4bit` step of one layer, and of a scan over a stack of them, compiled for a chip or the present device."""
+    cache, *tokens = step_shapes(reference_shape().spec("4bit"), backend_for(chip) if chip else "auto", BATCH)
+    stacked = jax.tree.map(lambda x: jax.ShapeDtypeStruct((LAYERS, *x.shape), x.dtype), [cache, *tokens])
 
-    def scanned(stack: jkv.KVCache, q: Array, k: Array, v: Array) -> Any:
-        def layer(carry: tuple, index: Array) -> Any:
-            return jkv.attend(carry[1], carry[0], k, v, layer=index), None
-
-        return jax.lax.scan(layer, (q, stack), jnp.arange(LAYERS))[0]
-
-    def compiled(function: Any, cache: jkv.KVCache) -> tuple[float, int]:
+    def compiled(function: Any, *shapes: Any) -> tuple[float, int]:
         jax.clear_caches()
-        start, result = time.perf_counter(), jax.jit(function, donate_argnums=0).lower(cache, q, k, k).compile()
+        start, jitted = time.perf_counter(), jax.jit(function, donate_argnums=0)
+        result = compile_for(chip, function, *shapes) if chip else jitted.lower(*shapes).compile()
         return time.perf_counter() - start, result.memory_analysis().temp_size_in_bytes
 
-    one, many = np.median([(compiled(jkv.attend, cache), compiled(scanned, stack)) for _ in range(5)], 0).tolist()
-    times = {"one layer, compile s": one[0], f"{LAYERS} layers, compile s": many[0]}
-    return times | {f"{LAYERS} layers, temporaries over one layer's cache": many[1] / cache.nbytes}
+    one, many = np.median([(compiled(jkv.attend, cache, *tokens), compiled(scanned, *stacked)) for _ in range(5)], 0)
+    figures = {"one layer, compile s": one[0], f"{LAYERS} layers, compile s": many[0]}
+    figures[f"{LAYERS} layers, temporaries over one layer's cache"] = many[1] / cache.nbytes
+    return {f"{chip or 'here'}, {name}": float(x) for name, x in figures.items()}
 
 
 def estimate() -> dict[str, Any]:
@@ -76,7 +72,10 @@ def estimate() -> dict[str, Any]:
 
 
 def main() -> None:
-    report("architectures", [{"what": name, "figure": x} for name, x in (latent() | scan() | estimate()).items()])
+    figures = latent() | estimate()
+    for chip in [None] + ["v5e"] * HAS_LIBTPU + ["h100"] * HAS_CUDA:
+        figures |= scan(chip)
+    report("architectures", [{"what": name, "figure": x} for name, x in figures.items()])
 
 
 if __name__ == "__main__":

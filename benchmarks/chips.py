@@ -1,4 +1,4 @@
-"""TPUs and GPUs that can be compiled for without a device."""
+"""TPUs and GPUs that can be compiled for without a device, and the steps that are compiled."""
 
 import contextlib
 import importlib.util
@@ -86,11 +86,25 @@ def as_default(chip: str) -> contextlib.AbstractContextManager:
     return mock.patch("jax.extend.backend.get_default_device", lambda: GPUS[chip])
 
 
+def backend_for(chip: str) -> str:
+    return "gpu" if chip in GPUS else "tpu"
+
+
 def step_shapes(spec: jkv.CacheSpec, backend: str, batch: int = 4, tokens: int = 1) -> tuple:
     """A cache, and q, k and v, with four query heads for each KV head."""
     heads = (4 * spec.num_kv_heads, spec.num_kv_heads, spec.num_kv_heads)
     qkv = (jax.ShapeDtypeStruct((batch, tokens, n, spec.head_dim), spec.key_format.dtype) for n in heads)
     return jax.eval_shape(lambda: jkv.init(spec, batch, backend=backend)), *qkv
+
+
+def scanned(stack: jkv.KVCache, q: Any, k: Any, v: Any) -> tuple[Any, jkv.KVCache]:
+    """A step of each layer of a stack, with tokens `[layers, ...]`."""
+
+    def step(stack: jkv.KVCache, inputs: tuple) -> tuple:
+        layer, *tokens = inputs
+        return jkv.attend(stack, *tokens, layer=layer)[::-1]
+
+    return jax.lax.scan(step, stack, (np.arange(len(q)), q, k, v))[::-1]
 
 
 def operations(compiled: Any) -> list[str]:

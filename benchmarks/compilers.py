@@ -18,7 +18,7 @@ from typing import Any
 import jax
 
 import jkv
-from benchmarks.chips import GPUS, HAS_CUDA, HAS_LIBTPU, compile_for, operations, step_shapes
+from benchmarks.chips import GPUS, HAS_CUDA, HAS_LIBTPU, backend_for, compile_for, operations, step_shapes
 from benchmarks.report import report
 
 
@@ -41,7 +41,7 @@ def _print_counts(chip: str, presets: list[str], dim: int, dtype: str, folder: s
     for preset in presets:
         before, found = set(Path(folder).iterdir()), {}
         spec = jkv.CacheSpec(num_kv_heads=8, head_dim=dim, retention=jkv.Full(32768)).with_preset(preset, dtype)
-        shapes = step_shapes(spec, "gpu" if chip in GPUS else "tpu", batch=16)
+        shapes = step_shapes(spec, backend_for(chip), batch=16)
         try:
             found["operations"] = len(operations(compile_for(chip, jkv.attend, *shapes)))
         except jax.errors.JaxRuntimeError:

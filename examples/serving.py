@@ -31,7 +31,7 @@ class Request:
 
 @functools.partial(jax.jit, donate_argnums=1)
 def run_layer(block: Any, cache: jkv.KVCache, x: Any, table: Any, lengths: Any, starts: Any, positions: Any) -> Any:
-    """Inside a donated step, `set_pages` copies nothing."""
+    """Put your own layer's code in the place of `project` and `finish`. Under donation, `set_pages` copies nothing."""
     q, k, v = (each[0] for each in block.project(x, positions))
     out, cache = jkv.attend_packed(jkv.set_pages(cache, table, lengths), q, k, v, starts)
     return block.finish(x, out), cache

@@ -4,24 +4,10 @@ import jax
 import jax.numpy as jnp
 
 import jkv
-from benchmarks.chips import GPUS, compile_for, step_shapes
+from benchmarks.chips import backend_for, compile_for, scanned, step_shapes
 from tests.support import make_spec
 
 SPEC = make_spec(jkv.Full(32768), "4bit", "bfloat16", heads=8, dim=128)
-
-
-def backend_for(chip):
-    return "gpu" if chip in GPUS else "tpu"
-
-
-def scanned(stack, q, k, v):
-    """Attention over each layer of a stack, with tokens `[layers, ...]`."""
-
-    def step(stack, inputs):
-        layer, *tokens = inputs
-        return jkv.attend(stack, *tokens, layer=layer)[::-1]
-
-    return jax.lax.scan(step, stack, (jnp.arange(len(q)), q, k, v))[::-1]
 
 
 def assert_scans_in_place(chip):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jkv
-from tests.compiled import scanned
+from benchmarks.chips import scanned
 from tests.model import Model
 from tests.support import (
     assert_close,

@@ -10,6 +10,7 @@ import pytest
 import jkv
 from jkv.backends.cpu import library
 from jkv.encodings import Encoding
+from jkv.encodings.base import divide, peak, stored_gain
 from tests.support import HAS_GPU_KERNELS, make_spec, needs
 
 ROOT = Path(__file__).parent.parent
@@ -77,6 +78,8 @@ def public_signatures():
                     yield f"{path}.{member}"
                 elif (member[0] != "_" or member == "__call__") and inspect.isfunction(function):
                     yield f"{path}.{member}{signature(function)}"
+    for helper in (divide, peak, stored_gain):
+        yield f"jkv.encodings.base.{helper.__name__}{signature(helper)}"
 
 
 def test_public_names_and_signatures():

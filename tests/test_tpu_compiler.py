@@ -1,5 +1,6 @@
 """The TPU kernels lowered to Mosaic, which needs only JAX, and through the real TPU compiler, which needs libtpu."""
 
+import dataclasses
 import re
 
 import jax
@@ -7,13 +8,14 @@ import numpy as np
 import pytest
 
 import jkv
-from benchmarks.chips import HAS_LIBTPU, compile_for, devices, step_shapes
+from benchmarks.chips import HAS_LIBTPU, compile_for, devices, operations, step_shapes
 from benchmarks.compilers import counts
 from jkv.state.description import shardings_of
-from tests.compiled import assert_packs_in_place, assert_scans_in_place
+from tests.compiled import SPEC, assert_packs_in_place, assert_scans_in_place
 from tests.support import COLLECTIVES, FORMAT_NAMES, make_spec, needs, spec_named
 
 CHIPS = ["v5e", "v6e"]
+newest_compiler = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the budget is for the newest compiler")
 
 
 @pytest.fixture
@@ -110,7 +112,7 @@ def test_a_sharded_serving_step_stays_in_the_kernels_and_has_no_collective(chip)
 
 
 @compiles
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the budget is for the newest compiler")
+@newest_compiler
 @pytest.mark.parametrize("chip", CHIPS)
 def test_the_decode_loop_keeps_to_its_bundles(chip):
     budget = {"dense": 700, "8bit": 900, "4bit": 900}
@@ -122,9 +124,20 @@ def test_the_decode_loop_keeps_to_its_bundles(chip):
 
 
 @compiles
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the budget is for the newest compiler")
+@newest_compiler
 def test_the_float32_loop_keeps_to_its_bundles():
     assert 200 < counts("v6e", ["4bit"], dtype="float32")["4bit"]["loop bundles"] <= 1200
+
+
+@compiles
+@newest_compiler
+@pytest.mark.parametrize(("batch", "width", "budget"), [(16, 0, 15), (16, 8, 20), (256, 1024, 20)])
+def test_a_decode_step_keeps_to_its_operations(batch, width, budget):
+    cache, *tokens = step_shapes(SPEC, "tpu", batch)
+    if width:
+        spec = dataclasses.replace(SPEC, retention=jkv.Full(128 * width))
+        cache = jax.eval_shape(lambda: jkv.init_paged(spec, batch, num_pages=4096, backend="tpu"))
+    assert len(operations(compile_for("v6e", jkv.attend, cache, *tokens))) <= budget
 
 
 @compiles
