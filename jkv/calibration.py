@@ -38,6 +38,12 @@ class Calibration:
     query_axes: tuple[Array, ...] = ()
 
 
+def without_queries(calibration: Calibration) -> Calibration:
+    """All that decoding needs."""
+    absent: Any = None
+    return Calibration(calibration.key_mean, calibration.key_scale, absent)
+
+
 @standard_promotion
 def calibrate(q: Numbers, k: Numbers) -> Calibration:
     """Measures one layer's queries and keys, to make the rotated encodings more faithful.

@@ -15,7 +15,7 @@ from tests.model import Model
 from tests.support import HAS_GPU_KERNELS, assert_close, make_spec, pair, random_calibration, random_qkv, refused, slow
 
 
-def assert_goes_on_like_the_model(spec, backend, lengths, *sizes):
+def assert_goes_on_like_the_model(spec, backend, lengths, *sizes, **options):
     rng, model = np.random.default_rng(0), Model(spec, len(lengths))
     _, k, v = random_qkv(rng, spec, len(lengths), max(lengths))
     valid = np.arange(max(lengths)) < np.c_[lengths]
@@ -23,8 +23,8 @@ def assert_goes_on_like_the_model(spec, backend, lengths, *sizes):
     cache, _ = jkv.restore(jkv.to_payload(jkv.update(jkv.init(spec, len(lengths)), k, v, valid=valid)), backend=backend)
     for size in sizes:
         tokens = random_qkv(rng, spec, len(lengths), size)
-        out, cache = jkv.attend(cache, *tokens)
-        assert_close(out, model.attend(*tokens), spec)
+        out, cache = jkv.attend(cache, *tokens, **options)
+        assert_close(out, model.attend(*tokens, **options), spec)
 
 
 @pytest.mark.skipif(not HAS_GPU_KERNELS or jax.default_backend() != "cpu", reason="interprets the GPU kernels")
@@ -46,7 +46,8 @@ def test_a_tpu_with_two_cores(heads, lengths, monkeypatch):
 
 
 def test_more_exact_tokens_than_a_kernel_takes(backend):
-    assert_goes_on_like_the_model(make_spec(jkv.Full(160), "8bit", exact=jkv.Exact(2, 130)), backend, [140, 3], 1, 1)
+    spec = make_spec(jkv.Full(160), "8bit", exact=jkv.Exact(2, 130))
+    assert_goes_on_like_the_model(spec, backend, [140, 3], 1, 1, sinks=np.float32([2, -1]))
 
 
 def test_a_large_prefill_meets_its_floats_a_few_rows_at_a_time(monkeypatch):

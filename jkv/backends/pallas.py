@@ -15,7 +15,7 @@ from jkv.state.reach import Reach
 # A TPU's lanes. A chunk of new tokens lands in two tiles at most.
 KERNEL_TILE = CHUNK
 GPU_JAX = (0, 11, 2)
-_MOST_EXACT = 128  # tokens; XLA's matrix products are better for more
+_MOST_EXACT = 128  # tokens; XLA's matrix products are better for more, and thousands would not fit a TPU's VMEM
 
 
 class PallasBackend(Backend):

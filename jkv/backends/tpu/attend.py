@@ -1,7 +1,7 @@
 """Launches the attention kernel: which block of each input a grid step gets."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,12 +13,13 @@ from jax.experimental.pallas import tpu as pltpu
 from jkv.backends.base import one_by_one
 from jkv.backends.floats import Floats, floats_of
 from jkv.backends.interface import Partial, Queries, Unquantized
-from jkv.backends.pallas import KERNEL_TILE, holds_exact_tokens
+from jkv.backends.pallas import KERNEL_TILE
 from jkv.backends.tpu.flash import Inputs, Scalars, Scratch, Step
 from jkv.backends.tpu.grid import Grid, Place, grid_for
 from jkv.backends.tpu.operands import order_matrix
 from jkv.backends.tpu.products import rotation_matrix
 from jkv.backends.tpu.tiles import as_tiles
+from jkv.calibration import without_queries
 from jkv.state import exact
 from jkv.state.addressing import rows_of
 from jkv.state.cache import KVCache
@@ -26,19 +27,19 @@ from jkv.state.layout import Layout
 
 
 @one_by_one
-def attend(layout: Layout, cache: KVCache, queries: Queries, own: Sequence[Unquantized]) -> Partial:
-    """With padding after the queries."""
+def attend(layout: Layout, cache: KVCache, queries: Queries, own: list[Unquantized] | None) -> Partial:
+    """With padding after the queries. If `own` is None, the exact tokens are left out too."""
     (batch, heads, count, _), record, rows = queries.vectors.shape, layout.record, rows_of(cache)
-    grid = grid_for(layout, batch, heads, count, layout.exact_slots + sum(group.seen.shape[2] for group in own))
-    is_single = queries.positions.shape[1] == 1
+    float_count = 0 if own is None else layout.exact_slots + sum(group.seen.shape[2] for group in own)
+    grid, is_single = grid_for(layout, batch, heads, count, float_count), queries.positions.shape[1] == 1
     # A block of an exact store must be whole vector registers wide.
     is_aligned = grid.heads == heads or all(grid.heads * part.dim % KERNEL_TILE == 0 for part in record.parts)
-    reads_stores = is_single and not own and is_aligned and holds_exact_tokens(layout)
+    reads_stores = own == [] and is_single and is_aligned
 
     def padded(x: Array) -> Array:
         return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -count % grid.queries), (0, 0)])
 
-    floats = None if reads_stores else floats_of(cache, queries, own)
+    floats = None if reads_stores or own is None else floats_of(cache, queries, own)
     ranges = None if is_single else rows.all().coded_range(queries.for_each(queries.positions))
     scalars = Scalars(
         rows=dataclasses.replace(rows, table=None),
@@ -53,7 +54,7 @@ def attend(layout: Layout, cache: KVCache, queries: Queries, own: Sequence[Unqua
         sinks=None if queries.sinks is None else padded(queries.sinks[..., None]),
         stores=[exact.of_rows(cache, store) for store in exact.stores(cache) if reads_stores],
         floats=floats and floats._replace(seen=padded(floats.seen.astype(jnp.int32))),
-        calibration=cache._calibration,
+        calibration=cache._calibration and without_queries(cache._calibration),
         rotations={part.name: rotation_matrix(part) for part in record.parts},
         orders={part.name: order_matrix(part) for part in record.parts},
     )

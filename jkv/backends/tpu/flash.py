@@ -169,8 +169,9 @@ class Step:
         self.sums.weighted[head] = self.sums.weighted[head] * decay + weighted
 
     def _basis(self, work: _Work, part: Part, head: int) -> Basis:
+        # At a run-time index, Mosaic loads a whole row but not a narrow piece of one.
         own = pl.ds(work.at.heads * self.grid.heads + head, 1)
-        calibration = part.calibration(self.inputs.calibration, lambda ref: ref[own, pl.ds(part.start, part.dim)])
+        calibration = part.calibration(self.inputs.calibration, lambda ref: part.of_key(ref[own, :]))
         return Basis(part.format, calibration, rotation(self.inputs.rotations[part.name]))
 
     def _reordered(self, part: Part, x: Array, *, back: bool) -> Array:

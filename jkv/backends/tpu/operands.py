@@ -76,7 +76,7 @@ def _extended(part: Part, words: Array, native: np.dtype) -> Array:
 
 
 def _from_fp8(halves: Array) -> Array:
-    """bfloat16 from words of two e4m3 codes. The hardware's own conversion is slower before TPU7x."""
+    """bfloat16 from words of two e4m3 codes. Before TPU7x, a cast from fp8 takes many instructions."""
     normal = pltpu.bitcast(((halves << 4) & _repeated(0x07F0, 16)) + _repeated(120 << 7, 16), jnp.bfloat16)
     magnitude = jnp.minimum(normal, normal + normal - 2.0**-6)  # a subnormal has no leading one
     return pltpu.bitcast(pltpu.bitcast(magnitude, jnp.int32) | ((halves << 8) & _repeated(0x8000, 16)), jnp.bfloat16)

@@ -64,11 +64,14 @@ def _launch(layout: Layout, codes: Array, landings: _Landings, tokens: Parts, ca
         x = x.reshape(-1, x.shape[-1])
         return jnp.pad(x, ((0, -len(x) % SUBLANES), (0, 0)))
 
+    def statistics(basis: Basis) -> Any:
+        """For each vector, those that its encoder reads."""
+        read = basis.calibration and dataclasses.replace(basis.calibration, query_axes=basis.harmful[1:])
+        return jax.tree.map(lambda y: flat(y.repeat(run, 1)), read)
+
+    padding = ((0, 0), (0, 0), (0, run - tokens[0].shape[1]), (0, 0))
     vectors = [
-        (
-            flat(jnp.pad(x.swapaxes(1, 2), ((0, 0), (0, 0), (0, run - x.shape[1]), (0, 0)))),
-            jax.tree.map(lambda y: flat(y.repeat(run, 1)), part.basis(calibration).calibration),
-        )
+        (flat(jnp.pad(x.swapaxes(1, 2), padding)), statistics(part.basis(calibration)))
         for part, x in zip(parts, tokens)
     ]
     count, matrices = len(vectors[0][0]), list(map(rotation_matrix, parts))
