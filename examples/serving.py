@@ -74,6 +74,9 @@ class Engine:
         self.preemptions = 0
 
     def submit(self, request: Request) -> None:
+        request.prompt = [int(token) for token in request.prompt]
+        if not all(0 <= token < self.model.config.vocab_size for token in request.prompt):
+            raise ValueError("a token of the prompt is outside the vocabulary")
         if not request.prompt or not 0 < request.max_new_tokens <= self.longest - len(request.prompt):
             raise ValueError(f"a request needs a prompt and an answer, of at most {self.longest} tokens in all")
         self.waiting.append(request)

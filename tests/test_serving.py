@@ -33,6 +33,8 @@ def test_each_request_gets_the_tokens_of_running_it_alone(tiny_model):
     assert [pool.free_pages for pool in engine.pools.pools.values()] == [14]
     with pytest.raises(ValueError, match="56 tokens"):
         engine.submit(Request(prefix, 50))
+    with pytest.raises(ValueError, match="vocabulary"):
+        engine.submit(Request(np.array([1, 258]), 1))
 
 
 @pytest.mark.parametrize("preset", ["dense", "4bit"])
