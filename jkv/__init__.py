@@ -17,7 +17,7 @@ from jkv.operations.create import init
 from jkv.operations.faults import check
 from jkv.operations.packed import attend_packed
 from jkv.operations.read import read
-from jkv.operations.rewind import reset, trim
+from jkv.operations.rewind import reset, resume, trim
 from jkv.operations.rows import insert, take
 from jkv.operations.update import next_positions, update
 from jkv.paging.moving import export_pages, import_pages
@@ -85,6 +85,7 @@ __all__ = [
     "register_encoding",
     "reset",
     "restore",
+    "resume",
     "roundtrip",
     "save",
     "save_sharded",

@@ -82,7 +82,10 @@ _CAUSES = {
     Fault.KEY_RANGE: ("k", "a finite key overflows the cache's dtype; use a wider one"),
     Fault.VALUE_RANGE: ("v", "a finite value overflows the cache's dtype; use a wider one"),
     Fault.BAD_LAYER: ("layer", "layer index out of range"),
-    Fault.BAD_STARTS: ("query_starts", "query_starts must not be negative, decrease, or pass the last token"),
+    Fault.BAD_STARTS: (
+        "query_starts",
+        "query_starts must not be negative, decrease, or pass the last token; see jkv.resume",
+    ),
 }
 
 

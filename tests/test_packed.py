@@ -71,6 +71,9 @@ def test_bad_starts_are_a_fault_and_lose_nothing(starts):
     assert_same(jkv.read(flagged), jkv.read(cache))
     with refused("query_starts"):
         jkv.check(flagged)
+    assert_same(jkv.resume(flagged), cache)
+    with refused("recurrent state"):
+        jkv.resume([flagged, jnp.zeros(4)])
 
 
 def test_a_full_row_does_not_stop_the_others():
@@ -78,6 +81,8 @@ def test_a_full_row_does_not_stop_the_others():
     tokens = [x[0] for x in random_qkv(np.random.default_rng(0), spec, 1, 8)]
     out, cache = jax.jit(jkv.attend_packed)(jkv.init(spec, 2), *tokens, np.array([0, 5, 7]))
     assert np.isnan(out).any((1, 2)).tolist() == [True] * 5 + [False] * 3 and cache.lengths.tolist() == [0, 2]
+    with refused("overflow"):
+        jkv.check(jkv.resume(cache))
 
 
 def test_temporaries_do_not_grow_with_the_batch():

@@ -9,6 +9,7 @@ import sys
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from etils import epath
@@ -152,6 +153,17 @@ def test_a_checkpoint_moves_to_another_mesh_through_the_validation_pass(tmp_path
     (path / "header" / "metadata").write_text(json.dumps(header | {"version": "3"}))
     with refused("upgrade"):
         jkv.load_sharded(path, like=like)
+
+
+def test_a_checkpoint_holds_stacks(tmp_path):
+    spec, rng = make_spec(jkv.Window(20, keep=1), "4bit", "bfloat16", heads=4, rollback=2), np.random.default_rng(0)
+    empty = jkv.init(spec, 4, placement=placement())
+    layers = [jkv.update(empty, *random_qkv(rng, spec, 4, 30)[1:], valid=rng.random((4, 30)) < 0.7) for _ in range(2)]
+    jkv.save_sharded(path := tmp_path / "checkpoint", jax.tree.map(lambda *xs: jnp.stack(xs), *layers))
+    other = jkv.init(spec, 4, placement=placement((1, 4), AxisType.Explicit))
+    restored, _ = jkv.load_sharded(path, like=jax.tree.map(lambda x: jnp.stack([x, x]), other))
+    assert restored._codes.sharding.spec[3] == "model"
+    assert jkv.to_payload(jkv.restore(jkv.to_payload(restored), like=[empty] * 2)[0]) == jkv.to_payload(layers)
 
 
 def test_a_url_goes_to_orbax_whole(tmp_path, monkeypatch):

@@ -23,10 +23,9 @@ def empty(spec=SPEC, calibration=CALIBRATION, **options):
     return jkv.init_paged(spec, 2, **{"num_pages": 6, "page_size": 8} | options, calibration=calibration)
 
 
-def filled(**options):
-    return jkv.update(
-        jkv.set_pages(empty(**options), [[0, 1], [2, -1]]), *(x[:, :16] for x in TOKENS[1:]), valid=FIRST_ROW[:, :16]
-    )
+def filled(scale=1):
+    tokens = (scale * x[:, :16] for x in TOKENS[1:])
+    return jkv.update(jkv.set_pages(empty(), [[0, 1], [2, -1]]), *tokens, valid=FIRST_ROW[:, :16])
 
 
 FIRST_ROW = np.array([[1], [0]]).repeat(18, 1)
@@ -49,10 +48,34 @@ def test_pages_go_into_any_pool_of_the_same_spec():
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 def test_pages_move_between_batch_shards_and_stacks():
     placement = jkv.Placement(jax.make_mesh((2, 2), ("data", "model")), "data", "model")
-    payloads = jkv.export_pages(jax.tree.map(lambda x: jnp.stack([x, x]), filled()), [0, 1])
+    payloads = jkv.export_pages(jax.tree.map(lambda *xs: jnp.stack(xs), filled(), filled(scale=2)), [0, 1])
     stack = jax.tree.map(lambda x: jnp.stack([x, x]), empty(placement=placement))
     stack = jkv.import_pages(stack, [5, 1], payloads)
     assert jkv.export_pages(stack, [5, 1]) == payloads != jkv.export_pages(stack, [2, 4])
+    stack = jkv.set_pages(stack, [[1], [2]], [0, 5])
+    copied = jkv.copy_pages(stack, [-1, 0])
+    assert stack.lengths.tolist() == [[0, 5]] * 2
+    assert_same(*(jax.vmap(jkv.read)(each) for each in (copied, stack)))
+    assert jkv.export_pages(copied, [3]) != jkv.export_pages(stack, [3])
+    with refused(r"layer 0.0., row 1"):
+        jkv.set_pages(stack, [[1], [1]])
+
+
+def test_a_stacks_pages_are_copied_in_place():
+    stack = jax.eval_shape(lambda: jax.tree.map(lambda x: jnp.stack([x, x]), empty(num_pages=4096)))
+    compiled = jax.jit(jkv.copy_pages, donate_argnums=0).lower(stack, np.zeros(2, np.int32)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < stack.nbytes / 10
+
+
+def test_each_retention_has_its_own_page_ids():
+    full, window = SPEC.retention, jkv.Window(16)
+    caches = [empty(), empty(dataclasses.replace(SPEC, retention=window))]
+    first, second = jkv.export_pages([filled()], [0, 1])
+    with refused("mapping by retention", "pages"):
+        jkv.export_pages(caches, [0])
+    blank = jkv.export_pages(caches, {full: [], window: [0]})[window]
+    caches = jkv.import_pages(caches, {full: [4, 3], window: [5]}, {full: [first, second], window: blank})
+    assert jkv.export_pages(caches, {full: [3], window: [4]}) == {full: [second], window: blank}
 
 
 def test_a_page_of_another_kind_is_refused():
@@ -111,6 +134,29 @@ def test_an_evicted_prefix_is_hit_in_the_store(on_disk, tmp_path):
     pool.reserve("second", 2)
     cache = pool.swap(cache)
     assert_same(continued(cache, pool.table(["second"], 3)[0].tolist()), continued(filled(), [0, 1, 2]))
+
+
+def test_one_cache_may_stand_for_several_layers():
+    def pools_on(caches):
+        pools = jkv.PagePools(caches, store=store)
+        return pools, pools.open("request", TEXT)
+
+    store = jkv.PageStore(caches := [filled()] * 2, "1MiB", model="a")
+    pools, _ = pools_on(caches)
+    pools.reserve("request", 16)
+    pools.advance("request", TEXT[:16])
+    pools.swap(caches, everything=True)
+    pools, found = pools_on(caches := [empty()] * 2)
+    assert found == 16 and jkv.export_pages(pools.swap(caches), [0]) == jkv.export_pages([filled()] * 2, [0])
+
+
+def test_the_folder_is_a_local_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    jkv.PageStore(empty(), 0, model="a", folder="~/pages")
+    with refused("local path", "folder"):
+        jkv.PageStore(empty(), 0, model="a", folder="gs://bucket/pages")
+    assert [path.name for path in tmp_path.iterdir()] == ["pages"]
 
 
 def test_another_model_or_calibration_never_hits(tmp_path):

@@ -23,6 +23,10 @@ def empty(shape):
     return jkv.init(spec, 2, placement=jkv.Placement(mesh, batch="data", heads="model"))
 
 
+def stacked(cache):
+    return jax.tree.map(lambda x: jax.numpy.stack([x, x]), cache)
+
+
 def step(cache, count):
     tokens = random_qkv(rng, spec, 2, count)
     out, cache = jkv.attend(cache, *tokens)
@@ -34,6 +38,7 @@ cache = step(empty((2, 2)), 25)
 assert not cache.lengths.is_fully_addressable
 with refused("row 1"):
     jkv.trim(cache, [0, 26])
-jkv.save_sharded(path, [cache])
-(cache,), _ = jkv.load_sharded(path, like=[empty((1, 4))])
+jkv.save_sharded(path, [cache, stacked(cache)])
+(cache, stack), _ = jkv.load_sharded(path, like=[empty((1, 4)), stacked(empty((1, 4)))])
+assert (on_host(stack._codes) == on_host(cache._codes)).all()
 step(cache, 2)

@@ -1,4 +1,4 @@
-"""`trim` and `reset`, which move a row's counters and touch no token."""
+"""`trim`, `reset` and `resume`, which change a row's counters and touch no token."""
 
 import functools
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jkv.arrays import standard_promotion
-from jkv.errors import KVCacheError
+from jkv.errors import Fault
 from jkv.inputs import Numbers, booleans, integers
 from jkv.operations import recurrent
 from jkv.operations.faults import raise_if_concrete
@@ -32,9 +32,7 @@ def trim(caches: Caches, n: Numbers) -> Caches:
         The caches as they were before those tokens were written.
     """
     tree = tree_of(caches)
-    if tree.arrays:
-        name = next(iter(tree.arrays))
-        raise KVCacheError(f"trim cannot undo the recurrent state of layer {name}; trim the caches alone", "caches")
+    tree.refuse_state("trim")
     batch, n = tree.batch_size, integers("n", n)
     trimmed, faults = _trim(list(tree.caches.values()), integers("n", n, (batch,)) if n.ndim else jnp.full(batch, n))
     raise_if_concrete(tree.caches, faults)
@@ -80,3 +78,23 @@ def _reset(layers: list[KVCache], mask: Array) -> list[KVCache]:
         )
 
     return [per_shard(c._layout, local, (axes_of(c), "b"), axes_of(c))(c, mask) for c in layers]
+
+
+@standard_promotion
+def resume(caches: Caches) -> Caches:
+    """Lifts the flags that bad `query_starts` left, so that every row goes on from its `lengths`.
+
+    Other faults stay, since they may have stopped a row in some layers and not in the others.
+
+    Args:
+        caches: A cache, or a pytree of them. Recurrent state has taken in the refused step, and raises.
+
+    Returns:
+        The caches as they were before that step.
+    """
+    tree = tree_of(caches)
+    tree.refuse_state("resume")
+    return tree.rebuilt(
+        counters.with_faults(cache, cache._faults * (cache._faults != Fault.BAD_STARTS.value))
+        for cache in tree.caches.values()
+    )

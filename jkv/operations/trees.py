@@ -35,10 +35,24 @@ class Tree:
     @property
     def batch_size(self) -> int:
         """That which all share. A stack raises."""
-        sizes = set(map(batch_size, self.caches.values()))
+        for cache in self.caches.values():
+            batch_size(cache)
+        return self.rows
+
+    @property
+    def rows(self) -> int:
+        """The same, for functions that take stacks too."""
+        sizes = {cache.lengths.shape[-1] for cache in self.caches.values()}
         if len(sizes) != 1:
             raise KVCacheError(f"expected caches of one batch size, got sizes {sorted(sizes)}", "caches")
         return sizes.pop()
+
+    def refuse_state(self, function: str) -> None:
+        """For a function that goes back to an earlier step."""
+        if name := next(iter(self.arrays), None):
+            raise KVCacheError(
+                f"{function} cannot undo the recurrent state of layer {name}; pass the caches alone", "caches"
+            )
 
     def rebuilt(self, caches: Iterable[KVCache], change: Callable[[str, Array], Array | None] = lambda _, x: x) -> Any:
         """The pytree with other caches, and with each plain array changed."""

@@ -1,7 +1,7 @@
 """Taking pages out of a pool, still encoded, and putting them into another."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,42 +9,50 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jkv.arrays import is_traced, standard_promotion
+from jkv.arrays import standard_promotion
 from jkv.errors import KVCacheError, expect_type, integer
-from jkv.inputs import Numbers, integers
+from jkv.inputs import integers
 from jkv.operations.sharded import batch_axes, per_shard
-from jkv.operations.trees import Caches, Tree, tree_of
+from jkv.operations.trees import Caches
+from jkv.paging.layers import ByRetention, by_retention, of_retention, paged_tree
+from jkv.retention import Retention
 from jkv.saving.pages import PageFormat
 from jkv.saving.validation import within
 from jkv.state import contents
 from jkv.state.cache import KVCache
 from jkv.state.contents import Contents
 from jkv.state.description import axes_of, page_counts
+from jkv.state.views import each_layer
+
+Payloads = Sequence[bytes] | Mapping[Retention, Sequence[bytes]]
 
 
-def export_pages(caches: object, pages: Numbers, *, label: str = "") -> list[bytes]:
+def export_pages(caches: object, pages: ByRetention, *, label: str = "") -> Any:
     """Copies pages to the host, still encoded.
 
     Args:
-        caches: A paged cache, or a pytree of them that share a table.
+        caches: A paged cache, or a pytree of them.
         pages: Page ids. With several batch shards, they count through the whole pool, one shard after another.
+            Layers of different retentions need a mapping from retention to ids.
         label: Stored with the pages, for `import_pages` to compare. Name the model in it.
 
     Returns:
-        One payload for each page, which holds that page of every layer.
+        A list of bytes, with a payload for each page that holds it in every layer. For a mapping, a mapping of lists.
     """
     expect_type("label", label, str, "a string")
-    layers = paged_tree(caches).caches
-    format = PageFormat(layers)
-    return [format.write([page_of(cache, page) for cache in layers.values()], label) for page in _ids(pages, layers)]
+    payloads = {}
+    for retention, layers, ids in _selected(caches, pages):
+        format = PageFormat(layers)
+        payloads[retention] = [format.write([page_of(cache, page) for cache in layers.values()], label) for page in ids]
+    return payloads if isinstance(pages, Mapping) else payloads.popitem()[1]
 
 
-def import_pages(caches: Caches, pages: Numbers, payloads: Sequence[bytes], *, label: str = "") -> Caches:
+def import_pages(caches: Caches, pages: ByRetention, payloads: Payloads, *, label: str = "") -> Caches:
     """Puts exported pages into a pool, after validating all of them. Then `set_pages` can start rows on them.
 
     Args:
         caches: Paged caches with the names, specs, page size and calibrations of those that were exported.
-        pages: The page that each payload goes to, counted as in `export_pages`. Rows that list one lose it.
+        pages: The page that each payload goes to, given as in `export_pages`. Rows that list one lose it.
         payloads: From `export_pages`.
         label: Must equal that of the export.
 
@@ -52,35 +60,37 @@ def import_pages(caches: Caches, pages: Numbers, payloads: Sequence[bytes], *, l
         A copy of the caches, with the pages.
     """
     tree = paged_tree(caches)
-    ids, format, validated = _ids(pages, tree.caches), PageFormat(tree.caches), {}
-    if not isinstance(payloads, list | tuple) or not len(payloads) == len(ids) == len(set(ids)):
-        raise KVCacheError(f"payloads must be a list with one for each of {len(ids)} different pages", "payloads")
-    for index, (page, payload) in enumerate(zip(ids, payloads)):
-        with within(f"payload {index}"):
-            validated[page] = format.read(payload, label)
-    return tree.rebuilt(with_pages(jax.tree.map(jnp.copy, list(tree.caches.values())), validated))
+    filled: dict[str, KVCache] = {}
+    for retention, layers, ids in _selected(caches, pages):
+        own, format, validated = of_retention("payloads", payloads, retention), PageFormat(layers), {}
+        if not isinstance(own, list | tuple) or not len(own) == len(ids) == len(set(ids)):
+            raise KVCacheError(f"payloads must be a list with one for each of {len(ids)} different pages", "payloads")
+        for index, (page, payload) in enumerate(zip(ids, own)):
+            with within(f"payload {index}"):
+                validated[page] = format.read(payload, label)
+        filled |= with_pages({name: jax.tree.map(jnp.copy, cache) for name, cache in layers.items()}, validated)
+    return tree.rebuilt(filled[name] for name in tree.caches)
 
 
-def paged_tree(caches: object) -> Tree:
-    tree = tree_of(caches)
-    if not tree.caches or any(cache._pages is None for cache in tree.caches.values()):
-        raise KVCacheError("this needs caches with pages; make them with init_paged", "caches")
-    if is_traced(caches) or not all(isinstance(cache.lengths, Array) for cache in tree.caches.values()):
-        raise KVCacheError("this runs on the host, and needs concrete caches", "caches")
-    return tree
+def _selected(caches: object, pages: ByRetention) -> Iterator[tuple[Retention, dict[str, KVCache], list[int]]]:
+    """Each retention, with its layers and its page ids."""
+    groups = by_retention(caches)
+    if len(groups) > 1 and not isinstance(pages, Mapping):
+        raise KVCacheError(f"each of {list(groups)} has its own page ids; pass a mapping by retention", "pages")
+    for retention, layers in groups.items():
+        own, count = of_retention("pages", pages, retention), min(page_counts(cache)[0] for cache in layers.values())
+        ids = [] if isinstance(own, Sequence) and not own else integers("pages", own, ("pages",)).tolist()
+        yield retention, layers, [integer("pages", page, 0, count - 1) for page in ids]
 
 
-def _ids(pages: Numbers, layers: dict[str, KVCache]) -> list[int]:
-    count = min(page_counts(cache)[0] for cache in layers.values())
-    ids = [] if isinstance(pages, Sequence) and not pages else integers("pages", pages, ("pages",)).tolist()
-    return [integer("pages", page, 0, count - 1) for page in ids]
-
-
-def with_pages(layers: list[KVCache], pages: dict[int, list[Contents]]) -> list[KVCache]:
+def with_pages(layers: dict[str, KVCache], pages: dict[int, list[Contents]]) -> dict[str, KVCache]:
     """It donates the layers."""
+    # A list such as `[cache] * 2` holds one cache twice, which can be donated only once.
+    owners = {id(cache): name for name, cache in layers.items()}
+    caches = [cache if owners[id(cache)] == name else jax.tree.map(jnp.copy, cache) for name, cache in layers.items()]
     for page, each in pages.items():
-        layers = [_with_page(cache, np.int32(page), own) for cache, own in zip(layers, each)]
-    return layers
+        caches = [_with_page(cache, np.int32(page), own) for cache, own in zip(caches, each)]
+    return dict(zip(layers, caches))
 
 
 _AXES = Contents._make(["h", ".h", ""])
@@ -93,7 +103,7 @@ def page_of(cache: KVCache, page: int) -> Contents:
         found, axes = contents.of_page(cache, _own(cache, page)), batch_axes(cache._layout)
         return lax.psum(found, axes) if axes else found
 
-    return _each_layer(cache, lambda one: per_shard(one._layout, local, (axes_of(one), ""), _AXES)(one, page))
+    return each_layer(cache, lambda one: per_shard(one._layout, local, (axes_of(one), ""), _AXES)(one, page))
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -105,13 +115,7 @@ def _with_page(cache: KVCache, page: Array, new: Contents) -> KVCache:
     def put(one: KVCache, new: Contents) -> KVCache:
         return per_shard(one._layout, local, (axes_of(one), "", _AXES), axes_of(one))(one, page, new)
 
-    return _each_layer(cache, put, new)
-
-
-def _each_layer(cache: KVCache, function: Callable[..., Any], *arguments: Any) -> Any:
-    for _ in cache.lengths.shape[:-1]:
-        function = jax.vmap(function)
-    return function(cache, *arguments)
+    return each_layer(cache, put, new)
 
 
 def _own(cache: KVCache, page: Array) -> Array:

@@ -7,10 +7,10 @@ import numpy as np
 from jkv.arrays import ceil_div
 from jkv.errors import KVCacheError
 from jkv.operations.trees import Caches
-from jkv.paging.moving import paged_tree
+from jkv.paging.layers import by_retention, paged_tree
 from jkv.paging.pool import PagePool
 from jkv.paging.prefixes import checked_tokens, longest
-from jkv.paging.store import PageStore, by_retention, shard_pages
+from jkv.paging.store import PageStore, shard_pages
 from jkv.retention import Retention
 
 

@@ -13,7 +13,8 @@ import numpy as np
 from jkv.arrays import on_host
 from jkv.errors import KVCacheError, expect_type, integer
 from jkv.operations.trees import Caches
-from jkv.paging.moving import page_of, paged_tree, with_pages
+from jkv.paging.layers import by_retention, paged_tree
+from jkv.paging.moving import page_of, with_pages
 from jkv.placement import batch_shards
 from jkv.retention import Retention
 from jkv.saving.container import FilePath, replacing
@@ -42,11 +43,13 @@ class PageStore:
     def __init__(self, caches: object, budget: int | str, *, model: str, folder: FilePath | None = None) -> None:
         expect_type("model", model, str, "a string")
         expect_type("folder", folder, str | os.PathLike | None, "a path")
+        if "://" in str(folder):
+            raise KVCacheError(f"folder must be a local path, got {folder}", "folder")
         self.budget = integer("budget", parse_bytes(budget) if isinstance(budget, str) else budget, 0, 2**63)
         if paged_tree(caches).arrays:
             raise KVCacheError("pages do not hold recurrent state, so a hybrid model cannot start on them", "caches")
         self._shelves = {retention: Shelf(self, model, layers) for retention, layers in by_retention(caches).items()}
-        self._folder = None if folder is None else Path(folder)
+        self._folder = None if folder is None else Path(folder).expanduser()
         self._payloads: dict[str, bytes] = {}
         self._sizes: collections.OrderedDict[str, int] = collections.OrderedDict()  # least recently used first
         if self._folder:
@@ -105,13 +108,6 @@ def shard_pages(cache: KVCache) -> int:
     return page_counts(cache)[0] // batch_shards(cache.placement)
 
 
-def by_retention(caches: object) -> dict[Retention, dict[str, KVCache]]:
-    groups: dict[Retention, dict[str, KVCache]] = collections.defaultdict(dict)
-    for name, cache in paged_tree(caches).caches.items():
-        groups[cache.spec.retention][name] = cache
-    return groups
-
-
 class Shelf:
     """A store as the pool of one retention uses it. Pages go by the pool's digests of namespace and text."""
 
@@ -156,13 +152,13 @@ class Shelf:
         """Fills some pages of a batch shard in place."""
         tree, layers = paged_tree(caches), by_retention(caches)[self._retention]
         first = shard * shard_pages(next(iter(layers.values())))
-        filled = with_pages(list(layers.values()), {first + page: own for page, own in pages.items()})
-        return tree.rebuilt((tree.caches | dict(zip(layers, filled))).values())
+        filled = with_pages(layers, {first + page: own for page, own in pages.items()})
+        return tree.rebuilt((tree.caches | filled).values())
 
     def _keep(self, digest: bytes, contents: list[Contents]) -> None:
         # The pool only hears that tokens were written. The device knows.
         if all((np.diff(on_host(each.written)) == self.page_size).all() for each in contents):
             try:
                 self._store._put(key := self._key(digest), self._format.write(contents, key))
-            except OSError as error:
+            except (KVCacheError, OSError) as error:
                 warnings.warn(f"a page could not be stored: {error}", stacklevel=4)

@@ -1,28 +1,24 @@
 """Paged caches on the device. Column `i` of a table is the page for positions from `i * page_size`."""
 
-from collections.abc import Mapping
-
 import jax
 from jax import Array
 
 from jkv.arrays import ceil_div, standard_promotion
 from jkv.calibration import Calibration
-from jkv.errors import KVCacheError, integer
+from jkv.errors import integer
 from jkv.inputs import Numbers, Shape, integers
 from jkv.operations.create import checked_layout, create, divisible
 from jkv.operations.faults import raise_if_concrete
 from jkv.operations.probes import mirrored
 from jkv.operations.sharded import per_shard
-from jkv.operations.trees import Caches, Tree, tree_of
+from jkv.operations.trees import Caches, Tree
+from jkv.paging.layers import ByRetention, of_retention, paged_tree
 from jkv.placement import Placement, batch_shards
-from jkv.retention import Retention
 from jkv.spec import CacheSpec
 from jkv.state import remap
 from jkv.state.cache import KVCache
-from jkv.state.description import axes_of, describe
-
-# One array for all the layers, or one for each retention.
-ByRetention = Numbers | Mapping[Retention, Numbers]
+from jkv.state.description import axes_of, describe, description_of
+from jkv.state.views import each_layer
 
 
 def init_paged(
@@ -62,16 +58,8 @@ def init_paged(
     return create(describe(layout, divisible("batch_size", batch_size, placement), pages, row_pages), calibration)
 
 
-def per_layer(field: str, value: ByRetention, tree: Tree, shape: Shape) -> list[Array]:
-    arrays = []
-    for cache in tree.caches.values():
-        if not cache._layout.page_size:
-            raise KVCacheError("this cache has no pages; make it with init_paged", "caches")
-        retention = cache.spec.retention
-        if isinstance(value, Mapping) and retention not in value:
-            raise KVCacheError(f"{field} has no entry for {retention}", field)
-        arrays.append(integers(field, value[retention] if isinstance(value, Mapping) else value, shape))
-    return arrays
+def _per_layer(field: str, value: ByRetention, tree: Tree, shape: Shape) -> list[Array]:
+    return [integers(field, of_retention(field, value, cache.spec.retention), shape) for cache in tree.caches.values()]
 
 
 @standard_promotion
@@ -80,7 +68,7 @@ def set_pages(caches: Caches, table: ByRetention, lengths: Numbers | None = None
     """Gives the rows their pages.
 
     Args:
-        caches: A paged cache, or a pytree of them. Any recurrent state stays as it is.
+        caches: A paged cache, a stack, or a pytree of them. Any recurrent state stays as it is.
         table: Integers `[batch, pages per row]`, with -1 where a row has no page. Layers of different retentions
             may get different tables, as a mapping from retention to table.
         lengths: Integers `[batch]`, to start rows on pages that are already filled. A row whose length or newest page
@@ -89,9 +77,9 @@ def set_pages(caches: Caches, table: ByRetention, lengths: Numbers | None = None
     Returns:
         The caches. It is a fault if a page was never filled with tokens that its row needs.
     """
-    tree = tree_of(caches)
-    tables = per_layer("table", table, tree, (tree.batch_size, "pages per row"))
-    lengths = None if lengths is None else integers("lengths", lengths, (tree.batch_size,))
+    tree = paged_tree(caches)
+    tables = _per_layer("table", table, tree, (tree.rows, "pages per row"))
+    lengths = None if lengths is None else integers("lengths", lengths, (tree.rows,))
     updated, faults = zip(*(_set_pages(cache, own, lengths) for cache, own in zip(tree.caches.values(), tables)))
     raise_if_concrete(tree.caches, faults)
     return tree.rebuilt(updated)
@@ -99,9 +87,9 @@ def set_pages(caches: Caches, table: ByRetention, lengths: Numbers | None = None
 
 @jax.jit
 def _set_pages(cache: KVCache, table: Array, lengths: Array | None) -> tuple[KVCache, Array]:
-    axes = axes_of(cache)
+    axes = axes_of(description_of(cache))
     run = per_shard(cache._layout, remap.with_pages, (axes, "b", "b"), (axes, "b"))
-    return run(cache, table, cache.lengths if lengths is None else lengths)
+    return each_layer(cache, lambda one: run(one, table, one.lengths if lengths is None else lengths))
 
 
 @standard_promotion
@@ -110,15 +98,15 @@ def copy_pages(caches: Caches, pages: ByRetention) -> Caches:
     """Copy-on-write: gives rows their own copy of the page that their next token goes in. Call it before `set_pages`.
 
     Args:
-        caches: A paged cache, or a pytree of them.
+        caches: A paged cache, a stack, or a pytree of them.
         pages: Integers `[batch]`: each row's new page, as `PagePool.reserve` returns it, or -1 to leave the row alone.
             Like a table, it may be a mapping by retention.
 
     Returns:
         The caches.
     """
-    tree = tree_of(caches)
-    targets = per_layer("pages", pages, tree, (tree.batch_size,))
+    tree = paged_tree(caches)
+    targets = _per_layer("pages", pages, tree, (tree.rows,))
     updated, faults = zip(*map(_copy_pages, tree.caches.values(), targets))
     raise_if_concrete(tree.caches, faults)
     return tree.rebuilt(updated)
@@ -127,4 +115,4 @@ def copy_pages(caches: Caches, pages: ByRetention) -> Caches:
 @jax.jit
 def _copy_pages(cache: KVCache, targets: Array) -> tuple[KVCache, Array]:
     axes = axes_of(cache)
-    return per_shard(cache._layout, remap.with_copied_pages, (axes, "b"), (axes, "b"))(cache, targets)
+    return per_shard(cache._layout, remap.with_copied_pages, (axes, "b"), (axes, axes.lengths))(cache, targets)

@@ -18,7 +18,7 @@ from jkv.saving.container import FilePath, Tensor, parse_json
 from jkv.saving.description import CHECKSUMS, Description, Layer
 from jkv.saving.files import description_checksum, header_of
 from jkv.saving.limits import Limits, enforce
-from jkv.saving.pairing import paired
+from jkv.saving.pairing import paired, slots_of, stack_of
 
 
 def save_sharded(directory: FilePath, caches: object, *, metadata: dict[str, Any] | None = None) -> None:
@@ -26,17 +26,17 @@ def save_sharded(directory: FilePath, caches: object, *, metadata: dict[str, Any
 
     Args:
         directory: A new folder that all hosts share, or a URL that Orbax takes, such as `gs://bucket/name`.
-        caches: A placed cache, or a pytree of them and of recurrent state.
+        caches: A placed cache or stack, or a pytree of them and of recurrent state.
         metadata: As in `save`.
     """
     import orbax.checkpoint as ocp
 
     root, layers = _location(directory), host.saved_layers(caches)
     _, header = header_of(layers, caches, metadata)
-    tree, placement = _placed(caches)
+    _, placement = _placed(caches)
     arrays: dict[str, Array] = {}
-    for index, (layer, node) in enumerate(zip(layers, tree.nodes.values())):
-        own = shards.export(layer, node) if isinstance(layer, Layer) else shards.export_state(node, placement)
+    for index, (layer, slot) in enumerate(zip(layers, slots_of(caches))):
+        own = shards.export(layer, slot) if isinstance(layer, Layer) else shards.export_state(slot.node, placement)
         arrays |= {f"{index}.{name}": array for name, array in own.items()}
     items = {
         "header": ocp.args.JsonSave({**header, CHECKSUMS: description_checksum(header)}),
@@ -80,13 +80,17 @@ def load_sharded(directory: FilePath, *, like: Caches, limits: Limits = Limits()
         actual = _guarded(lambda: {name: Tensor(np.dtype(x.dtype), tuple(x.shape)) for name, x in stored.items()})
         validation.check_tensors(expected, actual)
         arrays = _guarded(lambda: checkpointer.restore(root / "tensors", restore_args=arguments))
-    nodes = {
-        slot.leaf: shards.restored(i, layer, slot.node, arrays)
+    values = {
+        (slot.leaf, slot.place): shards.restored(i, layer, slot.node, arrays)
         if isinstance(layer, Layer)
         else shards.restored_state(i, arrays)
         for i, (layer, slot) in enumerate(zip(description.layers, slots))
     }
-    return jax.tree.unflatten(tree.structure, [nodes[name] for name in tree.nodes]), description.metadata
+    nodes = [
+        shards.stacked([values.pop((name, place)) for place in np.ndindex(stack_of(node))], node)
+        for name, node in tree.nodes.items()
+    ]
+    return jax.tree.unflatten(tree.structure, nodes), description.metadata
 
 
 def _location(directory: FilePath) -> Any:
@@ -126,6 +130,6 @@ def _guarded(read: Callable[[], Any]) -> Any:
 def _placed(caches: object) -> tuple[Tree, Placement]:
     tree = tree_of(caches)
     placements = [cache.placement for cache in tree.caches.values()]
-    if not tree.batch_size or None in placements:
+    if not tree.rows or None in placements:
         raise KVCacheError("every cache needs a placement; for others, use save and load", "placement")
     return tree, placements[0]  # type: ignore[return-value]

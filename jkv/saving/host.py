@@ -13,7 +13,7 @@ from jkv.errors import Fault, KVCacheError
 from jkv.operations.faults import raise_faults
 from jkv.operations.trees import tree_of
 from jkv.saving.description import Layer, State
-from jkv.saving.pairing import Slot, slots_of
+from jkv.saving.pairing import Slot, slots_of, stack_of
 from jkv.state import blank as blanks
 from jkv.state.cache import KVCache, is_cache
 from jkv.state.description import shardings_of
@@ -168,7 +168,7 @@ def upload_like(hosts: list[Any], slots: list[Slot], like: object) -> Any:
     """The same, with each in its slot of `like`."""
     tree, values, nodes = tree_of(like), {(slot.leaf, slot.place): hosts.pop(0).value for slot in slots}, []
     for name, model in tree.nodes.items():
-        stack = model.lengths.shape[:-1] if is_cache(model) else ()
+        stack = stack_of(model)
         layers = [values.pop((name, index)) for index in np.ndindex(stack)]
         with allocating():
             nodes.append(_placed(_stacked(layers, stack), model))

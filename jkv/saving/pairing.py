@@ -23,12 +23,13 @@ class Slot(NamedTuple):
         return ".".join([self.leaf, *map(str, self.place)])
 
 
+def stack_of(node: Any) -> tuple[int, ...]:
+    return node.lengths.shape[:-1] if is_cache(node) else ()
+
+
 def slots_of(caches: object) -> list[Slot]:
-    return [
-        Slot(name, node, index)
-        for name, node in tree_of(caches).nodes.items()
-        for index in np.ndindex(node.lengths.shape[:-1] if is_cache(node) else ())
-    ]
+    nodes = tree_of(caches).nodes
+    return [Slot(name, node, index) for name, node in nodes.items() for index in np.ndindex(stack_of(node))]
 
 
 def paired(saved: list[str], like: object) -> list[Slot]:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -18,6 +19,7 @@ from jkv.placement import Placement, sharding
 from jkv.saving import host, validation
 from jkv.saving.container import Tensor, raw
 from jkv.saving.description import CHECKSUMS, Layer, State
+from jkv.saving.pairing import Slot, stack_of
 from jkv.state.blank import blank
 from jkv.state.cache import KVCache
 from jkv.state.description import description_of, shardings_of
@@ -66,19 +68,21 @@ def _shards(layer: Layer, layout: Layout) -> Iterator[tuple[Any, Layer, int]]:
         yield device, _rows(layer, rows), len(range(shape[1])[heads])
 
 
-def _on(device: Any, array: Array) -> np.ndarray:
-    return next(np.ascontiguousarray(shard.data) for shard in array.addressable_shards if shard.device == device)
+def _on(device: Any, array: Array, place: tuple[int, ...] = ()) -> np.ndarray:
+    """A device's shard, or that of one layer of a stack."""
+    shard = next(shard.data for shard in array.addressable_shards if shard.device == device)
+    return np.ascontiguousarray(shard[place] if place else shard)
 
 
 def _assemble(shape: tuple[int, ...], placed: Any, pieces: dict[Any, np.ndarray]) -> Array:
     return jax.make_array_from_single_device_arrays(shape, placed, [jax.device_put(x, d) for d, x in pieces.items()])
 
 
-def export(layer: Layer, cache: KVCache) -> dict[str, Array]:
+def export(layer: Layer, slot: Slot) -> dict[str, Array]:
     tensors, local = tensors_of(layer), {}
-    cache = jax.device_put(cache, shardings_of(cache))
+    cache = jax.device_put(slot.node, shardings_of(slot.node))
     for device, rows, heads in _shards(layer, cache._layout):
-        shard = jax.tree.map(lambda x, d=device: _on(d, x), cache)
+        shard = jax.tree.map(lambda x, d=device: _on(d, x, slot.place), cache)
         source = host.HostLayer(rows, shard, is_shard=True)
         arrays = {}
         for name, tensor in rows.tensors().items():
@@ -114,7 +118,19 @@ def restored(index: int, layer: Layer, model: KVCache, arrays: dict[str, Array])
     def assemble(leaf: Any, placed: Any, *pieces: np.ndarray) -> Array:
         return _assemble(leaf.shape, placed, dict(zip(local, pieces)))
 
-    return jax.tree.map(assemble, description_of(model), shardings_of(model), *local.values())
+    description = description_of(model)
+    return jax.tree.map(assemble, description, shardings_of(description), *local.values())
+
+
+def stacked(layers: list[Any], like: Any) -> Any:
+    """The restored layers of one node of `like`, joined if that is a stack."""
+    if not (stack := stack_of(like)):
+        return layers[0]
+
+    def join(layers: list[KVCache]) -> KVCache:
+        return jax.tree.map(lambda *xs: jnp.stack(xs).reshape(*stack, *xs[0].shape), *layers)
+
+    return jax.jit(join, out_shardings=shardings_of(like))(layers)
 
 
 def state_sharding(like: Any, placement: Placement) -> Any:

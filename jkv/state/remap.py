@@ -1,6 +1,7 @@
 """Gives the rows of a paged cache other pages."""
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jkv.state.counters import flag
 from jkv.state.description import page_counts
 from jkv.state.layout import Layout
 from jkv.state.transfer import get_runs, put_runs
+from jkv.state.views import each_layer
 
 
 def with_pages(cache: KVCache, table: Array, lengths: Array) -> tuple[KVCache, Array]:
@@ -64,6 +66,21 @@ def _among(old: Pages, ids: Array) -> Array:
 
 def with_copied_pages(cache: KVCache, targets: Array) -> tuple[KVCache, Array]:
     """With the page of each row's next token moved to `targets[row]`, unless that is -1, and the faults."""
+    cache, sources, targets, faults = each_layer(cache, lambda one: _listing_copies(one, targets))
+    # Pages count through all the layers of a stack, since under `vmap` XLA would copy the pools whole.
+    stack, num_pages = cache.lengths.shape[:-1], page_counts(cache)[0]
+    first_page = num_pages * jnp.arange(math.prod(stack), dtype=jnp.int32).reshape(*stack, 1)
+    sources, targets = (jnp.where(ids >= 0, first_page + ids, -1).ravel() for ids in (sources, targets))
+
+    def copy(pool: Array) -> Array:
+        owner_axes = len(stack) + 1
+        return put_runs(pool, targets, get_runs(pool, sources, pool.shape[owner_axes] // num_pages, owner_axes))
+
+    return dataclasses.replace(cache, _codes=copy(cache._codes), _first=jax.tree.map(copy, cache._first)), faults
+
+
+def _listing_copies(cache: KVCache, targets: Array) -> tuple[KVCache, Array, Array, Array]:
+    """One layer with its table as after the copies, their sources and targets, and the faults."""
     cache, (num_pages, width) = pages.settled(cache), page_counts(cache)
     assert cache._pages is not None
     table, column = cache._pages.table, cache.lengths[:, None] // cache._layout.page_size
@@ -74,19 +91,11 @@ def with_copied_pages(cache: KVCache, targets: Array) -> tuple[KVCache, Array]:
     faults = Fault.BAD_PAGE.where((targets < -1) | (targets >= num_pages) | twice, faults)
     targets = jnp.where(faults == 0, targets, -1)
 
-    def copy(pool: Array) -> Array:
-        return put_runs(pool, targets, get_runs(pool, sources, pool.shape[1] // num_pages))
-
     written = cache._pages.written
     copied = jnp.minimum(written[..., sources], cache.lengths)  # what lies past the row's end is another text's
     written = written.at[..., targets].set(copied, mode="drop", wrap_negative_indices=False)
-    cache = dataclasses.replace(
-        cache,
-        _codes=copy(cache._codes),
-        _first=jax.tree.map(copy, cache._first),
-        _pages=cache._pages._replace(written=written),
-    )
+    cache = dataclasses.replace(cache, _pages=cache._pages._replace(written=written))
     # A row that still lists an overwritten page now lacks it, rather than read another row's tokens.
     table = jnp.where(jnp.isin(table, targets), -1, table)
     moved = (jnp.arange(width) == column) & (targets[:, None] >= 0)
-    return flag(pages.with_table(cache, jnp.where(moved, targets[:, None], table)), faults), faults
+    return flag(pages.with_table(cache, jnp.where(moved, targets[:, None], table)), faults), sources, targets, faults

@@ -15,27 +15,32 @@ from jkv.state.layout import Layout
 from jkv.state.views import rows_view
 
 
-def get_runs(pool: Array, ids: Array, size: int = 1) -> Array:
+def get_runs(pool: Array, ids: Array, size: int = 1, owner_axes: int = 1) -> Array:
     """`[ids, size, ...]`: runs of entries of `[owners, entries, ...]`, by their flat index in units of `size`.
 
     In slices: around a gather or a scatter, the TPU compiler copies the whole pool.
     """
-    sizes = (1, size, *pool.shape[2:])
-    return lax.map(lambda i: lax.dynamic_slice(pool, _corner(pool, i * size), sizes)[0], jnp.maximum(ids, 0))
+    run = (size, *pool.shape[owner_axes + 1 :])
+
+    def get(i: Array) -> Array:
+        return lax.dynamic_slice(pool, _corner(pool, i * size, owner_axes), (1,) * owner_axes + run).reshape(run)
+
+    return lax.map(get, jnp.maximum(ids, 0))
 
 
 def put_runs(pool: Array, ids: Array, runs: Array) -> Array:
     """The inverse of `get_runs`, leaving out those whose id is negative."""
-    order = jnp.argsort(ids < 0)
+    order, owner_axes = jnp.argsort(ids < 0), pool.ndim - runs.ndim + 1
 
     def put(i: Array, pool: Array) -> Array:
-        return lax.dynamic_update_slice(pool, runs[order[i]][None], _corner(pool, ids[order[i]] * runs.shape[1]))
+        corner = _corner(pool, ids[order[i]] * runs.shape[1], owner_axes)
+        return lax.dynamic_update_slice(pool, lax.expand_dims(runs[order[i]], range(owner_axes)), corner)
 
     return lax.fori_loop(0, (ids >= 0).sum(), put, pool)
 
 
-def _corner(pool: Array, index: Array) -> list[Array]:
-    return [*unraveled(index, pool.shape[:2]), *[jnp.int32(0)] * (pool.ndim - 2)]
+def _corner(pool: Array, index: Array, owner_axes: int) -> list[Array]:
+    return [*unraveled(index, pool.shape[: owner_axes + 1]), *[jnp.int32(0)] * (pool.ndim - owner_axes - 1)]
 
 
 def tiles_at(cache: KVCache, positions: Array, tile: int) -> Array:

@@ -29,6 +29,13 @@ def _map(pooled: Callable[..., Array], per_row: Callable[..., Array], *caches: K
     return jax.tree.map(lambda function, *xs: function(*xs), functions, *bare)
 
 
+def each_layer(cache: KVCache, function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function` of one layer's cache, mapped over the layers if the cache and the arguments are stacks."""
+    for _ in cache.lengths.shape[:-1]:
+        function = jax.vmap(function)
+    return function(cache, *arguments)
+
+
 def layer_view(stack: KVCache, layer: Array) -> KVCache:
     view = _map(lambda x: x, lambda x: lax.dynamic_index_in_dim(x, layer, keepdims=False), stack)
     return dataclasses.replace(view, _owners=layer * stack._codes.shape[1] + _owners(view))

@@ -1,0 +1,44 @@
+"""A model's paged layers. Those of one retention share a table, and so their page ids."""
+
+import collections
+from collections.abc import Mapping
+from typing import Any
+
+from jax import Array
+
+from jkv.arrays import is_traced
+from jkv.errors import KVCacheError
+from jkv.inputs import Numbers
+from jkv.operations.trees import Tree, tree_of
+from jkv.retention import Retention
+from jkv.state.cache import KVCache
+
+# One array for all the layers, or one for each retention.
+ByRetention = Numbers | Mapping[Retention, Numbers]
+
+
+def paged_tree(caches: object) -> Tree:
+    tree = tree_of(caches)
+    if not tree.caches:
+        raise KVCacheError("this needs caches with pages; make them with init_paged", "caches")
+    for name, cache in tree.caches.items():
+        if cache._pages is None:
+            raise KVCacheError(f"layer {name} has no pages; make it with init_paged, or leave it out", "caches")
+    return tree
+
+
+def by_retention(caches: object) -> dict[Retention, dict[str, KVCache]]:
+    """The named layers of each retention, for work on the host."""
+    groups: dict[Retention, dict[str, KVCache]] = collections.defaultdict(dict)
+    for name, cache in paged_tree(caches).caches.items():
+        if is_traced(cache) or not isinstance(cache.lengths, Array):
+            raise KVCacheError("this runs on the host, and needs concrete caches", "caches")
+        groups[cache.spec.retention][name] = cache
+    return groups
+
+
+def of_retention(field: str, value: Any, retention: Retention) -> Any:
+    """A retention's entry, or the value itself if it is no mapping."""
+    if isinstance(value, Mapping) and retention not in value:
+        raise KVCacheError(f"{field} has no entry for {retention}", field)
+    return value[retention] if isinstance(value, Mapping) else value
