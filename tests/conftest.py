@@ -1,10 +1,14 @@
 import contextlib
+import gc
+import importlib.metadata
 import os
 
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 if os.environ.setdefault("JAX_PLATFORMS", "cpu") == "cpu":
     # The suite's time goes into compiling, not into running.
     os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
+    if importlib.metadata.version("jaxlib").startswith("0.10."):  # later ones lack the flag
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 import jax
 import pytest
@@ -14,6 +18,8 @@ from jkv.backends import BACKENDS, PALLAS, interpreted
 from jkv.backends.cpu import library
 from tests import tiny
 from tests.support import HAS_GPU_KERNELS, needs
+
+gc.set_threshold(100_000)  # tracing makes many small objects
 
 
 @pytest.hookimpl(tryfirst=True)

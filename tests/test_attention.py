@@ -73,6 +73,7 @@ def test_a_query_that_sees_nothing_gives_zeros():
     assert not out.any() and (lse == -np.inf).all()
 
 
+@pytest.mark.slow_in_interpreters
 def test_a_tree_of_drafts_equals_its_paths(backend):
     rng, cache, model = prefilled(WINDOW, backend)
     paths = [[0], [0, 1], [0, 2], [0, 1, 3], [0, 2, 4], [0, 2, 5], [0, 2, 5, 6], [7]]
@@ -143,6 +144,7 @@ def assert_scans_like_a_list(backend, paged):
     assert jkv.next_positions(stack, 2, layer=1).tolist() == [[21, 22], [4, 5]]
 
 
+@pytest.mark.slow_in_interpreters
 def test_a_scan_over_a_stack(backend):
     assert_scans_like_a_list(backend, paged=False)
 
@@ -160,6 +162,7 @@ def test_a_scan_over_a_stack_is_in_place(name):
     assert memory.temp_size_in_bytes < stack.nbytes / 8 / 2
 
 
+@pytest.mark.slow_in_interpreters
 def test_a_latent_is_attended_and_read(backend):
     rng, cache, model = prefilled(LATENT, backend)
     for tokens in (8, 1):

@@ -23,6 +23,7 @@ def assert_packs_like(cache, model, rng, counts, total, step=jkv.attend_packed, 
     return cache
 
 
+@pytest.mark.slow_in_interpreters
 def test_prefill_drafts_and_decoding_share_a_call(backend):
     rng, model, cache = np.random.default_rng(0), Model(SPEC, 4), jkv.init(SPEC, 4, backend=backend)
     for counts in ([20, 0, 5, 1], [1, 1, 1, 27]):

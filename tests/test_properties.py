@@ -73,7 +73,7 @@ def random_session(spec, backend, seed, long, steps):
     [
         slow(make_spec(jkv.Full(400), "4bit", heads=2, rollback=3)),
         make_spec(jkv.Window(100, keep=3), "dense", "float16", rollback=4),
-        make_spec(jkv.Chunked(140), "k8v4", "bfloat16", value_dim=128, rollback=2),
+        slow(make_spec(jkv.Chunked(140), "k8v4", "bfloat16", value_dim=128, rollback=2)),
     ],
     ids=["full", "window", "chunked"],
 )
@@ -135,6 +135,7 @@ def test_long_rows_with_every_option(backend):
     assert_close(jkv.attend(cache, *tokens, **options)[0], model.attend(*tokens, **options), spec)
 
 
+@pytest.mark.slow_in_interpreters
 def test_a_call_longer_than_the_window_equals_many_calls(backend):
     spec = make_spec(jkv.Window(20, keep=2), "4bit")
     tokens = random_qkv(np.random.default_rng(0), spec, 1, 270)
@@ -165,6 +166,7 @@ def test_nan_stays_in_its_own_row_and_leaves_with_its_token(preset, backend):
     assert np.isfinite(out).all()
 
 
+@pytest.mark.slow_in_interpreters
 def test_vmap_over_a_stack(backend):
     spec, rng = make_spec(jkv.Full(8)), np.random.default_rng(0)
     stack = jax.vmap(lambda: jkv.init(spec, 1, backend=backend), axis_size=2)()

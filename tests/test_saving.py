@@ -12,7 +12,17 @@ import safetensors.numpy
 
 import jkv
 from jkv.saving.container import Writer
-from tests.support import assert_same, compilations, held, make_spec, numbered, random_calibration, random_qkv, refused
+from tests.support import (
+    assert_same,
+    compilations,
+    held,
+    make_spec,
+    numbered,
+    random_calibration,
+    random_qkv,
+    refused,
+    slow,
+)
 
 
 def sample(spec=None, count=3):
@@ -21,7 +31,10 @@ def sample(spec=None, count=3):
 
 @pytest.mark.parametrize(
     "spec",
-    [make_spec(jkv.Window(130, keep=2), "3bit", "bfloat16", rollback=4), make_spec(jkv.Full(400), "fp8", rollback=4)],
+    [
+        slow(make_spec(jkv.Window(130, keep=2), "3bit", "bfloat16", rollback=4)),
+        make_spec(jkv.Full(400), "fp8", rollback=4),
+    ],
     ids=["window", "full"],
 )
 def test_decoding_goes_on_bit_for_bit_and_compiles_nothing(spec, backend):
