@@ -66,12 +66,12 @@ def unraveled(index: Array, shape: Sequence[int]) -> list[Array]:
     return [index, *inner[::-1]]
 
 
-def div(a: Any, b: int) -> Any:
+def div(a: Any, b: Any) -> Any:
     """`a // b` for an `a` that is not negative, which in a kernel is one operation and not several."""
-    return lax.div(a, a.dtype.type(b)) if isinstance(a, Array) else a // b
+    return lax.div(a, b if isinstance(b, Array) else a.dtype.type(b)) if isinstance(a, Array) else a // b
 
 
-def ceil_div(a: Any, b: int) -> Any:
+def ceil_div(a: Any, b: Any) -> Any:
     return div(a + (b - 1), b)
 
 

@@ -16,6 +16,8 @@ _STEPS = {2: 0.9957, 3: 0.586, 4: 0.3352, 5: 0.1881, 6: 0.1041}
 TRIALS, _LEAST, _MOST = 16, 0.75, 1.35
 ROUNDS = 8  # of refinement; each moves one code
 
+Cost = Callable[[Array], Array]  # of one trial for each vector
+
 
 @dataclasses.dataclass(frozen=True)
 class RotatedInt(Encoding):
@@ -47,7 +49,10 @@ class RotatedInt(Encoding):
         if self.bits == 8:
             gain, scales = stored_gain(peak(x) * (1 / 127))
             return Encoded(jnp.clip(floats.nearest(divide(x, gain)), -127, 127).astype(jnp.int32), scales)
+        return self.search(x, direction, _in_turn if in_kernel else _all_at_once)
 
+    def search(self, x: Array, direction: Array | None, cheapest: Callable[[Cost, Array], Array]) -> Encoded:
+        """Below 8 bits. `cheapest(cost, zeros)` gives each vector's best trial, and the first of any that tie."""
         unit, rms = unit_rms(x)
         dim, top = x.shape[-1], 2 ** (self.bits - 1)
         wanted = 0.0 if direction is None else jnp.sum(unit * direction, axis=-1)
@@ -71,7 +76,7 @@ class RotatedInt(Encoding):
                 error += jnp.square(jnp.sum(rounding * direction, axis=-1) - along * wanted)
             return error / jnp.square(self.multiplier(trial) + along)
 
-        points, _ = grid(_best_trial(cost, rms, in_kernel))
+        points, _ = grid(cheapest(cost, jnp.zeros_like(rms)))
         gain = dim / jnp.maximum(jnp.sum(points * unit, axis=-1), 1e-9)
         return Encoded((points - 0.5).astype(jnp.int32), stored_gain(rms * gain)[1])
 
@@ -106,12 +111,14 @@ class RotatedInt(Encoding):
         return encoded._replace(codes=(points - 0.5).astype(jnp.int32))
 
 
-def _best_trial(cost: Callable[[Array], Array], like: Array, in_kernel: bool) -> Array:
-    """Each vector's cheapest trial. XLA is fastest trying all at once; a kernel has no room to."""
-    zeros = jnp.zeros_like(like)
-    if not in_kernel:
-        costs = jax.vmap(lambda trial: cost(zeros + trial))(jnp.arange(TRIALS, dtype=jnp.float32))
-        return jnp.argmin(costs, axis=0).astype(jnp.float32)
+def _all_at_once(cost: Cost, zeros: Array) -> Array:
+    """Fastest in XLA."""
+    costs = jax.vmap(lambda trial: cost(zeros + trial))(jnp.arange(TRIALS, dtype=jnp.float32))
+    return jnp.argmin(costs, axis=0).astype(jnp.float32)
+
+
+def _in_turn(cost: Cost, zeros: Array) -> Array:
+    """A kernel has no room for all the trials."""
 
     def attempt(_: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         trial, best, least = carry

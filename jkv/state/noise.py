@@ -38,20 +38,21 @@ def is_due(row: Row, count: Any) -> Array:
     return (since // PERIOD > (since - count) // PERIOD) & (row.length - RUN >= row.oldest_exact)
 
 
-def sample(basis: Basis, q: Array, over_keys: Callable[..., Array], over_queries: Callable[[Array], Array]) -> Array:
-    """For XLA and kernels alike. `over_keys(f)` is the mean of `f(key)`, and `over_queries(x)` that of `x`."""
+def sample(basis: Basis, q: Array, variance: Array, key_size: Array, over_queries: Callable[[Array], Array]) -> Array:
+    """For XLA and kernels alike.
+
+    `variance` is that of each query's scores, `key_size` the mean square of the calibrated keys' elements, and
+    `over_queries(x)` the mean of `x`.
+    """
     calibration, format = basis.calibration, basis.format
-    mean_score = over_keys(lambda k: (q * k).sum(-1))
-    variance = over_queries(over_keys(lambda k: jnp.square((q * k).sum(-1) - mean_score)))
     if calibration is not None:
         q *= calibration.key_scale
         for harmful in basis.harmful:  # the encoder leaves little error along these
             along = harmful * calibration.key_scale
             q -= along * spread((q * along).sum(-1) / (1 + jnp.square(along).sum(-1)), q)
-    key_size = over_keys(lambda k: jnp.square(basis.calibrated(k)).sum(-1)) * (1 / q.shape[-1])
     size = over_queries(jnp.square(q).sum(-1) * key_size)
     # Where scores hardly differ, an error well below 1 still changes little.
-    found = format.encoding.relative_error(format.dtype) * jnp.sqrt(size / jnp.maximum(variance, 1))
+    found = format.encoding.relative_error(format.dtype) * jnp.sqrt(size / jnp.maximum(over_queries(variance), 1))
     return jnp.where(found < jnp.inf, found, 0)
 
 
@@ -77,12 +78,11 @@ def observed(cache: KVCache, q: Array, tokens: Array | None, positions: Array, s
         queries = (queries[:, RUN - 1 :: RUN] if runs else pick(queries, count - 1))[:, :, :, None]
         keys = tokens[:, : runs * RUN] if runs and tokens is not None else _newest_keys(cache)
         keys = keys.reshape(batch, -1, 1, RUN, *keys.shape[2:])
-        samples = sample(
-            Basis(cache.key_format, jax.tree.map(lambda x: x[:, None, None, None], cache._calibration)),
-            queries.astype(jnp.float32) * scale,
-            lambda f: f(keys).mean(3, keepdims=True),
-            lambda x: x.mean((2, 3)),
-        )
+        basis = Basis(cache.key_format, jax.tree.map(lambda x: x[:, None, None, None], cache._calibration))
+        queries = queries.astype(jnp.float32) * scale
+        variance = (queries * keys).sum(-1).var(3, keepdims=True)
+        key_size = jnp.square(basis.calibrated(keys)).mean(-1).mean(3, keepdims=True)
+        samples = sample(basis, queries, variance, key_size, lambda x: x.mean((2, 3)))
         taken = due.sum(1, jnp.float32, keepdims=True)
         return blended(before, where_rows(~due, 0, samples).sum(1) / jnp.maximum(taken, 1), taken)
 

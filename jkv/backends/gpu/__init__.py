@@ -35,12 +35,15 @@ class Gpu(PallasBackend):
         return (read.read if fits else xla.BACKEND.read)(layout, codes, tiles)
 
     def attend(self, cache: KVCache, queries: Queries, own: Sequence[Unquantized]) -> Partial:
-        coded = queries.unpadded(merged(attend.attend(cache, queries), 2))
+        splits = attend.attend(cache, queries, attend.splits_for(cache._layout, queries, even=True))
+        by_row = Partial(*(x.reshape(len(cache.lengths), -1, *x.shape[1:]) for x in splits))
+        coded = queries.unpadded(merged(by_row, 1))
         coded = coded._replace(weighted=coded.weighted[..., : cache._layout.record.values.dim])
         return completed(cache, coded, queries, own)
 
     def attend_newest(self, cache: KVCache, queries: Queries) -> tuple[Partial, KVCache]:
-        return finish.finish(cache, queries, attend.attend(cache, queries))
+        splits = attend.splits_for(cache._layout, queries, even=False)
+        return finish.finish(cache, queries, splits, attend.attend(cache, queries, splits))
 
 
 BACKEND = Gpu()

@@ -1,8 +1,12 @@
 """What the kernels need to know of a GPU, and how they are launched on it."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend import backend
@@ -30,9 +34,11 @@ class Chip(NamedTuple):
     def has_tma(self) -> bool:
         return self.generation >= 9
 
-    def blocks_with(self, shared_bytes: int) -> int:
-        """How many thread blocks of that size a multiprocessor has shared memory for."""
-        return _SHARED_KIB.get(self.capability, 100) * 2**10 // (shared_bytes + _RESERVED_KIB * 2**10)
+    def blocks_with(self, shared: Any) -> int:
+        """How many thread blocks with those buffers a multiprocessor has shared memory for."""
+        buffers = [x for x in jax.tree.leaves(shared) if not isinstance(x, plgpu.Barrier)]
+        size = sum(math.prod(x.shape) * np.dtype(x.dtype).itemsize for x in buffers)
+        return _SHARED_KIB.get(self.capability, 100) * 2**10 // (size + _RESERVED_KIB * 2**10)
 
 
 def current() -> Chip:
@@ -41,16 +47,20 @@ def current() -> Chip:
     return Chip(getattr(device, "compute_capability", "9.0"), getattr(device, "core_count", 132))
 
 
-def launch(name: str, grid: dict[str, int], body: Callable[..., None], inputs: Any, outputs: Any = ()) -> Any:
-    """Runs `body(inputs, outputs)` on references to both pytrees, with one warpgroup for each point of the grid."""
+def launch(
+    name: str, grid: dict[str, int], body: Callable[..., None], inputs: Any, outputs: Any = (), shared: Any = ()
+) -> Any:
+    """Runs `body(inputs, outputs, shared)` on references to the pytrees, with a warpgroup for each point of the grid.
+
+    `shared` is all of a block's shared memory. Mosaic would reuse a scoped buffer for its reductions, with no barrier.
+    """
     parameters = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup, approx_math=False)
     sizes, names = tuple(grid.values()), tuple(grid)
+
+    def scoped(inputs: Any, outputs: Any) -> None:
+        pl.run_scoped(functools.partial(body, inputs, outputs), shared)
+
     run = plgpu.kernel(
-        body, out_type=[outputs], grid=sizes, grid_names=names, compiler_params=parameters, kernel_name=name
+        scoped, out_type=[outputs], grid=sizes, grid_names=names, compiler_params=parameters, kernel_name=name
     )
     return run(inputs)[0]
-
-
-def with_shared(body: Callable[[Any], Any], shape: tuple[int, ...], dtype: Any) -> Any:
-    """Runs `body` on a buffer of shared memory."""
-    return pl.run_scoped(body, plgpu.SMEM(shape, dtype))

@@ -4,7 +4,6 @@ A thread block takes up to eight queries of one row and head.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,7 +16,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jkv.arrays import ceil_div
 from jkv.backends.base import one_by_one
 from jkv.backends.gpu import chip, compat, vectors
-from jkv.backends.gpu.vectors import COUNT, LANES, across
+from jkv.backends.gpu.splits import Run, Splits
+from jkv.backends.gpu.vectors import COUNT, across, places
 from jkv.backends.interface import Partial, Queries
 from jkv.backends.scores import MASKED, final_scores, weights_of
 from jkv.basis import Basis
@@ -26,43 +26,46 @@ from jkv.state import exact, noise
 from jkv.state.addressing import Row, Rows, rows_of
 from jkv.state.cache import KVCache
 from jkv.state.layout import Layout
-from jkv.state.record import Parts
 
 _UNROLL = 4  # so that a loop's loads overlap
 
 
 class _Inputs(NamedTuple):
     rows: Rows
-    splits: Partial
+    coded: Partial  # of each split
     queries: Queries
     stores: list[exact.Store]
     calibration: Any
     signs: Any
 
 
-def finish(cache: KVCache, queries: Queries, splits: Partial) -> tuple[Partial, KVCache]:
-    queries = jax.tree.map(jnp.atleast_1d, queries._replace(vectors=vectors.loadable(queries.vectors)))
+def finish(cache: KVCache, queries: Queries, splits: Splits, coded: Partial) -> tuple[Partial, KVCache]:
+    queries = queries._replace(vectors=vectors.loadable(queries.vectors), positions=queries.positions[:, 0])
     stores, signs = exact.by_owner(exact.stores(cache)), vectors.signs_for(cache._layout.record)
-    inputs = _Inputs(rows_of(cache), splits, queries, stores, cache._calibration, signs)
-    whole, estimate = _launch(cache._layout, inputs, cache._noise if noise.samples_the_ring(cache) else None)
+    inputs = _Inputs(rows_of(cache), coded, jax.tree.map(jnp.atleast_1d, queries), stores, cache._calibration, signs)
+    whole, estimate = _launch((cache._layout, splits), inputs, cache._noise if noise.samples_the_ring(cache) else None)
     return whole, cache if estimate is None else noise.with_noise(cache, estimate)
 
 
 @one_by_one
-def _launch(layout: Layout, inputs: _Inputs, estimate: Array | None) -> tuple[Partial, Array | None]:
-    (batch, heads, count, _), estimate_ref = inputs.queries.vectors.shape, jax.tree.map(jax.new_ref, estimate)
-    groups = ceil_div(count, COUNT)
+def _launch(static: tuple[Layout, Splits], inputs: _Inputs, estimate: Array | None) -> tuple[Partial, Array | None]:
+    (layout, splits), (batch, heads, count, _) = static, inputs.queries.vectors.shape
+    groups, estimate_ref = ceil_div(count, COUNT), jax.tree.map(jax.new_ref, estimate)
 
-    def body(inputs: _Inputs, outputs: Partial) -> None:
+    def body(inputs: _Inputs, outputs: Partial, _: tuple) -> None:
         index, head, offset = lax.axis_index("row"), lax.axis_index("head"), lax.axis_index("group") * COUNT
-        row, position = inputs.rows.at(index), inputs.queries.positions[index, 0]
-        q = vectors.load_from(inputs.queries.vectors.at[index, head], offset) * inputs.queries.scale[0]
-        block = _Block(inputs, row, head, offset, q)
-        for ref, x in zip(outputs, block.attend(position)):
+        row, position = inputs.rows.at(index), inputs.queries.positions[index]
+        q = vectors.load_from(inputs.queries.vectors.at[index, head], offset).astype(jnp.float32)
+        block = _Block(inputs, row, head, offset, q * inputs.queries.scale[0])
+        products = [block.products(store) for store in inputs.stores]
+        whole = block.coded(splits.of_row(layout, inputs.queries.positions, index))
+        for store, own in zip(inputs.stores, products):
+            whole = block.with_exact(whole, store, own, position)
+        for ref, x in zip(outputs, block.with_sinks(whole)):
             compat.store(ref.at[index, head, pl.ds(offset, COUNT)], x)
         if estimate_ref is not None:
             is_due = (offset == 0) & noise.is_due(row, jnp.where(position >= 0, 1, 0))
-            pl.when(is_due)(lambda: block.sample_noise(estimate_ref))
+            pl.when(is_due)(lambda: block.sample_noise(estimate_ref, inputs.stores[0], products[0]))
 
     shapes = ((batch, heads, groups * COUNT, *rest) for rest in ([layout.record.values.dim], [], []))
     outputs = Partial(*(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes))
@@ -72,81 +75,109 @@ def _launch(layout: Layout, inputs: _Inputs, estimate: Array | None) -> tuple[Pa
 
 @dataclasses.dataclass
 class _Block:
+    """A store's slots lie along the elements of a vector, so that one softmax serves them all."""
+
     inputs: _Inputs
     row: Row
     head: Array
     offset: Array  # of its first query
     q: Array
 
-    def attend(self, position: Array) -> Partial:
-        inputs, values, sinks = self.inputs, self.row.layout.record.values, self.inputs.queries.sinks
-        zeros = _zeros()
-        whole = _fold(
-            Partial(vectors.zeros(values.dim), zeros, zeros + MASKED), self._split, inputs.splits.total.shape[2]
-        )
+    def coded(self, run: Run) -> Partial:
+        """The row's splits, merged and in the true basis."""
+        inputs, values = self.inputs, self.row.layout.record.values
+
+        def add(i: Array, so_far: Partial) -> Partial:
+            weighted, *rest = (ref.at[run.first + i, self.head, pl.ds(self.offset, COUNT)] for ref in inputs.coded)
+            return _merged(so_far, Partial(*map(vectors.load, (weighted.at[:, : values.dim], *rest))))
+
+        whole = lax.fori_loop(0, run.count, add, Partial(vectors.zeros(values.dim), _zeros(), _zeros() + MASKED))
         basis = vectors.basis(values, inputs.calibration, inputs.signs, self.row.index, self.head)
-        whole = whole._replace(weighted=basis.leave(whole.weighted, across(whole.total, values.dim)))
-        for store in inputs.stores:
-            whole = _fold(whole, functools.partial(self._exact, store, position), exact.slot_count(store))
-        if sinks is None:
-            return whole
-        logits = vectors.gathered(lambda i: zeros + sinks[self.head, i], _places(), self.offset, sinks.shape[1])
-        return _merged(whole, Partial(vectors.zeros(values.dim), zeros + 1, logits))
+        return whole._replace(weighted=basis.leave(whole.weighted, across(whole.total, values.dim)))
 
-    def _split(self, i: Array) -> Partial:
-        weighted, *rest = (
-            ref.at[self.row.index, self.head, i, pl.ds(self.offset, COUNT)] for ref in self.inputs.splits
-        )
-        return Partial(*map(vectors.load, (weighted.at[:, : self.row.layout.record.values.dim], *rest)))
+    def products(self, store: exact.Store) -> Array:
+        """Of the queries with the key in each slot."""
+        slots = _slots(store)
 
-    def _exact(self, store: exact.Store, position: Array, slot: Array) -> Partial:
-        layout, softcap = self.row.layout, self.inputs.queries.softcap
-        seen = layout.sees_exact(position, store.position(self.row, slot) + _zeros(jnp.int32))
-        key, value = layout.record.join(self._token(store, slot))
-        score = final_scores((self.q * key).sum(1), None if softcap is None else softcap[0], seen)
-        weight = weights_of(score, score, seen)
-        # A stale NaN would survive a weight of zero.
-        return Partial(jnp.where(across(weight, value.shape[1]) == 0, 0.0, value), weight, score)
+        def add(slot: Array, products: Array) -> Array:
+            key, _ = self._tokens(store, lambda ref: vectors.repeated(ref.at[slot]))
+            return jnp.where(slots == slot, across((self.q * key).sum(1), slots.shape[1]), products)
 
-    def _token(self, store: exact.Store, slot: Array) -> Parts:
-        bits = (
-            (part, vectors.repeated(ref.at[store.owner(self.row), slot, pl.ds(self.head * part.dim, part.dim)]))
-            for part, ref in zip(self.row.layout.record.parts, store.bits)
-        )
-        return tuple(floats.from_bits(x.astype(jnp.int32), part.format.dtype) for part, x in bits)
+        return _over_slots(store, add, vectors.zeros(slots.shape[1]))
 
-    def sample_noise(self, estimate: Any) -> None:
-        layout, index, (ring, *_) = self.row.layout, self.row.index, self.inputs.stores
+    def with_exact(self, so_far: Partial, store: exact.Store, products: Array, position: Array) -> Partial:
+        softcap, slots, dim = self.inputs.queries.softcap, _slots(store), so_far.weighted.shape[1]
+        seen = self.row.layout.sees_exact(position, self._positions(store, slots))
+        scores = final_scores(products, None if softcap is None else softcap[0], seen)
+        peak = jnp.maximum(so_far.peak, scores.max(1))
+        decay, weights = jnp.exp(so_far.peak - peak), weights_of(scores, across(peak, slots.shape[1]), seen)
+
+        def add(slot: Array, weighted: Array) -> Array:
+            _, value = self._tokens(store, lambda ref: vectors.repeated(ref.at[slot]))
+            weight = across(jnp.where(slots == slot, weights, 0.0).sum(1), dim)
+            # A stale NaN would survive a weight of zero.
+            return jnp.where(weight == 0, weighted, weighted + weight * value)
+
+        weighted = _over_slots(store, add, so_far.weighted * across(decay, dim))
+        return Partial(weighted, so_far.total * decay + weights.sum(1), peak)
+
+    def with_sinks(self, so_far: Partial) -> Partial:
+        if (sinks := self.inputs.queries.sinks) is None:
+            return so_far
+        logits = vectors.gathered(lambda i: _zeros() + sinks[self.head, i], places(), self.offset, sinks.shape[1])
+        return _merged(so_far, Partial(vectors.zeros(so_far.weighted.shape[1]), _zeros() + 1, logits))
+
+    def sample_noise(self, estimate: Any, ring: exact.Store, products: Array) -> None:
+        layout, index, slots = self.row.layout, self.row.index, exact.slot_count(ring)
         count = min(self.inputs.queries.vectors.shape[2], noise.QUERY_HEADS)
         before = estimate[index, self.head]  # the sums over the queries keep every warp from writing it too early
-
-        def over_keys(function: Callable[[Array], Array]) -> Array:
-            def add(i: Array, total: Array) -> Array:
-                key, _ = layout.record.join(self._token(ring, layout.recent_slot(self.row.length - 1 - i)))
-                return total + function(key)
-
-            return lax.fori_loop(0, noise.RUN, add, _zeros()) * (1 / noise.RUN)
-
         calibration = jax.tree.map(lambda ref: vectors.repeated(ref.at[index, self.head]), self.inputs.calibration)
         basis = Basis(layout.spec.key_format, calibration)
-        found = noise.sample(basis, self.q, over_keys, lambda x: jnp.where(_places() < count, x, 0.0).sum() / count)
+
+        def if_sampled(slot: Array, x: Array) -> Array:
+            is_new = exact.newest_in_slot(layout, self.row.length, slot) >= self.row.length - noise.RUN
+            return jnp.where(is_new & (slot < slots), x * (1 / noise.RUN), 0.0)
+
+        def add_sizes(i: Array, total: Array) -> Array:
+            """Of eight keys, which take the queries' places."""
+            keys, _ = self._tokens(ring, lambda ref: vectors.load_from(ref, i * COUNT))
+            return total + if_sampled(places() + i * COUNT, jnp.square(basis.calibrated(keys)).sum(1))
+
+        key_size = lax.fori_loop(0, ceil_div(slots, COUNT), add_sizes, _zeros()).sum() * (1 / layout.spec.head_dim)
+        mean = across(if_sampled(_slots(ring), products).sum(1), products.shape[1])
+        variance = if_sampled(_slots(ring), jnp.square(products - mean)).sum(1)
+        found = noise.sample(
+            basis, self.q, variance, key_size, lambda x: jnp.where(places() < count, x, 0.0).sum() / count
+        )
         estimate[index, self.head] = noise.blended(before, found, 1)
 
+    def _positions(self, store: exact.Store, slots: Array) -> Array:
+        return jnp.where(slots < exact.slot_count(store), store.position(self.row, slots), -1)
 
-def _zeros(dtype: Any = jnp.float32) -> Array:
-    return plgpu.layout_cast(jnp.zeros(COUNT, dtype), vectors.PER_VECTOR)
+    def _tokens(self, store: exact.Store, load: Callable[[Any], Array]) -> tuple[Array, Array]:
+        """Keys and values, which `load` takes from a reference to this head's `[slots, dim]`."""
+        record, parts = self.row.layout.record, []
+        for part, ref in zip(record.parts, store.bits):
+            bits = load(ref.at[store.owner(self.row), :, pl.ds(self.head * part.dim, part.dim)])
+            parts.append(floats.from_bits(bits.astype(jnp.int32), part.format.dtype))
+        return record.join(parts)
 
 
-def _places() -> Array:
-    return vectors.iota(LANES, 0).max(1)
+def _zeros() -> Array:
+    return plgpu.layout_cast(jnp.zeros(COUNT, jnp.float32), vectors.PER_VECTOR)
 
 
-def _fold(so_far: Partial, get: Callable[[Array], Partial], count: int) -> Partial:
+def _slots(store: exact.Store) -> Array:
+    return vectors.iota(vectors.padded(exact.slot_count(store)), 1)
+
+
+def _over_slots(store: exact.Store, add: Callable[[Array, Array], Array], total: Array) -> Array:
+    count = exact.slot_count(store)
     unrolled = count - count % _UNROLL  # Mosaic unrolls only by a divisor of the loop's length
     for start, stop, unroll in ((0, unrolled, _UNROLL), (unrolled, count, 1)):
         if start < stop:
-            so_far = lax.fori_loop(start, stop, lambda i, so_far: _merged(so_far, get(i)), so_far, unroll=unroll)
-    return so_far
+            total = lax.fori_loop(start, stop, add, total, unroll=unroll)
+    return total
 
 
 def _merged(a: Partial, b: Partial) -> Partial:

@@ -6,18 +6,16 @@ Tokens lie along the tensor cores' M axis and a few queries along N, so that a d
 
 import dataclasses
 import functools
-import math
 import operator
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jkv.arrays import ceil_div
-from jkv.backends.gpu import chip, compat, vectors
+from jkv.backends.gpu import compat, vectors
 from jkv.backends.gpu.matrices import (
     COLUMNS,
     PER_COLUMN,
@@ -31,12 +29,11 @@ from jkv.backends.gpu.matrices import (
     join,
     matmul,
 )
+from jkv.backends.gpu.splits import Splits
 from jkv.backends.gpu.tiles import HalfTile, Stream
 from jkv.backends.interface import Partial
 from jkv.backends.pallas import KERNEL_TILE, terms
 from jkv.backends.scores import MASKED, Product, coded_scores, is_coded, weights_of, with_gain, with_offset
-from jkv.encodings import RotatedInt
-from jkv.encodings.floats import from_integers
 from jkv.state.addressing import Row, Rows, Visits
 from jkv.state.record import Part, Record
 
@@ -61,6 +58,7 @@ class _Shared(NamedTuple):
     bias: Any
     values: list[Any]
     weights: list[Any]
+    stream: tuple[list[Any], Any]
 
 
 class _PerQuery(NamedTuple):
@@ -92,21 +90,15 @@ def _level_terms(part: Part) -> int:
     return 1 if part.format.encoding.levels_fit_bfloat16 else _factor_terms(part)
 
 
-def _shared(record: Record, width: int) -> _Shared:
+def shared_memory(record: Record, width: int, stages: int) -> _Shared:
     return _Shared(
         queries=[[plgpu.SMEM((width, padded(part)), jnp.bfloat16)] * _factor_terms(part) for part in record.scored],
         sums=[plgpu.SMEM((width,), jnp.float32)] * len(record.scored),
         bias=plgpu.SMEM((width,), jnp.float32),
         values=[plgpu.SMEM((ROWS, padded(record.values)), jnp.bfloat16)] * _level_terms(record.values),
         weights=[plgpu.SMEM((width, ROWS), jnp.bfloat16)] * _factor_terms(record.values),
+        stream=Stream.scratch(record, stages),
     )
-
-
-def shared_bytes(record: Record, width: int, stages: int) -> int:
-    """What a thread block asks for. The buffers of `_scores` and of the rotation share their place."""
-    buffers = jax.tree.leaves([_shared(record, width), Stream.scratch(record, stages)[0]])
-    passing = max(2 * 2 * ROWS * ROWS, *(4 * vectors.COUNT * 2 * part.dim for part in record.scored))
-    return passing + sum(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize for x in buffers)
 
 
 @dataclasses.dataclass
@@ -120,22 +112,23 @@ class Split:
     first_query: Array
 
     @classmethod
-    def run(cls, inputs: Inputs, outputs: Partial, width: int, stages: int) -> None:
-        index, head, group, split = map(lax.axis_index, ("row", "head", "group", "split"))
-        row, record, splits = inputs.rows.at(index), inputs.rows.layout.record, outputs.total.shape[2]
+    def run(cls, splits: Splits, inputs: Inputs, outputs: Partial, shared: _Shared) -> None:
+        head, group, split = map(lax.axis_index, ("head", "group", "split"))
+        layout, width = inputs.rows.layout, shared.bias.shape[0]
+        run = splits.around(layout, inputs.ends[1], split)
 
-        def body(shared: _Shared, stream: tuple[list[Any], Any]) -> None:
-            visits = row.visits(*(ref[index] for ref in inputs.ends))
-            sums = cls(inputs, shared, row, head, group * width).sweep(visits, split, splits, *stream)
-            weighted = with_offset(record.values, sums.weighted, down(sums.scaled.sum(0), len(sums.weighted)))
-            own = Partial(*(ref.at[index, head, split, pl.ds(group * width, width)] for ref in outputs))
+        @pl.when(split < run.first + run.count)
+        def _() -> None:
+            row = inputs.rows.at(run.row)
+            visits = row.visits(*(ref[run.row] for ref in inputs.ends))
+            sums = cls(inputs, shared, row, head, group * width).sweep(visits, split - run.first, run.count)
+            weighted = with_offset(layout.record.values, sums.weighted, down(sums.scaled.sum(0), len(sums.weighted)))
+            own = Partial(*(ref.at[split, head, pl.ds(group * width, width)] for ref in outputs))
             compat.store(own.weighted.transpose((1, 0)), plgpu.layout_cast(weighted, TRANSPOSED))
             compat.store(own.total, sums.total.sum(0))
             compat.store(own.peak, sums.peak)
 
-        pl.run_scoped(body, _shared(record, width), Stream.scratch(record, stages))
-
-    def sweep(self, visits: Visits, split: Array, splits: int, buffers: list[Any], barriers: Any) -> _Sums:
+    def sweep(self, visits: Visits, split: Array, splits: Any) -> _Sums:
         layout, heads, (width, _) = self.row.layout, self.inputs.vectors.shape[1], self.shared.weights[0].shape
         halves = ceil_div(visits.high - visits.skip * KERNEL_TILE, ROWS)
         share = ceil_div(halves, splits)
@@ -145,7 +138,7 @@ class Split:
             tile = jnp.maximum(self.row.visited(lax.div(first + step, 2), visits.skip), 0)
             return HalfTile.of_codes(layout.record, self.inputs.codes, tile * heads + self.head, (first + step) & 1)
 
-        stream = Stream(source, jnp.clip(halves - first, 0, share), buffers, barriers)
+        stream = Stream(source, jnp.clip(halves - first, 0, share), *self.shared.stream)
         stream.start()
         pl.when(stream.steps > 0)(lambda: pl.loop(0, width, step=vectors.COUNT)(self._stage_queries))
         commit()
@@ -167,7 +160,7 @@ class Split:
         for part, staged, sums in zip(self.row.layout.record.scored, shared.queries, shared.sums):
             given = inputs.vectors.at[self.row.index, self.head, :, pl.ds(part.start, part.dim)]
             basis = vectors.basis(part, inputs.calibration, inputs.signs, self.row.index, self.head)
-            x, bias = basis.query(vectors.load_from(given, self.first_query + first) * inputs.scale[0])
+            x, bias = basis.query(vectors.load_from(given, self.first_query + first).astype(jnp.float32) * inputs.scale[0])
             missing = padded(part) - part.dim
             factors = terms(join([x, vectors.zeros(missing)]) if missing else x, len(staged))
             for ref, term in zip(staged, factors):
@@ -221,22 +214,13 @@ def _pairs(left: list[Any], right: list[Any]) -> list[tuple[Any, Any]]:
 
 
 def _scores(levels: list[Array], queries: list[Any]) -> Array:
-    """In runs of the dim, unless wgmma can take the levels whole from registers."""
-    dim, has_wgmma = levels[0].shape[1], chip.current().has_wgmma
-    size = dim if len(levels) == 1 and has_wgmma else ROWS
+    """Two terms of the levels would not fit the registers whole, so they go in runs of the dim."""
+    dim = levels[0].shape[1]
+    size = dim if len(levels) == 1 else ROWS
 
     def product(start: int) -> Array:
         left = [x[:, start : start + size] for x in levels]
-        right = [ref.at[:, start : start + size].transpose((1, 0)) for ref in queries]
-
-        def from_shared(*refs: Any) -> Array:
-            for ref, x in zip(refs, left):
-                ref[...] = x
-            return matmul(_pairs(list(refs), right))
-
-        if has_wgmma:
-            return matmul(_pairs(left, right))
-        return pl.run_scoped(from_shared, *(plgpu.SMEM(x.shape, x.dtype) for x in left))
+        return matmul(_pairs(left, [ref.at[:, start : start + size].transpose((1, 0)) for ref in queries]))
 
     first, *others = map(product, range(0, dim, size))
     return sum(others, first)
@@ -244,10 +228,7 @@ def _scores(levels: list[Array], queries: list[Any]) -> Array:
 
 def _operand(tile: HalfTile, part: Part, width: int, live: Array | None = None) -> tuple[list[Array], Array | None]:
     """Levels `[tokens, padded dim]` in bfloat16 terms, and the gains `[tokens, width]`."""
-    encoding, encoded = part.format.encoding, tile.load(part, live)
-    is_integer = type(encoding) is RotatedInt
-    levels = from_integers(encoded.codes) if is_integer else encoding.levels(encoded, part.format.dtype, 1)
+    levels, gain = tile.levels(part, live)
     if missing := padded(part) - part.dim:
-        levels = join([levels, filled((ROWS, missing), 0)])
-    gain = encoding.gain(encoded.scales)
+        levels = join([levels, filled((ROWS, missing), 0).astype(levels.dtype)])
     return terms(levels, _level_terms(part)), None if gain is None else across(gain, width)

@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jkv.backends.gpu import chip, compat
+from jkv.backends.gpu import chip, compat, registers
 from jkv.backends.pallas import is_interpreted
 
 MATRIX, TRANSPOSED = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA_TRANSPOSED
@@ -60,11 +60,9 @@ def _wgmma(shape: tuple[int, int], pairs: list[tuple[Any, Any]]) -> Array:
 
 
 def _mma(shape: tuple[int, int], pairs: list[tuple[Any, Any]]) -> Array:
-    """Its left factor must come from shared memory, since Mosaic has no cast to that layout."""
     left, right = plgpu.Layout.MMA_LHS(jnp.bfloat16), plgpu.Layout.MMA_RHS(jnp.bfloat16)
     total = filled(shape, 0, plgpu.Layout.MMA_ACC(jnp.bfloat16))
     for a, b in pairs:
-        total = plgpu.mma(
-            total, plgpu.load(a, layout=left, optimized=False), plgpu.load(b, layout=right, optimized=False)
-        )
+        a = registers.relabelled(a, MATRIX, left) if isinstance(a, Array) else plgpu.load(a, layout=left, optimized=False)
+        total = plgpu.mma(total, a, plgpu.load(b, layout=right, optimized=False))
     return plgpu.layout_cast(total, MATRIX)

@@ -20,7 +20,7 @@ from jkv.state.record import Parts
 def read(layout: Layout, codes: Array, tiles: Array) -> Parts:
     record, heads = layout.record, codes.shape[-4]
 
-    def body(inputs: Any, outputs: Any) -> None:
+    def body(inputs: Any, outputs: Any, _: tuple) -> None:
         (codes, tiles), (i, head, half) = inputs, map(lax.axis_index, ("tile", "head", "half"))
         tile = HalfTile.of_codes(record, codes, tiles[i] * heads + head, half)
         for part, out in zip(record.parts, outputs):

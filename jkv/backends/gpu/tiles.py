@@ -10,9 +10,12 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jkv.backends.gpu import registers
 from jkv.backends.gpu.matrices import COLUMNS, MATRIX, PER_ROW, ROWS, TRANSPOSED, across, iota, join
-from jkv.encodings.base import Encoded
+from jkv.encodings import Dense, Encoded, RotatedInt
 from jkv.state.record import Field, Part, Record
+
+_128 = 0x4300  # in bfloat16
 
 
 def as_rows(codes: Array) -> Array:
@@ -41,24 +44,66 @@ class HalfTile:
 
     def load(self, part: Part, live: Array | None = None) -> Encoded:
         """Codes `[tokens, dim]` and scales, zero for the tokens that are not `live`."""
-
-        def row(index: int) -> Array:
-            ref, own = self._find(index)
-            words = plgpu.load(ref.at[own], layout=PER_ROW, optimized=False)
-            return words if live is None else jnp.where(live != 0, words, 0)
+        row = functools.cache(functools.partial(self._row, live))
 
         def unpack(field: Field) -> Array:
             if field.words % COLUMNS:
-                return _unpack_narrow(field, functools.cache(row))
-            ref = self._find(field.row)[0].transpose((1, 0))
-            words = plgpu.layout_cast(plgpu.load(ref, layout=TRANSPOSED, optimized=False), MATRIX)
-            words = words if live is None else words & across(-live, field.words)
+                return _unpack_narrow(field, row)
+            words = self._words(field, live)
             return join([field.extract(words, plane) for plane in range(field.planes)])[:, : field.dim]
 
         return part.load(unpack, row)
 
+    def levels(self, part: Part, live: Array | None = None) -> tuple[Array, Array | None]:
+        """Levels `[tokens, dim]`, and each token's gain. A token that is not `live` adds nothing to a product."""
+        encoding, dtype, (field, *more) = part.format.encoding, part.format.dtype, part.fields
+        gain = encoding.gain(part.load_scales(functools.partial(self._row, live)))
+        is_whole = not more and field.words % COLUMNS == 0
+        if type(encoding) is Dense and dtype == jnp.bfloat16 and is_whole:
+            return join([_as_bfloat16(half) for half in _halves(self._words(field, live))]), gain
+        if type(encoding) is not RotatedInt:
+            return encoding.levels(self.load(part, live), dtype, 1), gain
+        # Stale integers are finite, so a gain of zero is enough.
+        if not is_whole:
+            return _from_integers(self.load(part).codes.astype(jnp.int16), 0, encoding.bits), gain
+        halves, shifts = _halves(self._words(field, None)), range(0, 16, field.width)
+        planes = [_from_integers(half, shift, field.width) for half in halves for shift in shifts]
+        return join(planes)[:, : field.dim], gain
+
+    def _row(self, live: Array | None, index: int) -> Array:
+        ref, own = self._find(index)
+        words = plgpu.load(ref.at[own], layout=PER_ROW, optimized=False)
+        return words if live is None else jnp.where(live != 0, words, 0)
+
+    def _words(self, field: Field, live: Array | None) -> Array:
+        ref = self._find(field.row)[0].transpose((1, 0))
+        words = plgpu.layout_cast(plgpu.load(ref, layout=TRANSPOSED, optimized=False), MATRIX)
+        return words if live is None else words & across(-live, field.words)
+
     def _find(self, row: int) -> tuple[Any, int]:
         return next((ref, row - rows.start) for rows, ref in zip(pieces(self.record), self.refs) if row < rows.stop)
+
+
+def _halves(words: Array) -> list[Array]:
+    """As int16, of which a register holds two. So each later instruction serves two elements."""
+    return [words.astype(jnp.int16), (words >> 16).astype(jnp.int16)]
+
+
+def _as_bfloat16(bits: Array) -> Array:
+    return lax.bitcast_convert_type(bits, jnp.bfloat16)
+
+
+def _from_integers(halves: Array, shift: int, bits: int) -> Array:
+    """The signed numbers at some bits of int16, in bfloat16. Put in the mantissa of 128, a number adds itself to it."""
+
+    def in_128(mask: int, flips: int = 0) -> Array:
+        base = plgpu.layout_cast(jnp.full(halves.shape, _128 | flips, jnp.int16), MATRIX)
+        return _as_bfloat16(registers.flipped(base, halves, shift, mask, MATRIX))
+
+    sign = 1 << bits - 1
+    if bits == 8:  # the sign lands in the exponent, and makes 256
+        return in_128(sign - 1) - in_128(sign)
+    return in_128(2 * sign - 1, flips=sign) - (128 + sign)
 
 
 def _unpack_narrow(field: Field, row: Callable[[int], Array]) -> Array:

@@ -10,7 +10,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jkv.backends.gpu import chip, compat
+from jkv.arrays import ceil_div, div
+from jkv.backends.gpu import compat, registers
+from jkv.backends.gpu.matrices import join
 from jkv.basis import Basis
 from jkv.calibration import Calibration
 from jkv.encodings.rotation import Rotation, factors, signs
@@ -24,8 +26,17 @@ VECTORS = plgpu.Layout.TILED(
 PER_VECTOR = VECTORS.reduce(1)
 
 
+def padded(dim: int) -> int:
+    return ceil_div(dim, LANES) * LANES
+
+
 def iota(dim: int, axis: int) -> Array:
     return plgpu.broadcasted_iota(jnp.int32, (COUNT, dim), axis, layout=VECTORS)
+
+
+def places() -> Array:
+    """The index of each vector."""
+    return iota(LANES, 0).max(1)
 
 
 def zeros(dim: int) -> Array:
@@ -37,7 +48,7 @@ def across(per_vector: Array, dim: int) -> Array:
 
 
 def loadable(x: Array) -> Array:
-    """In a dtype that `load_from` can widen."""
+    """In a dtype that a kernel can widen."""
     return x if x.dtype.name in DTYPES else x.astype(jnp.float32)
 
 
@@ -53,11 +64,11 @@ def repeated(ref: Any) -> Array:
 
 
 def load_from(ref: Any, offset: Any) -> Array:
-    """In float32, eight rows of `ref` from a multiple of 8 on. Those past its end are some other row."""
+    """Eight rows of `ref` from a multiple of 8 on. Those past its end are some other row."""
     rows = ref.shape[0]
     if rows % COUNT == 0:
-        return load(ref.at[pl.ds(jnp.minimum(offset, rows - COUNT), COUNT)]).astype(jnp.float32)
-    return gathered(lambda i: repeated(ref.at[i]).astype(jnp.float32), iota(ref.shape[1], 0), offset, rows)
+        return load(ref.at[pl.ds(jnp.minimum(offset, rows - COUNT), COUNT)])
+    return gathered(lambda i: repeated(ref.at[i]), iota(ref.shape[1], 0), offset, rows)
 
 
 def gathered(get: Callable[[Any], Array], place: Array, offset: Any, rows: int) -> Array:
@@ -68,13 +79,34 @@ def gathered(get: Callable[[Any], Array], place: Array, offset: Any, rows: int) 
     return result
 
 
-def copy_line(source: Any, target: Any) -> None:
-    """Copies, and casts, a run of any length."""
-    lanes = math.gcd(source.shape[0], 32)
+def line_layout(lanes: int) -> Any:
+    """For a vector that every warp holds, on that many of its lanes."""
     spread = (*[plgpu.Replicated(32 // lanes)] * (lanes < 32), *[-2] * (lanes > 1))
     tiling = plgpu.Tiling(((lanes,), (1,)) if lanes > 1 else ((1,),))
-    layout = plgpu.Layout.TILED(tiling, warp_dims=(plgpu.Replicated(4),), lane_dims=spread, vector_dim=-1)
-    compat.store(target, plgpu.load(source, layout=layout, optimized=False).astype(target.dtype))
+    return plgpu.Layout.TILED(tiling, warp_dims=(plgpu.Replicated(4),), lane_dims=spread, vector_dim=-1)
+
+
+def copy_line(source: Any, target: Any) -> None:
+    """Copies, and casts, a run of any length."""
+    line = plgpu.load(source, layout=line_layout(math.gcd(source.shape[0], 32)), optimized=False)
+    compat.store(target, line.astype(target.dtype))
+
+
+def rolled(x: Array, distance: int) -> Array:
+    """With the element `i + distance` of each vector at `i`, and round the end.
+
+    By shuffles: from shared memory Mosaic may load with `ldmatrix`, which faults at an offset of a few elements.
+    """
+    (whole, rest), lane = divmod(distance % x.shape[1], LANES), iota(x.shape[1], 1) & LANES - 1
+    if not rest:
+        return _rolled_by_registers(x, whole)
+    x = registers.shuffled(x, (lane + rest) & LANES - 1, VECTORS)
+    return jnp.where(lane < LANES - rest, _rolled_by_registers(x, whole), _rolled_by_registers(x, whole + 1))
+
+
+def _rolled_by_registers(x: Array, count: int) -> Array:
+    start = count * LANES % x.shape[1]
+    return join([x[:, start:], x[:, :start]]) if start else x
 
 
 def signs_for(record: Record) -> np.ndarray:
@@ -95,25 +127,24 @@ def _mixed(x: Array) -> Array:
     """Times the rotation's matrix, which is symmetric without its signs: a reflection, then butterflies."""
     dim, (odd, _), element = x.shape[1], factors(x.shape[1]), iota(x.shape[1], 1)
 
-    def stages(shared: Any) -> Array:
-        def neighbours(x: Array) -> Callable[[Any], Array]:
-            """What lies beyond either end is never selected."""
-            compat.store(shared.at[:, pl.ds(dim // 2, dim)], x)
-            return lambda distance: load(shared.at[:, pl.ds(dim // 2 + distance, dim)])
+    if odd > 1:
+        x = _reflected(x, odd)
+    for stage in range((dim // odd).bit_length() - 1):
+        distance, is_first = odd << stage, div(element, odd) & (1 << stage) == 0
+        if odd == 1 and distance < LANES:
+            partner = registers.shuffled(x, (element & LANES - 1) ^ distance, VECTORS)
+        else:
+            partner = jnp.where(is_first, rolled(x, distance), rolled(x, -distance))
+        x = partner + x * jnp.where(is_first, 1.0, -1.0)
+    return x
 
-        def reflected(x: Array) -> Array:
-            at, place = neighbours(x), lax.rem(element, odd)
 
-            def add(i: Array, total: Array) -> Array:
-                return total + jnp.where((place >= -i) & (place < odd - i), at(i), 0.0)
+def _reflected(x: Array, size: int) -> Array:
+    """Within each run of `size` elements."""
+    place = lax.rem(iota(x.shape[1], 1), size)
 
-            return 2 * lax.fori_loop(1 - odd, odd, add, zeros(dim)) - odd * x
+    def add(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        total, later, earlier = carry[0], rolled(carry[1], 1), rolled(carry[2], -1)
+        return total + jnp.where(place + i < size, later, 0.0) + jnp.where(place >= i, earlier, 0.0), later, earlier
 
-        def butterfly(i: Array, x: Array) -> Array:
-            at, distance = neighbours(x), odd << i
-            return jnp.where(group & (1 << i) == 0, x + at(distance), at(-distance) - x)
-
-        group = lax.div(element, odd)
-        return lax.fori_loop(0, (dim // odd).bit_length() - 1, butterfly, x if odd == 1 else reflected(x))
-
-    return chip.with_shared(stages, (COUNT, 2 * dim), jnp.float32)
+    return 2 * lax.fori_loop(1, size, add, (x, x, x))[0] - size * x

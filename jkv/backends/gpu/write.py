@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,21 +9,24 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jkv.arrays import ceil_div
+from jkv.arrays import ceil_div, div
 from jkv.backends.base import one_by_one
 from jkv.backends.gpu import chip, compat, vectors
+from jkv.backends.gpu.matrices import join
 from jkv.backends.gpu.tiles import as_rows
 from jkv.backends.gpu.vectors import COUNT, LANES
 from jkv.basis import Basis
-from jkv.encodings import Encoded, floats
+from jkv.encodings import Encoded, RotatedInt, floats
+from jkv.encodings.rotated_int import TRIALS, Cost
 from jkv.format import encode, rounded
 from jkv.state import exact
 from jkv.state.addressing import Row, Rows, rows_of, with_codes
 from jkv.state.cache import KVCache
 from jkv.state.counters import Counters, counters_of, with_counters
 from jkv.state.layout import Layout
-from jkv.state.record import Field, Parts
+from jkv.state.record import Field, Part, Parts
 
 
 class _Inputs(NamedTuple):
@@ -42,6 +44,14 @@ class _Targets(NamedTuple):
     codes: Any
     stores: list[exact.Store]
     counters: Counters
+
+
+class _Shared(NamedTuple):
+    """Through these, one of the eight vectors reaches every warp."""
+
+    bits: list[Any]  # for each part
+    directions: list[Any]
+    records: Any
 
 
 def write(cache: KVCache, tokens: Parts, positions: Array) -> KVCache:
@@ -62,10 +72,10 @@ def _launch(layout: Layout, inputs: _Inputs, old: _Targets) -> _Targets:
     batch, heads, tokens, _ = inputs.tokens[0].shape
     targets = jax.tree.map(jax.new_ref, _Targets(as_rows(old.codes), exact.by_owner(old.stores), old.counters))
 
-    def body(inputs: _Inputs, _: tuple) -> None:
+    def body(inputs: _Inputs, _: tuple, shared: _Shared) -> None:
         row, head, offset = lax.axis_index("row"), lax.axis_index("head"), lax.axis_index("run") * COUNT
         position, last = inputs.positions[row, offset], inputs.last[row]
-        pl.when(position >= 0)(_Run(inputs, targets, inputs.rows.at(row), head, offset, position, last).write)
+        pl.when(position >= 0)(_Run(inputs, targets, shared, inputs.rows.at(row), head, offset, position, last).write)
 
         @pl.when((head == 0) & (offset == 0))
         def count() -> None:
@@ -73,7 +83,12 @@ def _launch(layout: Layout, inputs: _Inputs, old: _Targets) -> _Targets:
             for ref, x in zip(targets.counters, Counters(*(ref[row] for ref in targets.counters)).after(layout, last)):
                 ref[row] = x
 
-    chip.launch("jkv_write", {"run": ceil_div(tokens, COUNT), "head": heads, "row": batch}, body, inputs)
+    shared = _Shared(
+        bits=[plgpu.SMEM((COUNT, part.dim), jnp.int32) for part in layout.record.parts],
+        directions=[plgpu.SMEM((COUNT, part.dim), jnp.float32) for part in layout.record.parts],
+        records=plgpu.SMEM((COUNT, vectors.padded(layout.record.words)), jnp.int32),
+    )
+    chip.launch("jkv_write", {"run": ceil_div(tokens, COUNT), "head": heads, "row": batch}, body, inputs, (), shared)
     return jax.tree.map(lambda ref, x: jax.freeze(ref).reshape(x.shape), targets, old)
 
 
@@ -81,6 +96,7 @@ def _launch(layout: Layout, inputs: _Inputs, old: _Targets) -> _Targets:
 class _Run:
     inputs: _Inputs
     targets: _Targets
+    shared: _Shared
     row: Row
     head: Array
     offset: Array  # of its first token, in the call
@@ -90,21 +106,30 @@ class _Run:
     def write(self) -> None:
         inputs, record, encoded = self.inputs, self.row.layout.record, []
         for i, (part, ref) in enumerate(zip(record.parts, inputs.tokens)):
-            x = rounded(vectors.load_from(ref.at[self.row.index, self.head], self.offset), part.format)
-            basis = vectors.basis(part, inputs.calibration, inputs.signs, self.row.index, self.head)
-            encoded.append(encode(part.format, basis.enter(x), _directions(basis), in_kernel=True))
+            x = vectors.load_from(ref.at[self.row.index, self.head], self.offset)
+            x = x.astype(jnp.float32) if x.dtype == part.format.dtype else rounded(x, part.format)
             if self.targets.stores:
-                copy = functools.partial(self._store_exact, i, floats.to_bits(x, part.format.dtype))
-                chip.with_shared(copy, x.shape, jnp.int32)
-        width = ceil_div(record.words, LANES) * LANES + LANES
-        chip.with_shared(functools.partial(self._store_records, encoded), (COUNT, width), jnp.int32)
+                self._store_exact(i, floats.to_bits(x, part.format.dtype))
+            basis = vectors.basis(part, inputs.calibration, inputs.signs, self.row.index, self.head)
+            encoded.append(self._encoded(part, basis.enter(x), _directions(basis, self.shared.directions[i])))
+        self._store_records(encoded)
+
+    def _encoded(self, part: Part, x: Array, directions: list[Array]) -> Encoded:
+        encoding, is_lone = part.format.encoding, self.inputs.tokens[0].shape[2] == 1
+        if not (is_lone and type(encoding) is RotatedInt and encoding.refines):
+            return encode(part.format, x, directions, in_kernel=True)
+        encoded = encoding.search(x, directions[0] if directions else None, _side_by_side)
+        return encoding.refine(x, encoded, directions, True) if directions else encoded
 
     def _for_each_token(self, action: Callable[[Array, Array], None]) -> None:
-        pl.loop(0, jnp.minimum(self.last + 1 - self.position, COUNT))(lambda i: action(i, self.position + i))
+        count = min(COUNT, self.inputs.tokens[0].shape[2])
+        pl.loop(0, 1 if count == 1 else jnp.minimum(self.last + 1 - self.position, count))(
+            lambda i: action(i, self.position + i)
+        )
 
-    def _store_exact(self, part: int, bits: Array, shared: Any) -> None:
+    def _store_exact(self, part: int, bits: Array) -> None:
+        shared, own = self.shared.bits[part], pl.ds(self.head * bits.shape[1], bits.shape[1])
         compat.store(shared, bits)
-        own = pl.ds(self.head * bits.shape[1], bits.shape[1])
 
         @self._for_each_token
         def _(i: Array, position: Array) -> None:
@@ -112,13 +137,11 @@ class _Run:
                 slot = store.slot(self.row, position, self.last)
                 _copy_if(slot >= 0, shared.at[i], store.bits[part].at[store.owner(self.row), slot, own])
 
-    def _store_records(self, encoded: list[Encoded], records: Any) -> None:
-        """They come together in shared memory, where a piece overwrites the garbage at the end of the one before."""
-        layout, heads = self.row.layout, self.inputs.tokens[0].shape[1]
-        pieces = [piece for field, codes in layout.record.fields(encoded) for piece in _packed(field, codes)]
+    def _store_records(self, encoded: list[Encoded]) -> None:
+        layout, heads, records = self.row.layout, self.inputs.tokens[0].shape[1], self.shared.records
+        pieces = [(field.row, _packed(field, codes)) for field, codes in layout.record.fields(encoded)]
         pieces += [(word, vectors.across(words, LANES)) for word, words in layout.record.scale_words(encoded)]
-        for word, words in pieces:
-            compat.store(records.at[:, pl.ds(word, LANES)], words)
+        compat.store(records, _laid_out(pieces)[:, : records.shape[1]])
 
         @self._for_each_token
         def _(i: Array, position: Array) -> None:
@@ -127,36 +150,52 @@ class _Run:
             _copy_if(tile >= 0, records.at[i, pl.ds(0, words)], column)
 
 
-def _directions(basis: Basis) -> list[Array]:
+def _directions(basis: Basis, shared: Any) -> list[Array]:
     """`basis.directions`, turned together as the vectors of one array."""
     if not (harmful := basis.harmful):
         return []
     place = vectors.iota(harmful[0].shape[1], 0)
     stacked = functools.reduce(lambda x, i: jnp.where(place == i, harmful[i], x), range(1, len(harmful)), harmful[0])
-    turned, _ = basis.query(stacked)
+    compat.store(shared, basis.query(stacked)[0])
+    return [vectors.repeated(shared.at[i]) for i in range(len(harmful))]
 
-    def apart(shared: Any) -> list[Array]:
-        compat.store(shared, turned)
-        return [vectors.repeated(shared.at[i]) for i in range(len(harmful))]
 
-    return chip.with_shared(apart, turned.shape, turned.dtype)
+def _side_by_side(cost: Cost, zeros: Array) -> Array:
+    """The best trial for a lone token. All eight vectors hold it, and each makes other trials."""
+    trials = [vectors.places().astype(jnp.float32) + first for first in range(0, TRIALS, COUNT)]
+    costs = list(map(cost, trials))
+    least = functools.reduce(jnp.minimum, costs).min()
+    best = functools.reduce(jnp.minimum, (jnp.where(x > least, TRIALS, trial) for x, trial in zip(costs, trials)))
+    return zeros + best.min()
 
 
 def _copy_if(condition: Array, source: Any, target: Any) -> None:
     pl.when(condition)(lambda: vectors.copy_line(source, target))
 
 
-def _packed(field: Field, codes: Array) -> list[tuple[int, Array]]:
-    """A field's words in pieces of 16, with their places in the record. Codes change lanes through shared memory."""
-    column = vectors.iota(LANES, 1)
+def _packed(field: Field, codes: Array) -> Array:
+    """A field's words, perhaps with garbage after them. The upper half of the planes folds onto the lower, and again."""
+    words = field.deposit(codes, div(vectors.iota(field.dim, 1), field.words))
+    words = _widened(words, vectors.padded(field.planes * field.words))
+    for halving in range(1, field.planes.bit_length()):
+        size = field.words * field.planes >> halving
+        words = (words | vectors.rolled(words, size))[:, : vectors.padded(size)]
+    return words
 
-    def pack(shared: Any) -> list[Array]:
-        def plane(start: int) -> Array:
-            own = jnp.where(column < field.dim - start, vectors.load(shared.at[:, pl.ds(start, LANES)]), 0)
-            return field.deposit(own, start // field.words)
 
-        compat.store(shared.at[:, pl.ds(0, field.dim)], codes)
-        return [functools.reduce(operator.or_, map(plane, range(word, field.dim, field.words))) for word in words]
+def _laid_out(pieces: list[tuple[int, Array]]) -> Array:
+    """Each piece from its place on, over the garbage at the end of the one before."""
+    (_, record), *others = pieces
+    for place, piece in others:
+        start, rest = place - place % LANES, place % LANES
+        if rest:
+            piece = vectors.rolled(_widened(piece, piece.shape[1] + LANES), -rest)
+            first = jnp.where(vectors.iota(LANES, 1) < rest, record[:, start : start + LANES], piece[:, :LANES])
+            piece = join([first, piece[:, LANES:]])
+        record = join([record[:, :start], piece]) if start else piece
+    return record
 
-    words = range(0, field.words, LANES)
-    return list(zip((field.row + word for word in words), chip.with_shared(pack, (COUNT, 2 * field.dim), jnp.int32)))
+
+def _widened(words: Array, width: int) -> Array:
+    missing = width - words.shape[1]
+    return join([words, vectors.zeros(missing).astype(jnp.int32)]) if missing else words

@@ -1,0 +1,59 @@
+"""The few operations on registers that Pallas lacks. The interpreter cannot run them, so each has a twin in JAX."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
+
+from jkv.backends.pallas import is_interpreted
+
+
+def shuffled(x: Array, source: Array, layout: Any) -> Array:
+    """In each run of 16 elements, which lie on half a warp, element `i` becomes that run's element `source[i]`."""
+    if is_interpreted():
+        return jnp.take_along_axis(x, source + (np.arange(x.shape[1]) & -16), 1)
+    return _instructions("shfl.sync.idx.b32 $0, $1, $2, 0x101f, -1;", layout, x, source, joins_threads=True)
+
+
+def flipped(bits: Array, source: Array, shift: int, mask: int, layout: Any) -> Array:
+    """`bits ^ (source >> shift & mask)` for int16, two to an instruction. The mask must drop what is shifted in."""
+    if is_interpreted():
+        return bits ^ (source >> shift & mask)
+    code = f"{{ .reg .b32 moved; shr.b32 moved, $2, {shift}; lop3.b32 $0, moved, {mask * 0x10001}, $1, 0x6a; }}"
+    return _instructions(code, layout, bits, source)
+
+
+def relabelled(x: Array, layout: Any, twin: Any) -> Array:
+    """A cast between two layouts that put every element in the same register, as Mosaic does not know."""
+    return _inline(lambda registers: registers, layout, twin, x)
+
+
+def _instructions(code: str, layout: Any, *arrays: Array, joins_threads: bool = False) -> Array:
+    """PTX for each 32-bit register of the arrays. The result has the type of the first."""
+
+    def run(*registers: Any) -> Any:
+        word, constraints = ir.IntegerType.get_signless(32), "=r" + ",r" * len(registers)
+        words = [mgpu.utils.bitcast(each, word) for each in registers]
+        result = llvm.inline_asm(word, words, code, constraints, has_side_effects=joins_threads)
+        return mgpu.utils.bitcast(result, registers[0].type)
+
+    return _inline(np.frompyfunc(run, len(arrays), 1), layout, layout, *arrays)
+
+
+def _inline(function: Callable[..., np.ndarray], layout: Any, result_layout: Any, *arrays: Array) -> Array:
+    shape, dtype, target = arrays[0].shape, arrays[0].dtype, result_layout.to_mgpu()
+
+    @plgpu.inline_mgpu(
+        arg_types=[layout] * len(arrays), return_type=plgpu.ShapeDtypeStruct(shape, dtype, result_layout)
+    )
+    def run(_: Any, *fragments: Any) -> Any:
+        registers = function(*(each.registers for each in fragments)).reshape(target.registers_shape(shape))
+        return mgpu.FragmentedArray(_registers=registers, _layout=target, _is_signed=mgpu.utils.is_signed(dtype))
+
+    return run(*arrays)
