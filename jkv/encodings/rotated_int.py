@@ -101,7 +101,7 @@ class RotatedInt(Encoding):
         def improve(_: Array, points: Array) -> Array:
             error = points - wanted
             slope = sum((spread(jnp.sum(error * each, axis=-1), x) * each for each in directions), error)
-            moved = jnp.where(slope > 0, points - 1, points + 1)
+            moved = points + jnp.where(slope > 0, -1.0, 1.0)
             saving = jnp.where(jnp.abs(moved) < 2 ** (self.bits - 1), 2 * jnp.abs(slope) - curvature, 0.0)
             most = jnp.max(saving, axis=-1)
             return jnp.where(saving == spread(jnp.where((most > 0) & (axes_size > 0), most, jnp.inf), x), moved, points)

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 
 from jkv.arrays import ceil_div
 from jkv.backends.base import one_by_one
-from jkv.backends.gpu import chip, vectors
+from jkv.backends.gpu import chip
 from jkv.backends.gpu.flash import Inputs, Split, padded, shared_memory
 from jkv.backends.gpu.matrices import COLUMNS, ROWS
 from jkv.backends.gpu.splits import Splits
 from jkv.backends.gpu.tiles import as_rows
+from jkv.backends.gpu.vectors import loadable, signs_for
 from jkv.backends.interface import Partial, Queries
 from jkv.state.addressing import rows_of
 from jkv.state.cache import KVCache
@@ -53,13 +54,13 @@ def attend(cache: KVCache, queries: Queries, splits: Splits) -> Partial:
     inputs = Inputs(
         rows=rows,
         codes=as_rows(cache._codes),
-        vectors=vectors.loadable(queries.vectors),
+        vectors=loadable(queries.vectors),
         ends=queries.ends,
         ranges=ranges,
         scale=queries.scale.reshape(1),
         softcap=None if queries.softcap is None else queries.softcap.reshape(1),
         calibration=cache._calibration,
-        signs=vectors.signs_for(cache._layout.record),
+        signs=signs_for(cache._layout.record),
     )
     return _launch((cache._layout, splits), inputs)
 

@@ -11,17 +11,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jkv.arrays import ceil_div
 from jkv.backends.base import one_by_one
-from jkv.backends.gpu import chip, compat, vectors
+from jkv.backends.gpu import chip, compat
 from jkv.backends.gpu.splits import Run, Splits
-from jkv.backends.gpu.vectors import COUNT, across, places
+from jkv.backends.gpu.vectors import Vectors, loadable, signs_for
 from jkv.backends.interface import Partial, Queries
 from jkv.backends.scores import MASKED, final_scores, weights_of
 from jkv.basis import Basis
 from jkv.encodings import floats
+from jkv.encodings.base import spread
 from jkv.state import exact, noise
 from jkv.state.addressing import Row, Rows, rows_of
 from jkv.state.cache import KVCache
@@ -40,8 +40,8 @@ class _Inputs(NamedTuple):
 
 
 def finish(cache: KVCache, queries: Queries, splits: Splits, coded: Partial) -> tuple[Partial, KVCache]:
-    queries = queries._replace(vectors=vectors.loadable(queries.vectors), positions=queries.positions[:, 0])
-    stores, signs = exact.by_owner(exact.stores(cache)), vectors.signs_for(cache._layout.record)
+    queries = queries._replace(vectors=loadable(queries.vectors), positions=queries.positions[:, 0])
+    stores, signs = exact.by_owner(exact.stores(cache)), signs_for(cache._layout.record)
     inputs = _Inputs(rows_of(cache), coded, jax.tree.map(jnp.atleast_1d, queries), stores, cache._calibration, signs)
     whole, estimate = _launch((cache._layout, splits), inputs, cache._noise if noise.samples_the_ring(cache) else None)
     return whole, cache if estimate is None else noise.with_noise(cache, estimate)
@@ -50,24 +50,25 @@ def finish(cache: KVCache, queries: Queries, splits: Splits, coded: Partial) -> 
 @one_by_one
 def _launch(static: tuple[Layout, Splits], inputs: _Inputs, estimate: Array | None) -> tuple[Partial, Array | None]:
     (layout, splits), (batch, heads, count, _) = static, inputs.queries.vectors.shape
-    groups, estimate_ref = ceil_div(count, COUNT), jax.tree.map(jax.new_ref, estimate)
+    vectors = Vectors.for_record(layout.record, count)
+    groups, estimate_ref = ceil_div(count, vectors.count), jax.tree.map(jax.new_ref, estimate)
 
     def body(inputs: _Inputs, outputs: Partial, _: tuple) -> None:
-        index, head, offset = lax.axis_index("row"), lax.axis_index("head"), lax.axis_index("group") * COUNT
+        index, head, offset = lax.axis_index("row"), lax.axis_index("head"), lax.axis_index("group") * vectors.count
         row, position = inputs.rows.at(index), inputs.queries.positions[index]
         q = vectors.load_from(inputs.queries.vectors.at[index, head], offset).astype(jnp.float32)
-        block = _Block(inputs, row, head, offset, q * inputs.queries.scale[0])
+        block = _Block(inputs, vectors, row, head, offset, q * inputs.queries.scale[0])
         products = [block.products(store) for store in inputs.stores]
         whole = block.coded(splits.of_row(layout, inputs.queries.positions, index))
         for store, own in zip(inputs.stores, products):
             whole = block.with_exact(whole, store, own, position)
         for ref, x in zip(outputs, block.with_sinks(whole)):
-            compat.store(ref.at[index, head, pl.ds(offset, COUNT)], x)
+            compat.store(ref.at[index, head, pl.ds(offset, vectors.count)], x)
         if estimate_ref is not None:
             is_due = (offset == 0) & noise.is_due(row, jnp.where(position >= 0, 1, 0))
             pl.when(is_due)(lambda: block.sample_noise(estimate_ref, inputs.stores[0], products[0]))
 
-    shapes = ((batch, heads, groups * COUNT, *rest) for rest in ([layout.record.values.dim], [], []))
+    shapes = ((batch, heads, groups * vectors.count, *rest) for rest in ([layout.record.values.dim], [], []))
     outputs = Partial(*(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes))
     whole = chip.launch("jkv_finish", {"group": groups, "head": heads, "row": batch}, body, inputs, outputs)
     return whole, jax.tree.map(jax.freeze, estimate_ref)
@@ -78,6 +79,7 @@ class _Block:
     """A store's slots lie along the elements of a vector, so that one softmax serves them all."""
 
     inputs: _Inputs
+    vectors: Vectors
     row: Row
     head: Array
     offset: Array  # of its first query
@@ -88,50 +90,59 @@ class _Block:
         inputs, values = self.inputs, self.row.layout.record.values
 
         def add(i: Array, so_far: Partial) -> Partial:
-            weighted, *rest = (ref.at[run.first + i, self.head, pl.ds(self.offset, COUNT)] for ref in inputs.coded)
-            return _merged(so_far, Partial(*map(vectors.load, (weighted.at[:, : values.dim], *rest))))
+            weighted, *rest = (
+                ref.at[run.first + i, self.head, pl.ds(self.offset, self.vectors.count)] for ref in inputs.coded
+            )
+            return _merged(so_far, Partial(*map(self.vectors.load, (weighted.at[:, : values.dim], *rest))))
 
-        whole = lax.fori_loop(0, run.count, add, Partial(vectors.zeros(values.dim), _zeros(), _zeros() + MASKED))
-        basis = vectors.basis(values, inputs.calibration, inputs.signs, self.row.index, self.head)
-        return whole._replace(weighted=basis.leave(whole.weighted, across(whole.total, values.dim)))
+        whole = lax.fori_loop(
+            0,
+            run.count,
+            add,
+            Partial(self.vectors.zeros(values.dim), self.vectors.zeros(), self.vectors.zeros() + MASKED),
+        )
+        basis = self.vectors.basis(values, inputs.calibration, inputs.signs, self.row.index, self.head)
+        return whole._replace(weighted=basis.leave(whole.weighted, spread(whole.total, whole.weighted)))
 
     def products(self, store: exact.Store) -> Array:
         """Of the queries with the key in each slot."""
-        slots = _slots(store)
+        slots = self._slots(store)
 
         def add(slot: Array, products: Array) -> Array:
-            key, _ = self._tokens(store, lambda ref: vectors.repeated(ref.at[slot]))
-            return jnp.where(slots == slot, across((self.q * key).sum(1), slots.shape[1]), products)
+            key, _ = self._tokens(store, lambda ref: self.vectors.repeated(ref.at[slot]))
+            return jnp.where(slots == slot, spread((self.q * key).sum(1), slots), products)
 
-        return _over_slots(store, add, vectors.zeros(slots.shape[1]))
+        return _over_slots(store, add, self.vectors.zeros(slots.shape[1]))
 
     def with_exact(self, so_far: Partial, store: exact.Store, products: Array, position: Array) -> Partial:
-        softcap, slots, dim = self.inputs.queries.softcap, _slots(store), so_far.weighted.shape[1]
+        softcap, slots = self.inputs.queries.softcap, self._slots(store)
         seen = self.row.layout.sees_exact(position, self._positions(store, slots))
         scores = final_scores(products, None if softcap is None else softcap[0], seen)
         peak = jnp.maximum(so_far.peak, scores.max(1))
-        decay, weights = jnp.exp(so_far.peak - peak), weights_of(scores, across(peak, slots.shape[1]), seen)
+        decay, weights = jnp.exp(so_far.peak - peak), weights_of(scores, spread(peak, slots), seen)
 
         def add(slot: Array, weighted: Array) -> Array:
-            _, value = self._tokens(store, lambda ref: vectors.repeated(ref.at[slot]))
-            weight = across(jnp.where(slots == slot, weights, 0.0).sum(1), dim)
+            _, value = self._tokens(store, lambda ref: self.vectors.repeated(ref.at[slot]))
+            weight = spread(jnp.where(slots == slot, weights, 0.0).sum(1), value)
             # A stale NaN would survive a weight of zero.
             return jnp.where(weight == 0, weighted, weighted + weight * value)
 
-        weighted = _over_slots(store, add, so_far.weighted * across(decay, dim))
+        weighted = _over_slots(store, add, so_far.weighted * spread(decay, so_far.weighted))
         return Partial(weighted, so_far.total * decay + weights.sum(1), peak)
 
     def with_sinks(self, so_far: Partial) -> Partial:
         if (sinks := self.inputs.queries.sinks) is None:
             return so_far
-        logits = vectors.gathered(lambda i: _zeros() + sinks[self.head, i], places(), self.offset, sinks.shape[1])
-        return _merged(so_far, Partial(vectors.zeros(so_far.weighted.shape[1]), _zeros() + 1, logits))
+        logits = self.vectors.gathered(
+            lambda i: self.vectors.zeros() + sinks[self.head, i], self.vectors.places(), self.offset, sinks.shape[1]
+        )
+        return _merged(so_far, Partial(self.vectors.zeros(so_far.weighted.shape[1]), self.vectors.zeros() + 1, logits))
 
     def sample_noise(self, estimate: Any, ring: exact.Store, products: Array) -> None:
         layout, index, slots = self.row.layout, self.row.index, exact.slot_count(ring)
         count = min(self.inputs.queries.vectors.shape[2], noise.QUERY_HEADS)
         before = estimate[index, self.head]  # the sums over the queries keep every warp from writing it too early
-        calibration = jax.tree.map(lambda ref: vectors.repeated(ref.at[index, self.head]), self.inputs.calibration)
+        calibration = jax.tree.map(lambda ref: self.vectors.repeated(ref.at[index, self.head]), self.inputs.calibration)
         basis = Basis(layout.spec.key_format, calibration)
 
         def if_sampled(slot: Array, x: Array) -> Array:
@@ -139,17 +150,24 @@ class _Block:
             return jnp.where(is_new & (slot < slots), x * (1 / noise.RUN), 0.0)
 
         def add_sizes(i: Array, total: Array) -> Array:
-            """Of eight keys, which take the queries' places."""
-            keys, _ = self._tokens(ring, lambda ref: vectors.load_from(ref, i * COUNT))
-            return total + if_sampled(places() + i * COUNT, jnp.square(basis.calibrated(keys)).sum(1))
+            """Of a few keys, which take the queries' places."""
+            keys, _ = self._tokens(ring, lambda ref: self.vectors.load_from(ref, i * self.vectors.count))
+            return total + if_sampled(
+                self.vectors.places() + i * self.vectors.count, jnp.square(basis.calibrated(keys)).sum(1)
+            )
 
-        key_size = lax.fori_loop(0, ceil_div(slots, COUNT), add_sizes, _zeros()).sum() * (1 / layout.spec.head_dim)
-        mean = across(if_sampled(_slots(ring), products).sum(1), products.shape[1])
-        variance = if_sampled(_slots(ring), jnp.square(products - mean)).sum(1)
+        key_size = lax.fori_loop(0, ceil_div(slots, self.vectors.count), add_sizes, self.vectors.zeros()).sum() * (
+            1 / layout.spec.head_dim
+        )
+        mean = spread(if_sampled(self._slots(ring), products).sum(1), products)
+        variance = if_sampled(self._slots(ring), jnp.square(products - mean)).sum(1)
         found = noise.sample(
-            basis, self.q, variance, key_size, lambda x: jnp.where(places() < count, x, 0.0).sum() / count
+            basis, self.q, variance, key_size, lambda x: jnp.where(self.vectors.places() < count, x, 0.0).sum() / count
         )
         estimate[index, self.head] = noise.blended(before, found, 1)
+
+    def _slots(self, store: exact.Store) -> Array:
+        return self.vectors.iota(self.vectors.padded(exact.slot_count(store)), 1)
 
     def _positions(self, store: exact.Store, slots: Array) -> Array:
         return jnp.where(slots < exact.slot_count(store), store.position(self.row, slots), -1)
@@ -163,14 +181,6 @@ class _Block:
         return record.join(parts)
 
 
-def _zeros() -> Array:
-    return plgpu.layout_cast(jnp.zeros(COUNT, jnp.float32), vectors.PER_VECTOR)
-
-
-def _slots(store: exact.Store) -> Array:
-    return vectors.iota(vectors.padded(exact.slot_count(store)), 1)
-
-
 def _over_slots(store: exact.Store, add: Callable[[Array, Array], Array], total: Array) -> Array:
     count = exact.slot_count(store)
     unrolled = count - count % _UNROLL  # Mosaic unrolls only by a divisor of the loop's length
@@ -181,6 +191,8 @@ def _over_slots(store: exact.Store, add: Callable[[Array, Array], Array], total:
 
 
 def _merged(a: Partial, b: Partial) -> Partial:
-    peak, dim = jnp.maximum(a.peak, b.peak), a.weighted.shape[1]
+    peak = jnp.maximum(a.peak, b.peak)
     x, y = jnp.exp(a.peak - peak), jnp.exp(b.peak - peak)
-    return Partial(a.weighted * across(x, dim) + b.weighted * across(y, dim), a.total * x + b.total * y, peak)
+    return Partial(
+        a.weighted * spread(x, a.weighted) + b.weighted * spread(y, b.weighted), a.total * x + b.total * y, peak
+    )

@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jkv.arrays import ceil_div
-from jkv.backends.gpu import compat, vectors
+from jkv.backends.gpu import compat
 from jkv.backends.gpu.matrices import (
     COLUMNS,
     PER_COLUMN,
@@ -31,6 +31,7 @@ from jkv.backends.gpu.matrices import (
 )
 from jkv.backends.gpu.splits import Splits
 from jkv.backends.gpu.tiles import HalfTile, Stream
+from jkv.backends.gpu.vectors import Vectors
 from jkv.backends.interface import Partial
 from jkv.backends.pallas import KERNEL_TILE, terms
 from jkv.backends.scores import MASKED, Product, coded_scores, is_coded, weights_of, with_gain, with_offset
@@ -140,34 +141,34 @@ class Split:
 
         stream = Stream(source, jnp.clip(halves - first, 0, share), *self.shared.stream)
         stream.start()
-        pl.when(stream.steps > 0)(lambda: pl.loop(0, width, step=vectors.COUNT)(self._stage_queries))
+        pl.when(stream.steps > 0)(lambda: pl.loop(0, width, step=COLUMNS)(self._stage_queries))
         commit()
         per_query, lanes = self._per_query(visits), iota((ROWS, COLUMNS), 0).max(1)
 
-        def step(i: Array, so_far: _Sums) -> _Sums:
+        def step(i: Array, tile: HalfTile, so_far: _Sums) -> _Sums:
             positions = layout.visited_positions(lanes + (first + i) * ROWS, visits.skip)
             live = layout.in_range(positions, visits.low, visits.high).astype(jnp.int32)
-            so_far = self._accumulate(stream.wait(i, layout.record), positions, live, per_query, so_far)
-            stream.release(i)
-            return so_far
+            return self._accumulate(tile, positions, live, per_query, so_far)
 
         zeros, weighted = filled((ROWS, width), 0), filled((padded(layout.record.values), width), 0)
-        return lax.fori_loop(0, stream.steps, step, _Sums(weighted, zeros, zeros, filled((width,), MASKED, PER_COLUMN)))
+        return stream.fold(layout.record, step, _Sums(weighted, zeros, zeros, filled((width,), MASKED, PER_COLUMN)))
 
     def _stage_queries(self, first: Array) -> None:
         """Takes eight of them to the basis of the codes, and to shared memory."""
-        inputs, shared, own, biases = self.inputs, self.shared, pl.ds(first, vectors.COUNT), []
+        inputs, shared, own, vectors, biases = self.inputs, self.shared, pl.ds(first, COLUMNS), Vectors(COLUMNS), []
         for part, staged, sums in zip(self.row.layout.record.scored, shared.queries, shared.sums):
             given = inputs.vectors.at[self.row.index, self.head, :, pl.ds(part.start, part.dim)]
             basis = vectors.basis(part, inputs.calibration, inputs.signs, self.row.index, self.head)
-            x, bias = basis.query(vectors.load_from(given, self.first_query + first).astype(jnp.float32) * inputs.scale[0])
+            x, bias = basis.query(
+                vectors.load_from(given, self.first_query + first).astype(jnp.float32) * inputs.scale[0]
+            )
             missing = padded(part) - part.dim
             factors = terms(join([x, vectors.zeros(missing)]) if missing else x, len(staged))
             for ref, term in zip(staged, factors):
                 compat.store(ref.at[own], term)
             compat.store(sums.at[own], _sum_of(factors).sum(1))
             biases.append(bias)
-        compat.store(shared.bias.at[own], plgpu.layout_cast(sum(biases[1:], biases[0]), vectors.PER_VECTOR))
+        compat.store(shared.bias.at[own], sum(biases, vectors.zeros()))
 
     def _per_query(self, visits: Visits) -> _PerQuery:
         def load(ref: Any) -> Array:

@@ -11,6 +11,10 @@ from jkv.backends.gpu import chip, compat, registers
 from jkv.backends.pallas import is_interpreted
 
 MATRIX, TRANSPOSED = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA_TRANSPOSED
+# MATRIX, one element to a register, so that a load needs no two of them side by side.
+SINGLES = plgpu.Layout.TILED(
+    plgpu.Tiling(((64, 8), (16, 8), (8, 8), (2,), (1,))), warp_dims=(-8,), lane_dims=(-4, -3), vector_dim=-1
+)
 PER_ROW, PER_COLUMN = MATRIX.reduce(1), MATRIX.reduce(0)
 # A matrix has a multiple of this many rows, and of this many columns.
 ROWS, COLUMNS = 64, 8
@@ -63,6 +67,10 @@ def _mma(shape: tuple[int, int], pairs: list[tuple[Any, Any]]) -> Array:
     left, right = plgpu.Layout.MMA_LHS(jnp.bfloat16), plgpu.Layout.MMA_RHS(jnp.bfloat16)
     total = filled(shape, 0, plgpu.Layout.MMA_ACC(jnp.bfloat16))
     for a, b in pairs:
-        a = registers.relabelled(a, MATRIX, left) if isinstance(a, Array) else plgpu.load(a, layout=left, optimized=False)
+        a = (
+            registers.relabelled(a, MATRIX, left)
+            if isinstance(a, Array)
+            else plgpu.load(a, layout=left, optimized=False)
+        )
         total = plgpu.mma(total, a, plgpu.load(b, layout=right, optimized=False))
     return plgpu.layout_cast(total, MATRIX)

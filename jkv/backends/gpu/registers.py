@@ -14,11 +14,12 @@ from jaxlib.mlir.dialects import llvm
 from jkv.backends.pallas import is_interpreted
 
 
-def shuffled(x: Array, source: Array, layout: Any) -> Array:
-    """In each run of 16 elements, which lie on half a warp, element `i` becomes that run's element `source[i]`."""
+def shuffled(x: Array, source: Array, lanes: int, layout: Any) -> Array:
+    """In each run of elements that lies across `lanes` lanes, element `i` becomes element `source[i] % lanes`."""
     if is_interpreted():
-        return jnp.take_along_axis(x, source + (np.arange(x.shape[1]) & -16), 1)
-    return _instructions("shfl.sync.idx.b32 $0, $1, $2, 0x101f, -1;", layout, x, source, joins_threads=True)
+        return jnp.take_along_axis(x, source % lanes + (np.arange(x.shape[1]) & -lanes), 1)
+    code = f"shfl.sync.idx.b32 $0, $1, $2, {(32 - lanes) << 8 | 31}, -1;"
+    return _instructions(code, layout, x, source, joins_threads=True)
 
 
 def flipped(bits: Array, source: Array, shift: int, mask: int, layout: Any) -> Array:
@@ -30,8 +31,15 @@ def flipped(bits: Array, source: Array, shift: int, mask: int, layout: Any) -> A
 
 
 def relabelled(x: Array, layout: Any, twin: Any) -> Array:
-    """A cast between two layouts that put every element in the same register, as Mosaic does not know."""
-    return _inline(lambda registers: registers, layout, twin, x)
+    """A cast between two layouts that give each thread the same elements in the same order, as Mosaic does not know."""
+    if is_interpreted():
+        return x
+    joined = twin.to_mgpu().vector_length // layout.to_mgpu().vector_length
+
+    def regrouped(registers: np.ndarray) -> np.ndarray:
+        return np.fromiter((mgpu.utils.vector_concat(list(each)) for each in registers.reshape(-1, joined)), object)
+
+    return _inline(regrouped, layout, twin, x)
 
 
 def _instructions(code: str, layout: Any, *arrays: Array, joins_threads: bool = False) -> Array:

@@ -8,8 +8,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jkv.arrays import ceil_div, div
-from jkv.backends.gpu import vectors
 from jkv.backends.gpu.matrices import ROWS
+from jkv.backends.gpu.vectors import WARP, line_layout
 from jkv.backends.pallas import KERNEL_TILE
 from jkv.state.layout import Layout
 
@@ -60,8 +60,8 @@ class _Shares:
 
     def __init__(self, layout: Layout, newest: Any, splits: int) -> None:
         self.batch = batch = newest.shape[0]
-        lanes, self.steps = min(32, 1 << batch.bit_length() - 1), []
-        line = vectors.line_layout(lanes)
+        lanes, self.steps = min(WARP, 1 << batch.bit_length() - 1), []
+        line = line_layout(lanes)
         for start in range(0, batch, lanes):
             offset = min(start, batch - lanes)  # the last load overlaps the one before
             rows = plgpu.broadcasted_iota(jnp.int32, (lanes,), 0, layout=line) + offset
@@ -89,4 +89,6 @@ class _Shares:
 
     def _steps_before(self, row: Any) -> Array:
         first, *others = (jnp.where(rows < row, steps, 0) for rows, steps in self.steps)
-        return sum(others, first).sum()
+        total = sum(others, first).sum()
+        # Only after a reduction over a whole warp does ptxas trust that threads agree, and use its uniform registers.
+        return plgpu.layout_cast(jnp.full(WARP, total), line_layout(WARP)).max()

@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jkv.backends.gpu import registers
-from jkv.backends.gpu.matrices import COLUMNS, MATRIX, PER_ROW, ROWS, TRANSPOSED, across, iota, join
+from jkv.backends.gpu.matrices import COLUMNS, MATRIX, PER_ROW, ROWS, SINGLES, across, iota, join
 from jkv.encodings import Dense, Encoded, RotatedInt
 from jkv.state.record import Field, Part, Record
 
@@ -77,7 +77,7 @@ class HalfTile:
 
     def _words(self, field: Field, live: Array | None) -> Array:
         ref = self._find(field.row)[0].transpose((1, 0))
-        words = plgpu.layout_cast(plgpu.load(ref, layout=TRANSPOSED, optimized=False), MATRIX)
+        words = registers.relabelled(plgpu.load(ref, layout=SINGLES, optimized=False), SINGLES, MATRIX)
         return words if live is None else words & across(-live, field.words)
 
     def _find(self, row: int) -> tuple[Any, int]:
@@ -139,23 +139,26 @@ class Stream:
 
     def start(self) -> None:
         if self.buffers:
-            pl.loop(0, jnp.minimum(self.steps, self._stages))(self._fetch)
+            pl.loop(0, jnp.minimum(self.steps, self._stages))(lambda step: self._fetch(step, step))
 
-    def wait(self, step: Array, record: Record) -> HalfTile:
+    def fold(self, record: Record, add: Callable[[Array, HalfTile, Any], Any], total: Any) -> Any:
+        """`total = add(step, tile, total)` for each half tile."""
         if not self.buffers:
-            return self.source(step)
-        plgpu.barrier_wait(self.barriers.at[lax.rem(step, self._stages)])
-        return HalfTile(record, [ref.at[lax.rem(step, self._stages)] for ref in self.buffers])
+            return lax.fori_loop(0, self.steps, lambda step, total: add(step, self.source(step), total), total)
 
-    def release(self, step: Array) -> None:
-        if self.buffers:
-            pl.when(step + self._stages < self.steps)(lambda: self._fetch(step + self._stages))
+        def turn(step: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+            stage, total = carry
+            plgpu.barrier_wait(self.barriers.at[stage])
+            total = add(step, HalfTile(record, [ref.at[stage] for ref in self.buffers]), total)
+            pl.when(step + self._stages < self.steps)(lambda: self._fetch(step + self._stages, stage))
+            return jnp.where(stage + 1 < self._stages, stage + 1, 0), total
+
+        return lax.fori_loop(0, self.steps, turn, (jnp.int32(0), total))[1]
 
     @property
     def _stages(self) -> int:
         return self.buffers[0].shape[0]
 
-    def _fetch(self, step: Array) -> None:
-        stage = lax.rem(step, self._stages)
+    def _fetch(self, step: Array, stage: Array) -> None:
         for window, ref in zip(self.source(step).refs, self.buffers):
             plgpu.copy_gmem_to_smem(window, ref.at[stage], self.barriers.at[stage])

@@ -13,10 +13,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jkv.arrays import ceil_div, div
 from jkv.backends.base import one_by_one
-from jkv.backends.gpu import chip, compat, vectors
+from jkv.backends.gpu import chip, compat
 from jkv.backends.gpu.matrices import join
 from jkv.backends.gpu.tiles import as_rows
-from jkv.backends.gpu.vectors import COUNT, LANES
+from jkv.backends.gpu.vectors import Vectors, copy_line, loadable, signs_for
 from jkv.basis import Basis
 from jkv.encodings import Encoded, RotatedInt, floats
 from jkv.encodings.rotated_int import TRIALS, Cost
@@ -47,7 +47,7 @@ class _Targets(NamedTuple):
 
 
 class _Shared(NamedTuple):
-    """Through these, one of the eight vectors reaches every warp."""
+    """Through these, any one of the vectors reaches every warp."""
 
     bits: list[Any]  # for each part
     directions: list[Any]
@@ -57,11 +57,11 @@ class _Shared(NamedTuple):
 def write(cache: KVCache, tokens: Parts, positions: Array) -> KVCache:
     inputs = _Inputs(
         rows=dataclasses.replace(rows_of(cache), lengths=None, oldest_exact=None),
-        tokens=tuple(vectors.loadable(x.swapaxes(1, 2)) for x in tokens),
+        tokens=tuple(loadable(x.swapaxes(1, 2)) for x in tokens),
         positions=positions,
         last=positions.max(1),
         calibration=cache._calibration,
-        signs=vectors.signs_for(cache._layout.record),
+        signs=signs_for(cache._layout.record),
     )
     new = _launch(cache._layout, inputs, _Targets(cache._codes, exact.stores(cache), counters_of(cache)))
     return with_counters(exact.with_stores(with_codes(cache, new.codes), new.stores), new.counters)
@@ -70,12 +70,15 @@ def write(cache: KVCache, tokens: Parts, positions: Array) -> KVCache:
 @one_by_one
 def _launch(layout: Layout, inputs: _Inputs, old: _Targets) -> _Targets:
     batch, heads, tokens, _ = inputs.tokens[0].shape
+    vectors = Vectors.for_record(layout.record, tokens)
     targets = jax.tree.map(jax.new_ref, _Targets(as_rows(old.codes), exact.by_owner(old.stores), old.counters))
 
     def body(inputs: _Inputs, _: tuple, shared: _Shared) -> None:
-        row, head, offset = lax.axis_index("row"), lax.axis_index("head"), lax.axis_index("run") * COUNT
+        row, head, offset = lax.axis_index("row"), lax.axis_index("head"), lax.axis_index("run") * vectors.count
         position, last = inputs.positions[row, offset], inputs.last[row]
-        pl.when(position >= 0)(_Run(inputs, targets, shared, inputs.rows.at(row), head, offset, position, last).write)
+        pl.when(position >= 0)(
+            _Run(inputs, targets, shared, vectors, inputs.rows.at(row), head, offset, position, last).write
+        )
 
         @pl.when((head == 0) & (offset == 0))
         def count() -> None:
@@ -84,11 +87,13 @@ def _launch(layout: Layout, inputs: _Inputs, old: _Targets) -> _Targets:
                 ref[row] = x
 
     shared = _Shared(
-        bits=[plgpu.SMEM((COUNT, part.dim), jnp.int32) for part in layout.record.parts],
-        directions=[plgpu.SMEM((COUNT, part.dim), jnp.float32) for part in layout.record.parts],
-        records=plgpu.SMEM((COUNT, vectors.padded(layout.record.words)), jnp.int32),
+        bits=[plgpu.SMEM((vectors.count, part.dim), jnp.int32) for part in layout.record.parts],
+        directions=[plgpu.SMEM((vectors.count, part.dim), jnp.float32) for part in layout.record.parts],
+        records=plgpu.SMEM((vectors.count, vectors.padded(layout.record.words)), jnp.int32),
     )
-    chip.launch("jkv_write", {"run": ceil_div(tokens, COUNT), "head": heads, "row": batch}, body, inputs, (), shared)
+    chip.launch(
+        "jkv_write", {"run": ceil_div(tokens, vectors.count), "head": heads, "row": batch}, body, inputs, (), shared
+    )
     return jax.tree.map(lambda ref, x: jax.freeze(ref).reshape(x.shape), targets, old)
 
 
@@ -97,6 +102,7 @@ class _Run:
     inputs: _Inputs
     targets: _Targets
     shared: _Shared
+    vectors: Vectors
     row: Row
     head: Array
     offset: Array  # of its first token, in the call
@@ -104,25 +110,28 @@ class _Run:
     last: Array
 
     def write(self) -> None:
-        inputs, record, encoded = self.inputs, self.row.layout.record, []
+        inputs, record, vectors, encoded = self.inputs, self.row.layout.record, self.vectors, []
         for i, (part, ref) in enumerate(zip(record.parts, inputs.tokens)):
             x = vectors.load_from(ref.at[self.row.index, self.head], self.offset)
             x = x.astype(jnp.float32) if x.dtype == part.format.dtype else rounded(x, part.format)
             if self.targets.stores:
                 self._store_exact(i, floats.to_bits(x, part.format.dtype))
             basis = vectors.basis(part, inputs.calibration, inputs.signs, self.row.index, self.head)
-            encoded.append(self._encoded(part, basis.enter(x), _directions(basis, self.shared.directions[i])))
+            directions = _directions(vectors, basis, self.shared.directions[i])
+            encoded.append(self._encoded(part, basis.enter(x), directions))
         self._store_records(encoded)
 
     def _encoded(self, part: Part, x: Array, directions: list[Array]) -> Encoded:
         encoding, is_lone = part.format.encoding, self.inputs.tokens[0].shape[2] == 1
         if not (is_lone and type(encoding) is RotatedInt and encoding.refines):
             return encode(part.format, x, directions, in_kernel=True)
-        encoded = encoding.search(x, directions[0] if directions else None, _side_by_side)
+        encoded = encoding.search(
+            x, directions[0] if directions else None, functools.partial(_side_by_side, self.vectors)
+        )
         return encoding.refine(x, encoded, directions, True) if directions else encoded
 
     def _for_each_token(self, action: Callable[[Array, Array], None]) -> None:
-        count = min(COUNT, self.inputs.tokens[0].shape[2])
+        count = min(self.vectors.count, self.inputs.tokens[0].shape[2])
         pl.loop(0, 1 if count == 1 else jnp.minimum(self.last + 1 - self.position, count))(
             lambda i: action(i, self.position + i)
         )
@@ -138,19 +147,23 @@ class _Run:
                 _copy_if(slot >= 0, shared.at[i], store.bits[part].at[store.owner(self.row), slot, own])
 
     def _store_records(self, encoded: list[Encoded]) -> None:
-        layout, heads, records = self.row.layout, self.inputs.tokens[0].shape[1], self.shared.records
-        pieces = [(field.row, _packed(field, codes)) for field, codes in layout.record.fields(encoded)]
-        pieces += [(word, vectors.across(words, LANES)) for word, words in layout.record.scale_words(encoded)]
-        compat.store(records, _laid_out(pieces)[:, : records.shape[1]])
+        layout, vectors, records = self.row.layout, self.vectors, self.shared.records
+        pieces = [(field.row, _packed(vectors, field, codes)) for field, codes in layout.record.fields(encoded)]
+        pieces += [(word, vectors.across(words, vectors.lanes)) for word, words in layout.record.scale_words(encoded)]
+        compat.store(records, _laid_out(vectors, pieces)[:, : records.shape[1]])
 
         @self._for_each_token
         def _(i: Array, position: Array) -> None:
-            tile, words = self.row.target(position, self.last), layout.record.words
+            tile, words, heads = (
+                self.row.target(position, self.last),
+                layout.record.words,
+                self.inputs.tokens[0].shape[1],
+            )
             column = self.targets.codes.at[pl.ds((tile * heads + self.head) * words, words), position % layout.tile]
             _copy_if(tile >= 0, records.at[i, pl.ds(0, words)], column)
 
 
-def _directions(basis: Basis, shared: Any) -> list[Array]:
+def _directions(vectors: Vectors, basis: Basis, shared: Any) -> list[Array]:
     """`basis.directions`, turned together as the vectors of one array."""
     if not (harmful := basis.harmful):
         return []
@@ -160,9 +173,9 @@ def _directions(basis: Basis, shared: Any) -> list[Array]:
     return [vectors.repeated(shared.at[i]) for i in range(len(harmful))]
 
 
-def _side_by_side(cost: Cost, zeros: Array) -> Array:
-    """The best trial for a lone token. All eight vectors hold it, and each makes other trials."""
-    trials = [vectors.places().astype(jnp.float32) + first for first in range(0, TRIALS, COUNT)]
+def _side_by_side(vectors: Vectors, cost: Cost, zeros: Array) -> Array:
+    """The best trial for a lone token. All the vectors hold it, and each makes other trials."""
+    trials = [vectors.places().astype(jnp.float32) + first for first in range(0, TRIALS, vectors.count)]
     costs = list(map(cost, trials))
     least = functools.reduce(jnp.minimum, costs).min()
     best = functools.reduce(jnp.minimum, (jnp.where(x > least, TRIALS, trial) for x, trial in zip(costs, trials)))
@@ -170,32 +183,36 @@ def _side_by_side(cost: Cost, zeros: Array) -> Array:
 
 
 def _copy_if(condition: Array, source: Any, target: Any) -> None:
-    pl.when(condition)(lambda: vectors.copy_line(source, target))
+    pl.when(condition)(lambda: copy_line(source, target))
 
 
-def _packed(field: Field, codes: Array) -> Array:
-    """A field's words, perhaps with garbage after them. The upper half of the planes folds onto the lower, and again."""
+def _packed(vectors: Vectors, field: Field, codes: Array) -> Array:
+    """A field's words, perhaps with garbage after them. The upper planes fold onto the lower ones, half at a time."""
     words = field.deposit(codes, div(vectors.iota(field.dim, 1), field.words))
-    words = _widened(words, vectors.padded(field.planes * field.words))
+    words = _widened(vectors, words, vectors.padded(field.planes * field.words))
     for halving in range(1, field.planes.bit_length()):
         size = field.words * field.planes >> halving
         words = (words | vectors.rolled(words, size))[:, : vectors.padded(size)]
     return words
 
 
-def _laid_out(pieces: list[tuple[int, Array]]) -> Array:
+def _laid_out(vectors: Vectors, pieces: list[tuple[int, Array]]) -> Array:
     """Each piece from its place on, over the garbage at the end of the one before."""
     (_, record), *others = pieces
     for place, piece in others:
-        start, rest = place - place % LANES, place % LANES
+        start, rest = place - place % vectors.lanes, place % vectors.lanes
         if rest:
-            piece = vectors.rolled(_widened(piece, piece.shape[1] + LANES), -rest)
-            first = jnp.where(vectors.iota(LANES, 1) < rest, record[:, start : start + LANES], piece[:, :LANES])
-            piece = join([first, piece[:, LANES:]])
+            piece = vectors.rolled(_widened(vectors, piece, piece.shape[1] + vectors.lanes), -rest)
+            first = jnp.where(
+                vectors.iota(vectors.lanes, 1) < rest,
+                record[:, start : start + vectors.lanes],
+                piece[:, : vectors.lanes],
+            )
+            piece = join([first, piece[:, vectors.lanes :]])
         record = join([record[:, :start], piece]) if start else piece
     return record
 
 
-def _widened(words: Array, width: int) -> Array:
+def _widened(vectors: Vectors, words: Array, width: int) -> Array:
     missing = width - words.shape[1]
-    return join([words, vectors.zeros(missing).astype(jnp.int32)]) if missing else words
+    return join([words, vectors.zeros(missing, dtype=jnp.int32)]) if missing else words
