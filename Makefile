@@ -4,7 +4,7 @@ EXTRAS ?= test
 BIN = $(VENV)/bin
 export TPU_SKIP_MDS_QUERY = 1
 
-.PHONY: demo test benchmark
+.PHONY: demo test benchmark device
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -14,6 +14,9 @@ test: $(VENV)/installed
 
 benchmark: $(VENV)/installed
 	$(BIN)/python -m benchmarks
+
+device: $(VENV)/installed
+	$(BIN)/python -m benchmarks.device
 
 $(VENV)/installed: pyproject.toml constraints.txt setup.py $(wildcard jkv/backends/cpu/native/*)
 	$(PYTHON) -m venv $(VENV)

@@ -33,14 +33,7 @@ def _torch_sdpa(q: Array, k: Array, v: Array, lengths: Array | None) -> Call:
     mask = None
     if lengths is not None:
         mask = torch.from_numpy(np.arange(k.shape[2]) < np.array(lengths)[:, None, None, None]).to(device)
-
-    def run() -> Any:
-        out = torch.nn.functional.scaled_dot_product_attention(*tensors, attn_mask=mask)
-        if device == "cuda":
-            torch.cuda.synchronize()
-        return out
-
-    return functools.partial(run)
+    return functools.partial(torch.nn.functional.scaled_dot_product_attention, *tensors, attn_mask=mask)
 
 
 def dot_product_attention(implementation: str, q: Array, k: Array, v: Array, lengths: Array | None) -> Call:

@@ -37,6 +37,8 @@ def _processor() -> str:
 def seconds(run: Callable[[], Any]) -> float:
     start = time.perf_counter()
     jax.block_until_ready(run())
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return time.perf_counter() - start
 
 
@@ -55,12 +57,13 @@ def in_turn(runs: dict[Any, Callable[[], Any]], rounds: int) -> dict[Any, float]
     return {name: statistics.median(times[name]) for name in runs}
 
 
-def report(name: str, rows: list[dict[str, Any]]) -> None:
+def report(name: str, rows: list[dict[str, Any]], where: str = "") -> None:
     """Prints a table, and writes it to results/ as text and as JSON."""
+    where = where or machine()
     columns = list(dict.fromkeys(column for row in rows for column in row))
     cells = [[f"{x:.4g}" if isinstance(x := row.get(c, "-"), float) else str(x) for c in columns] for row in rows]
-    text = f"{name} ({machine()})\n{table_text([columns, *cells])}\n"
+    text = f"{name} ({where})\n{table_text([columns, *cells])}\n"
     print(text, flush=True)
     RESULTS.mkdir(exist_ok=True)
     (RESULTS / f"{name}.txt").write_text(text)
-    (RESULTS / f"{name}.json").write_text(json.dumps({"machine": machine(), "rows": rows}, indent=1))
+    (RESULTS / f"{name}.json").write_text(json.dumps({"machine": where, "rows": rows}, indent=1))

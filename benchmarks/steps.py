@@ -85,18 +85,22 @@ class Problem:
         if not (error := np.linalg.norm(actual - expected) / np.linalg.norm(expected)) < 0.03:
             raise AssertionError(f"{spec} is wrong at {self.shape}: relative error {error}")
 
-    def step(self, empty: jkv.KVCache) -> Donated:
+    def filled(self, empty: jkv.KVCache) -> tuple[jkv.KVCache, Array, Array, Array]:
+        """The arguments of the call."""
         held = self.lengths[:, None] - self.count
         cache = jkv.update(empty, self.k, self.v, valid=np.arange(self.shape.tokens) < held)
-        newest = (x[np.arange(len(x))[:, None], held + np.arange(self.count)] for x in (self.k, self.v))
-        step = Donated(jkv.attend, cache, self.q, *newest)
+        k, v = (x[np.arange(len(x))[:, None], held + np.arange(self.count)] for x in (self.k, self.v))
+        return cache, self.q, k, v
+
+    def step(self, empty: jkv.KVCache) -> Donated:
+        step = Donated(jkv.attend, *self.filled(empty))
         self.assert_right(step(), empty.spec)
         return step
 
     def preset(self, name: str, capacity: int | None = None) -> Donated:
         return self.step(jkv.init(self.shape.spec(name, capacity), self.shape.batch))
 
-    def peers(self) -> dict[str, Callable[[], Any]]:
+    def peers(self) -> dict[str, functools.partial]:
         runs, lengths = {}, jnp.asarray(self.lengths) if self.shape.ragged else None
         for name, prepare in peers.decode_peers():
             try:
@@ -108,10 +112,8 @@ class Problem:
         return runs
 
 
-def decode(shape: Shape, presets: tuple[str, ...]) -> list[dict[str, Any]]:
-    """The floor is the cache's bytes over the bandwidth of a large copy, reads and writes both counted."""
-    problem = Problem(shape)
-    steps, others = {name: problem.preset(name) for name in presets}, problem.peers()
+def large_copy() -> tuple[Callable[[], Any], int]:
+    """A call that copies a large array, and the bytes that it reads and writes."""
     buffers = [jnp.ones(2**26, jnp.int32), jnp.zeros(2**26, jnp.int32)]
     add = jax.jit(lambda source, _: source + 1, donate_argnums=1, keep_unused=True)
 
@@ -119,8 +121,15 @@ def decode(shape: Shape, presets: tuple[str, ...]) -> list[dict[str, Any]]:
         buffers[1] = add(*buffers)
         return buffers[1]
 
+    return copy, 2 * buffers[0].nbytes
+
+
+def decode(shape: Shape, presets: tuple[str, ...]) -> list[dict[str, Any]]:
+    """The floor is the cache's bytes over the bandwidth of a large copy."""
+    problem, (copy, copied) = Problem(shape), large_copy()
+    steps, others = {name: problem.preset(name) for name in presets}, problem.peers()
     times = in_turn({**steps, **others, "copy": copy}, ROUNDS)
-    bandwidth, best = 2 * buffers[0].nbytes / times.pop("copy"), min(times[name] for name in others)
+    bandwidth, best = copied / times.pop("copy"), min(times[name] for name in others)
     rows = []
     for name, taken in times.items():
         row = {"shape": str(shape), "what": name, "ms": 1e3 * taken, "x fastest peer": best / taken}

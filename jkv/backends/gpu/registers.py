@@ -1,5 +1,6 @@
 """The few operations on registers that Pallas lacks. The interpreter cannot run them, so each has a twin in JAX."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -37,21 +38,27 @@ def relabelled(x: Array, layout: Any, twin: Any) -> Array:
     joined = twin.to_mgpu().vector_length // layout.to_mgpu().vector_length
 
     def regrouped(registers: np.ndarray) -> np.ndarray:
-        return np.fromiter((mgpu.utils.vector_concat(list(each)) for each in registers.reshape(-1, joined)), object)
+        # Without the move, which ptxas drops, MLIR would fold the cast away and lose the new layout.
+        moved = _for_each("mov.b32 $0, $1;", registers).reshape(-1, joined)
+        return np.fromiter((mgpu.utils.vector_concat(list(each)) for each in moved), object)
 
     return _inline(regrouped, layout, twin, x)
 
 
 def _instructions(code: str, layout: Any, *arrays: Array, joins_threads: bool = False) -> Array:
-    """PTX for each 32-bit register of the arrays. The result has the type of the first."""
+    return _inline(functools.partial(_for_each, code, joins_threads=joins_threads), layout, layout, *arrays)
 
-    def run(*registers: Any) -> Any:
-        word, constraints = ir.IntegerType.get_signless(32), "=r" + ",r" * len(registers)
-        words = [mgpu.utils.bitcast(each, word) for each in registers]
+
+def _for_each(code: str, *registers: np.ndarray, joins_threads: bool = False) -> np.ndarray:
+    """PTX for each 32-bit register of some arrays. The result has the type of the first."""
+
+    def run(*operands: Any) -> Any:
+        word, constraints = ir.IntegerType.get_signless(32), "=r" + ",r" * len(operands)
+        words = [mgpu.utils.bitcast(each, word) for each in operands]
         result = llvm.inline_asm(word, words, code, constraints, has_side_effects=joins_threads)
-        return mgpu.utils.bitcast(result, registers[0].type)
+        return mgpu.utils.bitcast(result, operands[0].type)
 
-    return _inline(np.frompyfunc(run, len(arrays), 1), layout, layout, *arrays)
+    return np.frompyfunc(run, len(registers), 1)(*registers)
 
 
 def _inline(function: Callable[..., np.ndarray], layout: Any, result_layout: Any, *arrays: Array) -> Array:
