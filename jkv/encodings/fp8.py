@@ -23,6 +23,9 @@ class Fp8(Encoding):
     def relative_error(self, dtype: np.dtype) -> float:
         return 0.027
 
+    def native_dtype(self, dtype: np.dtype) -> np.dtype:
+        return np.dtype(_E4M3)
+
     def encode(self, x: Array, dtype: np.dtype, direction: Array | None, in_kernel: bool) -> Encoded:
         gain, scales = stored_gain(peak(x) * (1 / _LARGEST))
         scaled = jnp.clip(divide(x, gain), -_LARGEST, _LARGEST)

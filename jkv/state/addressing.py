@@ -81,14 +81,11 @@ class Rows:
     owners: Any  # None unless the cache is a view
     table: Any
 
-    def at(self, index: Any, table_row: Any = None) -> Row:
-        """A kernel that holds only part of the table says which `table_row` is this row's.
-
-        Columns past the table's end give its last page. Only rows with a fault would need them.
-        """
+    def at(self, index: Any) -> Row:
+        """Columns past the table's end give its last page. Only rows with a fault would need them."""
 
         def page(column: Any) -> Array:
-            return self.table[index if table_row is None else table_row, jnp.clip(column, 0, self.table.shape[1] - 1)]
+            return self.table[index, jnp.clip(column, 0, self.table.shape[1] - 1)]
 
         return self._row(index, lambda x: x[index], page)
 

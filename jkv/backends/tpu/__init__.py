@@ -5,14 +5,24 @@ from collections.abc import Sequence
 from jkv.backends.floats import floats_of, with_floats
 from jkv.backends.interface import Partial, Queries, Unquantized
 from jkv.backends.pallas import PallasBackend, holds_exact_tokens
-from jkv.backends.tpu import attend, read, write
+from jkv.backends.tpu import attend, grid, memory, read, write
 from jkv.state import noise
 from jkv.state.cache import KVCache
+from jkv.state.layout import Layout
 
 
 class Tpu(PallasBackend):
     write = staticmethod(write.write)
     read = staticmethod(read.read)
+
+    def unsupported(self, layout: Layout) -> str | None:
+        if reason := super().unsupported(layout):
+            return reason
+        if layout.page_size and (columns := memory.column_count(layout)) > memory.MOST_COLUMNS:
+            return f"its kernels hold {memory.MOST_COLUMNS} pages of a row in SMEM, not {columns}; raise page_size"
+        if grid.vmem_needed(layout) > memory.vmem_limit():
+            return f"its kernels would need more than {memory.vmem_limit() // 2**20} MiB of VMEM for vectors this long"
+        return None
 
     def attend(self, cache: KVCache, queries: Queries, own: Sequence[Unquantized]) -> Partial:
         if holds_exact_tokens(cache._layout):

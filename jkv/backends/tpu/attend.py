@@ -14,6 +14,7 @@ from jkv.backends.base import one_by_one
 from jkv.backends.floats import Floats, floats_of
 from jkv.backends.interface import Partial, Queries, Unquantized
 from jkv.backends.pallas import KERNEL_TILE
+from jkv.backends.tpu import memory
 from jkv.backends.tpu.flash import Inputs, Scalars, Scratch, Step
 from jkv.backends.tpu.grid import Grid, Place, grid_for
 from jkv.backends.tpu.operands import order_matrix
@@ -41,6 +42,10 @@ def attend(layout: Layout, cache: KVCache, queries: Queries, own: list[Unquantiz
 
     floats = None if reads_stores or own is None else floats_of(cache, queries, own)
     ranges = None if is_single else rows.all().coded_range(queries.for_each(queries.positions))
+    calibration, tables = cache._calibration and without_queries(cache._calibration), None
+    if rows.table is not None:
+        skip = rows.all().visits(*(end[:, None] for end in queries.ends)).skip
+        tables = (memory.visited_columns(rows.table, rows.all(), skip)[:, None],) * 2
     scalars = Scalars(
         rows=dataclasses.replace(rows, table=None),
         ends=queries.ends,
@@ -48,13 +53,14 @@ def attend(layout: Layout, cache: KVCache, queries: Queries, own: list[Unquantiz
     )
     inputs = Inputs(
         codes=as_tiles(cache._codes),
-        tables=None if rows.table is None else (rows.table[:, None],) * 2,
+        tables=tables,
         queries=padded(queries.scaled),
         ranges=jax.tree.map(lambda x: padded(x[..., None]), ranges),
         sinks=None if queries.sinks is None else padded(queries.sinks[..., None]),
         stores=[exact.of_rows(cache, store) for store in exact.stores(cache) if reads_stores],
         floats=floats and floats._replace(seen=padded(floats.seen.astype(jnp.int32))),
-        calibration=cache._calibration and without_queries(cache._calibration),
+        # Cut here: inside the kernel, Mosaic finds no layout for a piece of a row that begins after its first lanes.
+        calibrations={part.name: part.calibration(calibration, part.of_key) for part in record.parts},
         rotations={part.name: rotation_matrix(part) for part in record.parts},
         orders={part.name: order_matrix(part) for part in record.parts},
     )
@@ -70,7 +76,9 @@ def attend(layout: Layout, cache: KVCache, queries: Queries, own: list[Unquantiz
         ),
         out_shape=[Partial(*(jax.ShapeDtypeStruct((*shape, width), jnp.float32) for width in widths))],
         compiler_params=pltpu.CompilerParams(
-            dimension_semantics=("parallel", "arbitrary"), vmem_limit_bytes=2**25, disable_bounds_checks=True
+            dimension_semantics=("parallel", "arbitrary"),
+            vmem_limit_bytes=memory.vmem_limit(),
+            disable_bounds_checks=True,
         ),
         name="jkv_attend",
     )(scalars, inputs)[0]
@@ -112,7 +120,7 @@ def _blocks(grid: Grid, inputs: Inputs) -> Inputs:
         ),
         stores=jax.tree.map(of_store, inputs.stores),
         floats=floats and Floats._make([per_head(floats.keys), per_head(floats.values), shared_by_heads(floats.seen)]),
-        calibration=jax.tree.map(per_row, inputs.calibration),
+        calibrations=jax.tree.map(per_row, inputs.calibrations),
         rotations=jax.tree.map(whole, inputs.rotations),
         orders=jax.tree.map(whole, inputs.orders),
     )

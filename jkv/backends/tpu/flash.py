@@ -20,6 +20,7 @@ from jkv.backends.floats import Floats
 from jkv.backends.interface import Partial
 from jkv.backends.pallas import KERNEL_TILE
 from jkv.backends.tpu.grid import Grid, Place
+from jkv.backends.tpu.memory import among_visited
 from jkv.backends.tpu.operands import operand
 from jkv.backends.tpu.products import EXACT, product, rotation
 from jkv.backends.tpu.tiles import words_at
@@ -42,14 +43,14 @@ class Scalars(NamedTuple):
 
 class Inputs(NamedTuple):
     codes: Any
-    tables: Any  # SMEM: the page table's rows for this step and the next
+    tables: Any  # SMEM: the visited columns of the page table, for this step's row and the next one's
     queries: Any  # scaled
     ranges: Any  # of each query; None if a row's queries share theirs
     sinks: Any
     stores: list[Any]  # the exact tokens as the cache holds them, unless they are among the floats
     floats: Floats | None
-    calibration: Any
-    rotations: dict[str, Any]  # for each part
+    calibrations: dict[str, Any]  # for each part
+    rotations: dict[str, Any]
     orders: dict[str, Any]
 
 
@@ -116,8 +117,15 @@ class Step:
 
     def _work(self, ahead: int) -> _Work:
         at, tables = self.grid.place(pl.program_id(0), pl.program_id(1) + ahead), self.inputs.tables
-        row = dataclasses.replace(self.scalars.rows, table=tables and tables[ahead]).at(at.row, table_row=0)
-        return _Work(at, row, row.visits(*(ref[at.row] for ref in self.scalars.ends)))
+        row = self.scalars.rows.at(at.row)
+        visits = row.visits(*(ref[at.row] for ref in self.scalars.ends))
+
+        def page(column: Array) -> Array:
+            # Only a row with a fault could ask for a column that is not there.
+            last = tables[ahead].shape[1] - 1
+            return tables[ahead][0, jnp.clip(among_visited(row.layout, column, visits.skip), 0, last)]
+
+        return _Work(at, dataclasses.replace(row, page=page), visits)
 
     def _fetch(self, work: _Work, block: Any, side: Any) -> None:
         size, heads = self.grid.tiles, pl.ds(work.at.heads * self.grid.heads, self.grid.heads)
@@ -169,9 +177,8 @@ class Step:
         self.sums.weighted[head] = self.sums.weighted[head] * decay + weighted
 
     def _basis(self, work: _Work, part: Part, head: int) -> Basis:
-        # At a run-time index, Mosaic loads a whole row but not a narrow piece of one.
         own = pl.ds(work.at.heads * self.grid.heads + head, 1)
-        calibration = part.calibration(self.inputs.calibration, lambda ref: part.of_key(ref[own, :]))
+        calibration = jax.tree.map(lambda ref: ref[own, :], self.inputs.calibrations[part.name])
         return Basis(part.format, calibration, rotation(self.inputs.rotations[part.name]))
 
     def _reordered(self, part: Part, x: Array, *, back: bool) -> Array:

@@ -6,13 +6,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from jkv.arrays import ceil_div, largest_divisor
-from jkv.backends.pallas import KERNEL_TILE
+from jkv.backends.interface import CHUNK
+from jkv.backends.pallas import KERNEL_TILE, holds_exact_tokens
+from jkv.backends.tpu.memory import LEAST_VMEM, attention_bytes
 from jkv.backends.tpu.tiles import SUBLANES
 from jkv.placement import first_device
 from jkv.state.layout import Layout
 
 _MOST_TILES = 16  # in a block
 _BUFFER_BYTES = 4 * 2**20  # of one of the two blocks in VMEM
+_SHARED_BYTES = LEAST_VMEM * 3 // 4  # that heads may fill together; the rest is for spilled registers
 _SCORES = 2**17  # computed at once
 _QUERIES = 256  # of a grid step, over all its heads
 
@@ -51,11 +54,22 @@ def cores(layout: Layout) -> int:
 
 def grid_for(layout: Layout, batch: int, heads: int, count: int, floats: int) -> Grid:
     """For `count` queries and `floats` unquantized tokens of each head."""
-    record, tile_bytes, sharers = layout.record, 4 * layout.record.words * KERNEL_TILE, cores(layout)
-    queries = min(ceil_div(count, SUBLANES) * SUBLANES, _QUERIES)
-    tiles = max(1, min(_MOST_TILES, layout.most_visits, _BUFFER_BYTES // tile_bytes, _SCORES // queries // KERNEL_TILE))
-    head_bytes = max(tiles * tile_bytes, 4 * floats * (layout.spec.head_dim + record.values.dim))
-    most = min(_BUFFER_BYTES // head_bytes, _QUERIES // queries, heads * batch // sharers)
-    group = largest_divisor(heads, most)
+    queries, sharers = min(ceil_div(count, SUBLANES) * SUBLANES, _QUERIES), cores(layout)
+    tiles = _block_tiles(layout, queries)
+    most = min(heads, _QUERIES // queries, heads * batch // sharers)
+    fitting = sum(attention_bytes(layout, n + 1, queries, tiles, floats) <= _SHARED_BYTES for n in range(most))
+    group = largest_divisor(heads, fitting)
     places = Place(batch, heads // group, ceil_div(count, queries))
     return Grid(places, group, queries, tiles, min(sharers, batch * places.heads * places.queries))
+
+
+def vmem_needed(layout: Layout) -> int:
+    """By a single head, in the worst call. Its floats are the exact tokens, and a chunk both exact and decoded."""
+    floats = layout.exact_slots + CHUNK * (2 if layout.spec.exact else 1) if holds_exact_tokens(layout) else 0
+    counts = range(SUBLANES, _QUERIES + 1, SUBLANES)
+    return max(attention_bytes(layout, 1, queries, _block_tiles(layout, queries), floats) for queries in counts)
+
+
+def _block_tiles(layout: Layout, queries: int) -> int:
+    fitting = _BUFFER_BYTES // (4 * layout.record.words * KERNEL_TILE)
+    return max(1, min(_MOST_TILES, layout.most_visits, fitting, _SCORES // queries // KERNEL_TILE))

@@ -1,7 +1,7 @@
 """Codes as operands of the MXU.
 
 Shifting each code out of its word takes most of a loop's time. So where it can be done, whole words become words of
-int4, int8 or bfloat16, which the hardware takes apart itself. That permutes a vector's elements.
+int4, int8, fp8 or bfloat16, which the hardware takes apart itself. That permutes a vector's elements.
 """
 
 import functools
@@ -14,7 +14,6 @@ from jax import Array
 from jax.experimental.pallas import tpu as pltpu
 
 from jkv.backends.tpu.tiles import SUBLANES, load, planes
-from jkv.encodings import Fp8
 from jkv.format import WORD_BITS
 from jkv.state.record import Field, Part
 
@@ -26,7 +25,7 @@ def operand(part: Part, rows: Any) -> tuple[Array, Array | None]:
         levels = encoding.levels(encoded, dtype, 0)
     else:
         words = functools.reduce(operator.or_, (_widened(f, rows(f.rows), _bits(native)) for f in part.fields))
-        levels = _from_fp8(words) if type(encoding) is Fp8 else pltpu.bitcast(_extended(part, words, native), native)
+        levels = pltpu.bitcast(_extended(part, words, native), native)
     gain, is_narrow = encoding.gain(encoded.scales), encoding.levels_fit_bfloat16 or dtype == jnp.bfloat16
     return levels.astype(jnp.bfloat16 if is_narrow else jnp.float32), None if gain is None else gain[None]
 
@@ -47,7 +46,7 @@ def _bits(native: np.dtype) -> int:
 def _native(part: Part) -> np.dtype | None:
     """The narrow type for a part's levels, if they fill whole registers of it."""
     encoding = part.format.encoding
-    native = jnp.dtype(jnp.bfloat16) if type(encoding) is Fp8 else encoding.native_dtype(part.format.dtype)
+    native = encoding.native_dtype(part.format.dtype)
     if native is None or not (encoding.levels_fit_bfloat16 or part.format.dtype == jnp.bfloat16):
         return None
     is_whole = all(field.words * field.planes == part.dim for field in part.fields)
@@ -73,10 +72,3 @@ def _extended(part: Part, words: Array, native: np.dtype) -> Array:
     bits, width = part.format.encoding.code_bits(part.format.dtype), _bits(native)
     signs = words & _repeated(1 << bits - 1, width)
     return functools.reduce(operator.or_, (signs << i for i in range(1, width - bits + 1)), words)
-
-
-def _from_fp8(halves: Array) -> Array:
-    """bfloat16 from words of two e4m3 codes. Before TPU7x, a cast from fp8 takes many instructions."""
-    normal = pltpu.bitcast(((halves << 4) & _repeated(0x07F0, 16)) + _repeated(120 << 7, 16), jnp.bfloat16)
-    magnitude = jnp.minimum(normal, normal + normal - 2.0**-6)  # a subnormal has no leading one
-    return pltpu.bitcast(pltpu.bitcast(magnitude, jnp.int32) | ((halves << 8) & _repeated(0x8000, 16)), jnp.bfloat16)

@@ -19,6 +19,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jkv.arrays import ceil_div
 from jkv.backends.base import one_by_one, written
 from jkv.backends.pallas import KERNEL_TILE
+from jkv.backends.tpu.memory import vmem_limit
 from jkv.backends.tpu.products import rotation, rotation_matrix
 from jkv.backends.tpu.tiles import SUBLANES, as_tiles, pack, words_at
 from jkv.basis import Basis
@@ -105,7 +106,7 @@ def _launch(layout: Layout, codes: Array, landings: _Landings, tokens: Parts, ca
         ),
         out_shape=jax.ShapeDtypeStruct(as_tiles(codes).shape, codes.dtype),
         input_output_aliases={len(landings): 0},
-        compiler_params=pltpu.CompilerParams(vmem_limit_bytes=2**25),
+        compiler_params=pltpu.CompilerParams(vmem_limit_bytes=vmem_limit()),
         name="jkv_write",
     )(landings, as_tiles(codes), vectors, matrices).reshape(codes.shape)
 
