@@ -50,7 +50,14 @@ def _print_counts(chip: str, presets: list[str], dim: int, dtype: str, folder: s
                 raise
         files = sorted(set(Path(folder).iterdir()) - before)
         results[preset] = found | (_gpu_counts(files) if chip in GPUS else _tpu_counts(files))
+        if chip not in GPUS:
+            results[preset]["paged operations"] = _paged_operations(chip, spec)
     print(json.dumps(results))
+
+
+def _paged_operations(chip: str, spec: jkv.CacheSpec) -> int:
+    cache = jax.eval_shape(lambda: jkv.init_paged(spec, 16, num_pages=4096, backend="tpu"))
+    return len(operations(compile_for(chip, jkv.attend, cache, *step_shapes(spec, "tpu", batch=16)[1:])))
 
 
 def _tpu_counts(files: list[Path]) -> dict[str, int]:

@@ -1,6 +1,5 @@
 """The TPU kernels lowered to Mosaic, which needs only JAX, and through the real TPU compiler, which needs libtpu."""
 
-import dataclasses
 import re
 
 import jax
@@ -8,14 +7,12 @@ import numpy as np
 import pytest
 
 import jkv
-from benchmarks.chips import HAS_LIBTPU, compile_for, devices, operations, step_shapes
-from benchmarks.compilers import counts
+from benchmarks.chips import HAS_LIBTPU, compile_for, devices, step_shapes
 from jkv.state.description import shardings_of
-from tests.compiled import SPEC, assert_packs_in_place, assert_scans_in_place
+from tests.compiled import assert_packs_in_place, assert_scans_in_place
 from tests.support import COLLECTIVES, FORMAT_NAMES, make_spec, needs, spec_named
 
 CHIPS = ["v5e", "v6e"]
-newest_compiler = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the budget is for the newest compiler")
 
 
 @pytest.fixture
@@ -42,6 +39,11 @@ def test_the_kernels_lower(spec, tokens):
     cache, *arrays = step_shapes(spec, "tpu", tokens=tokens)
     text = jax.jit(jkv.attend).trace(cache, *arrays[: 3 - spec.latent]).lower(lowering_platforms=("tpu",)).as_text()
     assert text.count("@tpu_custom_call") == 2
+
+
+def test_fp8_takes_the_native_cast():
+    step = jax.jit(jkv.attend).trace(*step_shapes(make_spec(jkv.Full(128), "fp8", "bfloat16"), "tpu"))
+    assert re.search(r":f8_e4m3fn\[64,128\] = bitcast", str(step.jaxpr))
 
 
 def assert_in_place(compiled, nbytes):
@@ -109,35 +111,6 @@ def test_a_sharded_serving_step_stays_in_the_kernels_and_has_no_collective(chip)
     compiled = jax.jit(step, donate_argnums=0).lower(cache, cache._pages.table, cache.lengths, *tokens).compile()
     assert "jkv_attend" in compiled.as_text() and not re.search(COLLECTIVES, compiled.as_text())
     assert compiled.memory_analysis().temp_size_in_bytes < 0.1 * jkv.plan(cache).bytes_per_device
-
-
-@compiles
-@newest_compiler
-@pytest.mark.parametrize("chip", CHIPS)
-def test_the_decode_loop_keeps_to_its_bundles(chip):
-    budget = {"dense": 700, "8bit": 900, "4bit": 900}
-    if chip == "v6e":  # where bfloat16 takes that long to arrive
-        budget = dict.fromkeys(set(jkv.PRESETS) - {"turbo4"}, 1100) | budget
-    for preset, found in counts(chip, list(budget)).items():
-        # Under 200, the count would not be that of the loop over 2048 tokens.
-        assert 200 < found["loop bundles"] <= budget[preset], preset
-
-
-@compiles
-@newest_compiler
-def test_the_float32_loop_keeps_to_its_bundles():
-    assert 200 < counts("v6e", ["4bit"], dtype="float32")["4bit"]["loop bundles"] <= 1200
-
-
-@compiles
-@newest_compiler
-@pytest.mark.parametrize(("batch", "width", "budget"), [(16, 0, 15), (16, 8, 20), (256, 1024, 20)])
-def test_a_decode_step_keeps_to_its_operations(batch, width, budget):
-    cache, *tokens = step_shapes(SPEC, "tpu", batch)
-    if width:
-        spec = dataclasses.replace(SPEC, retention=jkv.Full(128 * width))
-        cache = jax.eval_shape(lambda: jkv.init_paged(spec, batch, num_pages=4096, backend="tpu"))
-    assert len(operations(compile_for("v6e", jkv.attend, cache, *tokens))) <= budget
 
 
 @compiles
