@@ -44,8 +44,8 @@ def attend(cache: KVCache, queries: Queries) -> Partial:
         return lax.map(functools.partial(attend_row, min(_CPU_BYTES // token_bytes, _CPU_TOKENS)), rows)
 
     def side_by_side() -> Partial:
-        # Temporaries must stay small beside the cache, and a prefill has others too.
-        budget = min(_ACCELERATOR_BYTES, cache._codes.size * 4 // (32 if count <= dim else 128))
+        # A step is bound by its turns. A prefill's do more work, and it has large temporaries of its own.
+        budget = _ACCELERATOR_BYTES if count <= dim else min(_ACCELERATOR_BYTES, cache._codes.size * 4 // 128)
         together = largest_divisor(batch, budget // (token_bytes * layout.tile))
         return lax.map(functools.partial(attend_row, budget // (token_bytes * together)), rows, batch_size=together)
 

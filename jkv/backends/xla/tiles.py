@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkv.arrays import unraveled
+from jkv.arrays import ceil_div, pick, unraveled
 from jkv.encodings.base import Encoded
 from jkv.format import decode
 from jkv.state.addressing import rows_of
@@ -38,12 +38,37 @@ def read(layout: Layout, codes: Array, tiles: Array) -> Parts:
 
 def store(cache: KVCache, encoded: list[Encoded], positions: Array) -> Array:
     """The codes, with a record at each position."""
-    codes, records = cache._codes, cache._layout.record.pack(encoded)
+    records = cache._layout.record.pack(encoded)
     tiles = rows_of(cache).all().target(positions, positions.max(1, keepdims=True))
-    lanes = positions % cache._layout.tile
-    columns = records.reshape(-1, *[1] * (codes.ndim - 4), *records.shape[2:], 1, 1)
+    return lax.platform_dependent(cache, records, tiles, positions, tpu=_store_tiles, default=_store_columns)
+
+
+def _store_columns(cache: KVCache, records: Array, tiles: Array, positions: Array) -> Array:
+    columns = records.reshape(-1, *records.shape[2:], 1, 1)
+    return _scatter(cache._codes, tiles.ravel(), (positions % cache._layout.tile).ravel(), columns)
+
+
+def _store_tiles(cache: KVCache, records: Array, tiles: Array, positions: Array) -> Array:
+    """Rewrites whole tiles, since for a scatter along its lanes a TPU's compiler may copy the cache to another layout.
+
+    A short ring may list a tile twice. Both then get all its new records, so the order does not matter.
+    """
+    codes, size = cache._codes, cache._layout.tile
+    count = ceil_div(positions.shape[1] - 1, size) + 1
+    touched = rows_of(cache).all().tile(jnp.maximum(positions[:, :1], 0) // size + jnp.arange(count, dtype=jnp.int32))
+    in_lane = positions[:, None] % size == jnp.arange(size, dtype=jnp.int32)[:, None]
+    lands = (tiles[:, None] == touched[..., None])[:, :, None] & in_lane[:, None]  # [batch, count, lanes, tokens]
+    is_new, new = lands.any(3), jnp.moveaxis(pick(records, lands.argmax(3)), 2, -1)[..., None, :]
+    old = codes[tuple(unraveled(jnp.maximum(touched, 0), codes.shape[:-4]))]
+    merged = jnp.where(is_new[:, :, None, None, None], new, old)
+    return _scatter(codes, jnp.where(is_new.any(2), touched, -1).ravel(), 0, lax.collapse(merged, 0, 2))
+
+
+def _scatter(codes: Array, tiles: Array, lanes: Array | int, blocks: Array) -> Array:
+    """Puts blocks `[heads, words, 1, some lanes]` into their tiles, except where that is -1."""
+    blocks = blocks.reshape(len(tiles), *[1] * (codes.ndim - 4), *blocks.shape[1:])
     axes = lax.ScatterDimensionNumbers(tuple(range(1, codes.ndim + 1)), (), tuple(range(codes.ndim)))
-    return lax.scatter(codes, _corners(codes, tiles.ravel(), 0, lanes.ravel()), columns, axes, mode="drop")
+    return lax.scatter(codes, _corners(codes, tiles, 0, lanes), blocks, axes, mode="drop")
 
 
 def _corners(codes: Array, tiles: Array, word: int, lanes: Array | int) -> Array:
