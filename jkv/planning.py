@@ -222,7 +222,7 @@ def _of_spec(spec: Any, batch_size: int | None, backend: str, placement: Placeme
 def _of_cache(cache: Any, batch_size: int | None, backend: str, placement: Placement | None) -> list[_Layer]:
     stack, layout, (pages, row_pages) = stack_shape(cache), cache._layout, page_counts(cache)
     if backend != "auto" or placement is not None:
-        chosen = cache.backend if backend == "auto" else backend
+        chosen = layout.asked_for if backend == "auto" else backend
         layout = checked_layout(cache.spec, chosen, placement or cache.placement, layout.page_size)
     batch = divisible("batch_size", cache.lengths.shape[-1] if batch_size is None else batch_size, layout.placement)
     return [_Layer(layout, batch, pages and divisible("num_pages", pages, layout.placement), row_pages)] * math.prod(

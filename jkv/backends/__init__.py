@@ -1,10 +1,13 @@
 """The back ends, and the choice among them. Each is imported on first use."""
 
+import dataclasses
 import importlib
+import os
 
 import jax
 
 from jkv.backends.base import Backend
+from jkv.backends.fallback import KernelsOrXla, warn_once
 from jkv.backends.pallas import GPU_JAX, interpreted
 from jkv.errors import KVCacheError, one_of
 from jkv.placement import Placement, first_device
@@ -12,7 +15,7 @@ from jkv.spec import CacheSpec
 from jkv.state.layout import Layout
 from jkv.state.reach import Reach
 
-__all__ = ["BACKENDS", "PALLAS", "backend_of", "interpreted", "layout_for"]
+__all__ = ["BACKENDS", "PALLAS", "backend_of", "interpreted", "layout_for", "warn_once"]
 
 # Each but the first bears the name of the platform that "auto" takes it on.
 BACKENDS = ("xla", "cpu", "tpu", "gpu")
@@ -20,28 +23,30 @@ PALLAS = ("tpu", "gpu")
 
 
 def backend_of(layout: Layout) -> Backend:
-    return _named(layout.backend)
+    return KernelsOrXla(_named(layout.backend)) if layout.backend in PALLAS else _named(layout.backend)
 
 
 def layout_for(spec: CacheSpec, backend: str, placement: Placement | None, page_size: int) -> Layout:
     """The layout that a back end gives such a cache. A named one that cannot run it raises."""
-    if one_of("backend", backend, ("auto", *BACKENDS)) != "auto":
-        return _checked(spec, backend, placement, page_size)
-    try:
-        return _checked(spec, one_of("platform", first_device(placement).platform, BACKENDS), placement, page_size)
-    except KVCacheError:
-        return _checked(spec, "xla", placement, page_size)
+    if one_of("backend", backend, ("auto", *BACKENDS)) == "auto":
+        backend = one_of("JKV_BACKEND", os.environ.get("JKV_BACKEND") or "auto", ("auto", *BACKENDS))
+    if backend != "auto":
+        if isinstance(found := _layout_or_reason(spec, backend, placement, page_size), str):
+            raise KVCacheError(f'backend "{backend}" cannot run this cache: {found}', "backend")
+        return found
+    if (platform := first_device(placement).platform) in BACKENDS:
+        if isinstance(found := _layout_or_reason(spec, platform, placement, page_size), Layout):
+            return dataclasses.replace(found, is_auto=platform in PALLAS)
+        if platform in PALLAS:
+            warn_once(platform, found)
+    return layout_for(spec, "xla", placement, page_size)
 
 
-def _checked(spec: CacheSpec, backend: str, placement: Placement | None, page_size: int) -> Layout:
+def _layout_or_reason(spec: CacheSpec, backend: str, placement: Placement | None, page_size: int) -> Layout | str:
     if backend == "gpu" and jax.__version_info__ < GPU_JAX:  # its module would not import
-        reason: str | None = f"it needs jax {'.'.join(map(str, GPU_JAX))} or later, got {jax.__version__}"
-    else:
-        layout = Layout(spec, backend, _named(backend).tile(Reach(spec), page_size), placement, page_size)
-        reason = _named(backend).unsupported(layout)
-    if reason:
-        raise KVCacheError(f'backend "{backend}" cannot run this cache: {reason}', "backend")
-    return layout
+        return f"it needs jax {'.'.join(map(str, GPU_JAX))} or later, got {jax.__version__}"
+    layout = Layout(spec, backend, _named(backend).tile(Reach(spec), page_size), placement, page_size)
+    return _named(backend).unsupported(layout) or layout
 
 
 def _named(name: str) -> Backend:

@@ -24,10 +24,10 @@ class PallasBackend(Backend):
 
     def unsupported(self, layout: Layout) -> str | None:
         if jax.config.jax_enable_x64:
-            return "its kernels do not run under jax_enable_x64"
+            return "its kernels do not run under jax_enable_x64; turn that off"
         for part in layout.record.parts:
             if not part.format.encoding.runs_in_kernels:
-                return f"its kernels cannot decode {part.format}"
+                return f"its kernels cannot decode {part.format}; use another encoding"
         if layout.page_size % KERNEL_TILE:
             return f"its kernels need a page_size that is a multiple of {KERNEL_TILE}, got {layout.page_size}"
         return None

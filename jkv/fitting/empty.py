@@ -39,7 +39,7 @@ def emptied_like(
     old, (*stack, batch) = cache._layout, cache.lengths.shape
     layout = checked_layout(spec, "xla", old.placement, old.page_size)
     with contextlib.suppress(KVCacheError):
-        layout = checked_layout(spec, old.backend, old.placement, old.page_size)
+        layout = checked_layout(spec, old.asked_for, old.placement, old.page_size)
     description = describe(layout, batch, *page_counts(cache))
     if abstract:
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((*stack, *leaf.shape), leaf.dtype), description)

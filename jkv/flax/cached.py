@@ -140,9 +140,8 @@ class CachedMultiHeadAttention(nnx.MultiHeadAttention):
 def _emptied(cache: jkv.KVCache, batch_size: int) -> jkv.KVCache:
     if batch_size == len(cache.lengths):
         return jkv.reset(cache, np.ones(batch_size, bool))
-    return jkv.init(
-        cache.spec, batch_size, backend=cache.backend, calibration=cache.calibration, placement=cache.placement
-    )
+    backend = cache._layout.asked_for
+    return jkv.init(cache.spec, batch_size, backend=backend, calibration=cache.calibration, placement=cache.placement)
 
 
 @functools.cache

@@ -55,13 +55,15 @@ def checked_layout(spec: CacheSpec, backend: str, placement: Placement | None, p
     if page_size and spec.exact and spec.exact.first > page_size:
         raise KVCacheError(f"exact.first {spec.exact.first} must fit one page of {page_size}", "page_size")
     layout = backends.layout_for(spec, backend, placement, page_size)
-    return layout if backend != "auto" or is_trusted(layout) else backends.layout_for(spec, "xla", placement, page_size)
+    if layout.is_auto and not is_trusted(layout):
+        return backends.layout_for(spec, "xla", placement, page_size)
+    return layout
 
 
 def relaid(layout: Layout, spec: CacheSpec) -> Layout:
-    """The layout of another spec on the same back end. The CPU's kernel has XLA's tiles, and gives way to it."""
+    """The layout of another spec on the same back end, unless "auto" chooses again. The CPU's gives way to XLA."""
     try:
-        return checked_layout(spec, layout.backend, layout.placement, layout.page_size)
+        return checked_layout(spec, layout.asked_for, layout.placement, layout.page_size)
     except KVCacheError:
         if layout.backend != "cpu":
             raise

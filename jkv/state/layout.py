@@ -31,6 +31,12 @@ class Layout(Reach):
     tile: int
     placement: Placement | None = None
     page_size: int = 0
+    is_auto: bool = False  # whether "auto" chose Pallas kernels for it, which XLA may then stand in for
+
+    @property
+    def asked_for(self) -> str:
+        """The `backend` argument that gives another cache like this one."""
+        return "auto" if self.is_auto else self.backend
 
     @property
     def record(self) -> Record:

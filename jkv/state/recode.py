@@ -70,6 +70,8 @@ def _moved(source: KVCache, target: KVCache) -> tuple[KVCache, Array, Array]:
         target = dataclasses.replace(target, _codes=tiles_at(source, positions, layout.tile))
         return target, jnp.arange(len(positions)).repeat(layout.row_tiles), positions.reshape(-1, layout.tile)
     table, (num_pages, width) = source._pages.table, page_counts(source)
+    if layout.tile != source._layout.tile:  # from the kernels' tiles to XLA's, which are whole pages
+        target = dataclasses.replace(target, _codes=_whole_pages(source)[None])
     entries = jnp.arange(table.size, dtype=jnp.int32).reshape(table.shape)
     listed_at = jnp.full(num_pages, -1, jnp.int32).at[table].set(entries, mode="drop", wrap_negative_indices=False)
     rows, columns = jnp.divmod(jnp.maximum(listed_at, 0), width)
@@ -78,6 +80,12 @@ def _moved(source: KVCache, target: KVCache) -> tuple[KVCache, Array, Array]:
     positions = jnp.where(listed_at[:, None] >= 0, positions, MAX_LENGTH)
     table = pages.widened(table, width if layout.is_ring else ceil_div(layout.span, layout.page_size))
     return pages.with_table(target, table), rows.repeat(layout.page_tiles), positions.reshape(-1, layout.tile)
+
+
+def _whole_pages(cache: KVCache) -> Array:
+    """Each page's tiles, joined into one."""
+    codes = cache._codes[0]
+    return jnp.concatenate(list(codes.reshape(page_counts(cache)[0], -1, *codes.shape[1:]).swapaxes(0, 1)), -1)
 
 
 def _best_known(source: KVCache, tiles: Array, positions: Array, *, slack: bool = False) -> Parts:
@@ -133,8 +141,7 @@ def _with_exact_tokens(target: KVCache, source: KVCache) -> KVCache:
 
 def _pages_as_rows(cache: KVCache, length: int) -> tuple[KVCache, Array]:
     """Each page as a row of `length` tokens, and its tile. Any may be some prefix's first, listed now or not."""
-    num_pages, codes = page_counts(cache)[0], cache._codes[0]
-    tiles = jnp.concatenate(list(codes.reshape(num_pages, -1, *codes.shape[1:]).swapaxes(0, 1)), -1)[..., :length]
+    num_pages, tiles = page_counts(cache)[0], _whole_pages(cache)[..., :length]
     rows = dataclasses.replace(
         cache,
         lengths=jnp.full(num_pages, length, jnp.int32),

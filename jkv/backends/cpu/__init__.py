@@ -7,8 +7,8 @@ from jax import Array
 from jkv.backends import xla
 from jkv.backends.cpu import jobs, library
 from jkv.backends.cpu.geometry import KINDS
-from jkv.backends.cpu.lowering import native_or_portable
 from jkv.backends.interface import Partial, Queries, Unquantized
+from jkv.backends.lowering import Target, native_or_portable
 from jkv.calibration import Calibration
 from jkv.encodings import Encoded, RotatedInt
 from jkv.state.cache import KVCache
@@ -20,8 +20,13 @@ def _attend_in_xla(layout: Layout, cache: KVCache, queries: Queries, own: Sequen
     return xla.BACKEND.attend(cache, queries, own)
 
 
-_attend = native_or_portable(jobs.attend, _attend_in_xla)
-_encode = native_or_portable(jobs.encode, xla.BACKEND.encode)
+def _is_native(target: Target) -> bool:
+    """An export takes XLA, since it must run anywhere."""
+    return target.platform == "cpu" and not target.is_export
+
+
+_attend = native_or_portable(jobs.attend, _attend_in_xla, _is_native)
+_encode = native_or_portable(jobs.encode, xla.BACKEND.encode, _is_native)
 
 
 class Cpu(xla.Xla):

@@ -9,6 +9,7 @@ from jkv.backends.base import Backend, written
 from jkv.backends.floats import completed
 from jkv.backends.interface import Partial, Queries, Unquantized
 from jkv.backends.xla import attend, tiles
+from jkv.state import noise
 from jkv.state.cache import KVCache, row_calibration
 from jkv.state.layout import Layout
 from jkv.state.reach import Reach
@@ -37,6 +38,11 @@ class Xla(Backend):
 
     def attend(self, cache: KVCache, queries: Queries, own: Sequence[Unquantized]) -> Partial:
         return completed(cache, attend.attend(cache, queries), queries, own)
+
+    def attend_newest(self, cache: KVCache, queries: Queries) -> tuple[Partial, KVCache]:
+        """For a step in which XLA stands in for kernels that write first."""
+        whole = self.attend(cache, queries, [])
+        return whole, noise.observed(cache, queries.vectors, None, queries.positions, queries.scale)
 
     def unsupported(self, layout: Layout) -> str | None:
         return None
