@@ -141,16 +141,3 @@ def test_pages_that_an_insert_left_out_are_no_prefix():
     pool.reserve("r", 2)
     pool.advance("r", [0, 0])
     assert pool.match([*PROMPT, 0, 0, 0]) == 32
-
-
-def test_the_least_match_as_most_keeps_pools_in_step():
-    pools = [jkv.PagePool(n, 4, spec=make_spec(each)) for n, each in ((10, jkv.Full(64)), (4, jkv.Window(4)))]
-    for pool in pools:
-        pool.open("r")
-        for start in range(0, 32, 4):
-            pool.reserve("r", 4)
-            pool.advance("r", range(start, start + 4))
-        pool.close("r")
-    serve(pools[0], "evicts the tail", [99] * 32)
-    assert [pool.match(range(33)) for pool in pools] == [8, 32]
-    assert [pool.open("s", range(33), most=8) for pool in pools] == [0, 0]

@@ -8,7 +8,6 @@ import numpy as np
 from jkv.arrays import ceil_div
 from jkv.errors import KVCacheError, expect_type, integer
 from jkv.operations.trees import Caches
-from jkv.paging import matches
 from jkv.paging.allocator import Allocator
 from jkv.paging.prefixes import Search, chain, checked_tokens, longest, root_digest
 from jkv.paging.store import PageStore
@@ -73,21 +72,18 @@ class PagePool:
         Whole pages, and never the last few tokens: exact copies of recent tokens belong to a row, not
         to a page, so those tokens are always computed again.
         """
-        search = self._search(tokens := checked_tokens(tokens), namespace)
-        matches.remember(self, (namespace, tokens), search, length := longest([search], None))
-        return length
+        return longest([self._search(checked_tokens(tokens), namespace)], None)
 
     def open(
         self, request: Hashable, tokens: Sequence[int] = (), *, namespace: str = "", most: int | None = None
     ) -> int:
         """Starts a request on the pages that hold a prefix of `tokens`, and gives that prefix's length.
 
-        Requests share pages only within a `namespace`. The prefix has `most` tokens at most. With several pools, use
-        `PagePools`, or pass the least of their matches as `most`.
+        Requests share pages only within a `namespace`. The prefix has `most` tokens at most. Layers of several
+        retentions need `PagePools`, which finds a prefix that all of them have.
         """
         search = self._search(tokens := checked_tokens(tokens), namespace)
-        others = matches.of_other_pools(self, (namespace, tokens), most)
-        self._open(request, tokens[: longest([search, *others], most)], search)
+        self._open(request, tokens[: longest([search], most)], search)
         return self.length(request)
 
     def fork(self, request: Hashable, child: Hashable) -> None:

@@ -209,9 +209,7 @@ def layouts_like(layers: Sequence[Layer | State], slots: list[Slot], backend: st
             if is_cache(cache := slot.node):
                 if cache._pages is not None:
                     raise KVCacheError("like is paged; load without it, and insert the rows into their pages", "like")
-                # The CPU's kernel has XLA's tiles, so a program that asks for XLA may bring a `like` from "auto".
-                stand_ins = ["xla"] if cache.backend == "cpu" else []
-                one_of("backend", backend, ("auto", cache.backend, *stand_ins))
+                one_of("backend", backend, ("auto", cache.backend))
     return [slot.node._layout if is_cache(slot.node) else None for slot in slots]
 
 
