@@ -1,7 +1,6 @@
 """jkv: the KV cache for JAX."""
 
-import importlib
-from types import ModuleType
+import lazy_loader
 
 from jkv.basis import roundtrip
 from jkv.calibration import Calibration, calibrate
@@ -98,9 +97,5 @@ __all__ = [
 
 register_with_flax()
 
-
-def __getattr__(name: str) -> ModuleType:
-    """The subpackages load on first use, so that `import jkv` needs neither Flax nor a tokenizer."""
-    if name not in ("flax", "mlx", "models"):
-        raise AttributeError(f"module 'jkv' has no attribute {name!r}")
-    return importlib.import_module(f"jkv.{name}")
+# These load on first use, so that `import jkv` needs neither Flax nor a tokenizer.
+__getattr__, _, _ = lazy_loader.attach(__name__, ["flax", "mlx", "models"])

@@ -1,8 +1,9 @@
 """Where jkv keeps what it can work out again."""
 
-import os
 from pathlib import Path
+
+import platformdirs
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jkv")
+    return platformdirs.user_cache_path("jkv", appauthor=False)

@@ -60,7 +60,7 @@ def test_sliding_layers_and_sharded_weights(tmp_path):
 
 
 def test_generation_is_greedy_or_seeded_and_compiles_each_kind_of_layer_once(tiny_model, monkeypatch):
-    monkeypatch.setattr(models.generation, "_CHUNK", 16)
+    monkeypatch.setattr("jkv.models.generation._CHUNK", 16)
     logits, caches = models.prefill(tiny_model, TOKENS, tiny_model.init_caches(1, 48))
 
     def run(count=8, **options):
@@ -117,5 +117,8 @@ def test_importing_jkv_is_light():
 import sys, jkv, jax._src.xla_bridge as bridge
 assert not bridge.backends_are_initialized()
 assert not {"flax", "tokenizers", "orbax", "huggingface_hub", "jax.experimental.pallas"} & set(sys.modules)
+import flax.serialization  # which learns of caches though it comes second
+cache = jkv.init(jkv.CacheSpec(num_kv_heads=1, head_dim=8, retention=jkv.Full(1)), 1)
+assert list(flax.serialization.to_state_dict(cache)) == ["payload"]
 """
     subprocess.run([sys.executable, "-c", script], check=True)

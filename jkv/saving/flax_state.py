@@ -3,14 +3,11 @@
 A cache's state is a payload, so it is validated like a file and opens in later releases. A paged one adds its table.
 """
 
-import importlib.abc
-import importlib.util
 import io
-import sys
-from types import ModuleType
 from typing import Any
 
 import numpy as np
+import wrapt
 
 from jkv.arrays import on_host
 from jkv.errors import Fault, KVCacheError
@@ -23,8 +20,6 @@ from jkv.saving.pairing import paired
 from jkv.state import blank
 from jkv.state.cache import KVCache
 from jkv.state.description import page_counts
-
-_MODULE = "flax.serialization"
 
 
 def to_state(cache: KVCache) -> dict[str, np.ndarray]:
@@ -59,23 +54,7 @@ def from_state(like: KVCache, state: Any) -> KVCache:
 
 def register_with_flax() -> None:
     """Now if Flax is loaded, or else as soon as it is."""
-    if _MODULE in sys.modules:
-        sys.modules[_MODULE].register_serialization_state(KVCache, to_state, from_state, override=True)
-    else:
-        sys.meta_path.insert(0, _AfterImport())
-
-
-class _AfterImport(importlib.abc.MetaPathFinder):
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != _MODULE:
-            return None
-        sys.meta_path.remove(self)
-        spec: Any = importlib.util.find_spec(name)
-        execute = spec.loader.exec_module
-
-        def execute_and_register(module: ModuleType) -> None:
-            execute(module)
-            register_with_flax()
-
-        spec.loader.exec_module = execute_and_register
-        return spec
+    wrapt.register_post_import_hook(
+        lambda module: module.register_serialization_state(KVCache, to_state, from_state, override=True),
+        "flax.serialization",
+    )

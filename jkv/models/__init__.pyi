@@ -1,0 +1,10 @@
+from .calibration import calibrate as calibrate
+from .checkpoint import load as load
+from .config import Config as Config
+from .decoder import Decoder as Decoder
+from .fidelity import Fidelity as Fidelity
+from .fidelity import evaluate as evaluate
+from .generation import generate as generate
+from .generation import prefill as prefill
+from .shapes import cache_specs as cache_specs
+from .tokenizer import Tokenizer as Tokenizer
