@@ -1,9 +1,12 @@
+import dataclasses
+
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import jkv
 from jkv import models
+from jkv.models import fingerprints
 from jkv.models.checkpoint import Checkpoint
 from tests import tiny
 
@@ -31,6 +34,24 @@ def test_the_fingerprint_sees_the_last_bit_of_every_weight_and_the_config(tmp_pa
         weights[name].view(np.uint32).flat[-1] ^= 1
         seen.append(Checkpoint(written(tmp_path, weights)).fingerprint)
     assert len(set(seen)) == len(seen) and Checkpoint(tiny.write(tmp_path / "moved")).fingerprint == seen[0]
+
+
+@pytest.mark.parametrize(
+    ("fields", "released"),
+    [
+        ({}, "2b0d49922c375eb651bf6a37bdeb610d"),
+        ({"local": (jkv.Window(9),), "llama3_rope": (8.0, 1.0, 4.0, 512.0)}, "68a33df8d9af0f96d4718cd24b57b3a1"),
+        ({"local": (None, jkv.Chunked(4)), "qk_norm": True}, "fba4e8ba44987650af6d750bea2bbd28"),
+    ],
+)
+def test_a_new_config_field_keeps_the_fingerprints_that_files_of_0_2_0_hold(fields, released):
+    sizes = "vocab_size hidden_size intermediate_size num_layers num_heads num_kv_heads head_dim"
+    fields = fields | {name: size for size, name in enumerate(sizes.split(), 1)}
+    later = dataclasses.make_dataclass("Later", [("softcap", float, 0.0)], bases=(models.Config,), frozen=True)
+    weights = [("norm.weight", np.ones(2, np.float32))]
+    assert fingerprints.whole(models.Config(**fields), weights) == released
+    assert fingerprints.whole(later(**fields), weights) == released
+    assert fingerprints.whole(later(**fields, softcap=30.0), weights) != released
 
 
 @pytest.mark.parametrize(("more", "local"), [({}, None), ({"max_window_layers": 1}, jkv.Window(8))])
