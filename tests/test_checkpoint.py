@@ -8,6 +8,7 @@ import jkv
 from jkv import models
 from jkv.models import fingerprints
 from jkv.models.checkpoint import Checkpoint
+from jkv.models.config import rope_frequencies
 from tests import tiny
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -58,3 +59,21 @@ def test_a_new_config_field_keeps_the_fingerprints_that_files_of_0_2_0_hold(fiel
 def test_omitted_fields_take_the_familys_defaults(more, local):
     fields = tiny.CONFIG | {"model_type": "qwen3", "use_sliding_window": True, "sliding_window": 8}
     assert models.Config.from_hugging_face(fields | more).local == (None, local)
+
+
+def llama3(top=None, **rotary):
+    scaling = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    return models.Config.from_hugging_face(tiny.CONFIG | (top or {}) | {"rope_scaling": scaling | rotary})
+
+
+def test_a_config_means_what_it_means_to_transformers():
+    top, nested = ({"original_max_position_embeddings": n} for n in (512, 1024))
+    assert [config.llama3_rope[3] for config in (llama3(top, **nested), llama3(**nested), llama3())] == [512, 1024, 4096]
+    assert llama3({"hidden_act": "swish"}) == llama3()
+
+
+@pytest.mark.parametrize("high", [2.0, 1.0])
+def test_without_a_band_to_blend_only_the_slow_waves_are_stretched(high):
+    config = llama3(low_freq_factor=2.0, high_freq_factor=high, original_max_position_embeddings=512)
+    plain = 1000.0 ** -(np.arange(32) / 32)
+    np.testing.assert_allclose(rope_frequencies(config), np.where(2 * np.pi / plain > 512 / 2, plain / 8, plain))

@@ -9,7 +9,7 @@ import pytest
 
 import jkv
 from jkv import models
-from jkv.cli import inspect, main, selftest, terminal
+from jkv.cli import evaluate, inspect, main, selftest, terminal
 from jkv.models.checkpoint import Checkpoint
 from tests import tiny
 from tests.support import HAS_GPU_KERNELS, make_spec
@@ -142,6 +142,21 @@ def test_eval_as_a_table_json_and_a_plot(run):
         result["windows"] == 2 and dense["kl"] < fp8["kl"] and fp8["bits_per_element"] == pytest.approx(8.25, abs=0.03)
     )
     assert f"{fp8['kl']:.5f}" in run(f"{line} windows").out and Path("plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("name", ["kl.png", "kl.svg", "kl.pdf"])
+def test_a_full_disk_leaves_the_previous_plot_whole(tmp_path, name):
+    resource = pytest.importorskip("resource")
+    results, path = {"fp8": jkv.Fidelity(8.0, 0.01, 0.001, 1.0, 1.0, 9)}, tmp_path / name
+    evaluate._plot(path, "before", results)
+    before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1024, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            evaluate._plot(path, "after", results)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
 
 
 def test_fit_is_kept_and_serves_eval_and_prompt_caches(run, monkeypatch):

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import io
 import json
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from jkv.cli.calibrations import calibration_for, fitted_for
 from jkv.cli.terminal import printable, say
 from jkv.errors import KVCacheError
 from jkv.format import DTYPES
+from jkv.saving.container import replacing
 from jkv.units import table_text
 
 _LEAST_TOKENS = 32
@@ -91,6 +91,5 @@ def _plot(path: Path, title: str, results: dict[str, Any]) -> None:
         axes.annotate(preset, point, xytext=(7, -3), textcoords="offset points")
     axes.set(xlabel="bits per element", ylabel="KL divergence (nats)", yscale="log", xmargin=0.15)
     axes.set_title(printable(title), parse_math=False)
-    # Drawn in memory, so that an interruption leaves no half of a picture.
-    figure.savefig(picture := io.BytesIO(), format=path.suffix[1:].lower(), dpi=120)
-    path.write_bytes(picture.getvalue())
+    with replacing(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=120)

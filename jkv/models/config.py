@@ -14,15 +14,15 @@ from jkv.models.shapes import architecture
 from jkv.retention import Retention
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-# Options that change the arithmetic, with the one value of each that the decoder implements.
+# Options that change the arithmetic, with the values of each that the decoder implements.
 _FIXED = {
-    "hidden_act": "silu",
-    "is_causal": True,
-    "partial_rotary_factor": 1.0,
-    "quantization_config": None,
-    "rope_interleaved": False,
+    "hidden_act": ("silu", "swish"),
+    "is_causal": (True,),
+    "partial_rotary_factor": (1.0,),
+    "quantization_config": (),
+    "rope_interleaved": (False,),
 }
-_LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+_TRAINED_LENGTH = "original_max_position_embeddings"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,8 +66,8 @@ class Config:
         if any(isinstance(value, Mapping) for value in rotary.values()):
             raise KVCacheError("rope_parameters for each kind of layer are not supported", "rope_parameters")
         merged = {**config, **rotary}
-        for name, value in _FIXED.items():
-            if merged.get(name) not in (None, value):
+        for name, values in _FIXED.items():
+            if merged.get(name) not in (None, *values):
                 raise KVCacheError(f"{name}={merged[name]!r:.80} is not supported", name)
         scaling = one_of("rope_scaling", rotary.get("rope_type", rotary.get("type", "default")), ("default", "llama3"))
         if len(found.attention) != found.num_layers:
@@ -87,7 +87,7 @@ class Config:
             local=tuple(layer.local for layer in found.attention),
             norm_eps=_positive(config, "rms_norm_eps", 1e-6),
             rope_theta=_positive(merged, "rope_theta", 10_000.0),
-            llama3_rope=tuple(_positive(rotary, name) for name in _LLAMA3_ROPE) if scaling == "llama3" else None,
+            llama3_rope=_llama3_rope(config, rotary) if scaling == "llama3" else None,
             qkv_bias=bias or family == "qwen2",
             out_bias=bias,
             mlp_bias=family == "llama" and bool(config.get("mlp_bias")),
@@ -106,11 +106,17 @@ def _positive(config: Mapping[str, Any], name: str, default: float | None = None
     return float(value)
 
 
+def _llama3_rope(config: Mapping[str, Any], rotary: Mapping[str, Any]) -> tuple[float, ...]:
+    """As in transformers, a trained length at the top of the config wins over the one among the RoPE parameters."""
+    trained = _positive(rotary if config.get(_TRAINED_LENGTH) is None else config, _TRAINED_LENGTH)
+    return *(_positive(rotary, name) for name in ("factor", "low_freq_factor", "high_freq_factor")), trained
+
+
 def rope_frequencies(config: Config) -> np.ndarray:
     frequencies = rope.frequencies(config.head_dim, config.rope_theta)
     if config.llama3_rope:
         factor, low, high, trained = config.llama3_rope
         # Waves that turned often in training stay, slow ones are stretched, and those between blend.
-        kept = np.clip((trained * frequencies / (2 * np.pi) - low) / (high - low), 0, 1)
+        kept = np.interp(trained * frequencies / (2 * np.pi), [low, max(low, high)], [0, 1])
         frequencies *= kept + (1 - kept) / factor
     return frequencies
