@@ -121,7 +121,7 @@ def test_subclasses_keep_their_methods_and_cross_attention_can_be_left_out():
 )
 def test_what_cannot_be_honoured_raises(call, field):
     layer = attention(dropout_rate=0.1, deterministic=True)
-    jkv.flax.attach(layer, **OPTIONS)
+    jkv.flax.attach(layer, **OPTIONS, assume_causal=True)
     with refused(".", field):
         call(layer)
 

@@ -1,7 +1,6 @@
 """jkv under JAX's and Flax's habits: mapped leaves, traced arguments, strict modes, serialization and eager calls."""
 
 import dataclasses
-import warnings
 
 import flax.serialization
 import jax
@@ -176,15 +175,16 @@ def test_init_cache_empties_an_attached_cache():
     assert jkv.flax.caches(layer)[0].lengths.tolist() == [1]
 
 
-def test_an_encoder_that_attach_makes_causal_gets_a_warning():
+def test_attach_makes_an_encoder_causal_only_if_asked():
     model, x = nnx.Dict(encoder=nnx.MultiHeadAttention(2, 16, decode=False, rngs=nnx.Rngs(0))), np.ones((1, 3, 16))
     jkv.flax.attach(model, batch_size=1, retention=jkv.Full(8))
-    with pytest.warns(UserWarning, match="encoder was called with no mask.*skip"):
-        model.encoder(x)
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        model.encoder(x, mask=np.tri(3))
-        jkv.flax.attach(model, batch_size=1, retention=jkv.Full(8), assume_causal=True)
-        model.encoder(x)
+    for call in (lambda model: model.encoder(x), nnx.jit(lambda model: model.encoder(x))):
+        with refused("encoder was called with no mask.*skip", "assume_causal"):
+            call(model)
+    assert jkv.flax.caches(model)[0].lengths.tolist() == [0]
+    causal = model.encoder(x, mask=np.tri(3))
+    jkv.flax.attach(model, batch_size=1, retention=jkv.Full(8), assume_causal=True)
+    assert_same(model.encoder(x), causal)
 
 
 def test_a_page_that_nobody_wrote_is_not_served():

@@ -43,7 +43,7 @@ def attach(
         backend: As in `jkv.init`.
         placement: As in `jkv.init`.
         skip: Gets each module's dotted path, and returns true for those to leave out, such as an encoder's.
-        assume_causal: Turns off the warning for a call that Flax would have attended both ways.
+        assume_causal: Makes a call causal that Flax would have attended both ways. Without it, such a call raises.
     """
     chosen = {path: module for path, module in _attentions(model).items() if not (skip and skip(path))}
     if not chosen:

@@ -1,7 +1,6 @@
 """What an attached `nnx.MultiHeadAttention` runs."""
 
 import functools
-import warnings
 from typing import Any
 
 import jax
@@ -39,7 +38,7 @@ class CachedAttentionFn(nnx.Module):
     """Stands in for a module's `attention_fn`. Being a module, its cache passes through NNX transforms."""
 
     def __init__(self, cache: jkv.KVCache, original: Any, path: str | None) -> None:
-        """`path` names the module in a warning about calls that are not causal; None turns that off."""
+        """`path` names the module in the refusal of calls that are not causal; None turns that off."""
         self.cache = nnx.Cache(cache)
         self.valid: Any = nnx.data(None)
         self.original, self.path = nnx.static(original), nnx.static(path)
@@ -108,22 +107,22 @@ class CachedMultiHeadAttention(nnx.MultiHeadAttention):
     def __call__(self, inputs_q: Array, inputs_k: Any = None, inputs_v: Any = None, **options: Any) -> Any:  # type: ignore[override]
         if inputs_k is not None and inputs_k is not inputs_q:
             raise KVCacheError("this is cross-attention; leave the module out with attach(skip=...)", "inputs_k")
-        self._warn_if_not_causal(inputs_q, options)
+        self._refuse_unless_causal(inputs_q, options)
         options["decode"] = False
         return super().__call__(inputs_q, inputs_k, inputs_v, **options)
 
-    def _warn_if_not_causal(self, inputs: Array, options: dict[str, Any]) -> None:
-        """A call with a mask needs no warning, since the mask itself is checked."""
+    def _refuse_unless_causal(self, inputs: Array, options: dict[str, Any]) -> None:
+        """A call with a mask passes here, since the mask itself is checked."""
         function: Any = self.attention_fn
         decodes = self.decode if options.get("decode") is None else options["decode"]
         is_causal = options.get("is_causal") or getattr(function.original, "keywords", {}).get("is_causal")
         if decodes or is_causal or options.get("mask") is not None or function.path is None:
             return
         if np.shape(inputs)[-2:-1] > (1,):
-            warnings.warn(
+            raise KVCacheError(
                 f"{function.path} was called with no mask, so Flax would attend both ways, but its cache is causal. "
                 "Leave an encoder out with attach(skip=...), or pass attach(assume_causal=True) if this is meant.",
-                stacklevel=3,
+                "assume_causal",
             )
 
     def init_cache(self, input_shape: Any, dtype: Any = None) -> None:
