@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import platform
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,7 +23,10 @@ FLAGS = [
 # path.cc is compiled once for each vector path of the machine's architecture. job.cc picks one at run time.
 AVX512 = ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mfma"]
 X86 = {"vnni": [*AVX512, "-mavx512vnni"], "avx512": AVX512, "avx2": ["-mavx2", "-mfma"], "plain": []}
-PATHS = {"x86_64": X86, "aarch64": {"neon": []}, "arm64": {"neon": []}}.get(platform.machine(), {"plain": []})
+ARM = {"neon": []}
+PATHS = {"x86_64": X86, "amd64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine().lower(), {"plain": []})
+# The kernel is loaded through ctypes, so one build serves every Python. A free-threaded one has no such wheels.
+STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
 class BuildKernel(build_ext):
@@ -45,6 +49,7 @@ kernel = Extension(
     depends=sorted(map(str, NATIVE.iterdir())),
     language="c++",
     optional=True,
-    py_limited_api=True,  # it is loaded through ctypes, so one build serves every Python
+    py_limited_api=STABLE_ABI,
 )
-setup(ext_modules=[kernel], cmdclass={"build_ext": BuildKernel}, options={"bdist_wheel": {"py_limited_api": "cp311"}})
+wheel = {"py_limited_api": "cp311"} if STABLE_ABI else {}
+setup(ext_modules=[kernel], cmdclass={"build_ext": BuildKernel}, options={"bdist_wheel": wheel})

@@ -68,7 +68,11 @@ def llama3(top=None, **rotary):
 
 def test_a_config_means_what_it_means_to_transformers():
     top, nested = ({"original_max_position_embeddings": n} for n in (512, 1024))
-    assert [config.llama3_rope[3] for config in (llama3(top, **nested), llama3(**nested), llama3())] == [512, 1024, 4096]
+    assert [config.llama3_rope[3] for config in (llama3(top, **nested), llama3(**nested), llama3())] == [
+        512,
+        1024,
+        4096,
+    ]
     assert llama3({"hidden_act": "swish"}) == llama3()
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.typing import DTypeLike
 
 import jkv
 from jkv.errors import KVCacheError, expect_type
 from jkv.flax.cached import CachedAttentionFn, CachedMultiHeadAttention, cached_class, rope_of
+from jkv.flax.library import nnx
 from jkv.inputs import Numbers, binary
 from jkv.retention import Retention
 

@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array
 
 import jkv
 from jkv import reference
 from jkv.arrays import standard_promotion
 from jkv.errors import Fault, KVCacheError
+from jkv.flax.library import nnx
 from jkv.operations.faults import raise_if_concrete
 from jkv.state.counters import flag
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax.numpy as jnp
-from flax import linen, nnx
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -11,6 +10,7 @@ import jkv
 from jkv import reference, rope
 from jkv.arrays import standard_promotion, where_rows
 from jkv.errors import KVCacheError, expect_type, integer
+from jkv.flax.library import linen, nnx
 from jkv.inputs import Numbers, binary, floating, not_binary
 from jkv.spec import value_dim_of
 

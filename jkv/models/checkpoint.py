@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
-from flax import nnx
 from jax.typing import DTypeLike
 
 from jkv.errors import KVCacheError
+from jkv.flax.library import nnx
 from jkv.format import Format
 from jkv.models import fingerprints
 from jkv.models.config import Config

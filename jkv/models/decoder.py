@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -14,6 +13,7 @@ import jkv
 from jkv import rope
 from jkv.arrays import standard_promotion
 from jkv.errors import KVCacheError, expect_type
+from jkv.flax.library import nnx
 from jkv.inputs import Numbers, binary, integers
 from jkv.models.config import Config, rope_frequencies
 from jkv.models.shapes import retention_for

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <cstring>
 #include <initializer_list>
 #include <new>
@@ -174,12 +175,16 @@ int64_t count_items(const Attention &job) {
 
 int64_t count_items(const Encoding &job) { return int64_t(job.grid.blocks) * job.grid.heads; }
 
-Scratch::~Scratch() { operator delete(data_, std::align_val_t(64)); }
+Scratch::~Scratch() { std::free(data_); }
 
+// Not the aligned operator new, which the oldest macOS that Python builds for lacks.
 void *Scratch::at_least(size_t bytes) {
   if (bytes > bytes_) {
-    operator delete(data_, std::align_val_t(64));
-    data_ = operator new(bytes_ = bytes, std::align_val_t(64));
+    void *larger;
+    if (posix_memalign(&larger, 64, bytes) != 0) throw std::bad_alloc();
+    std::free(data_);
+    data_ = larger;
+    bytes_ = bytes;
   }
   return data_;
 }
