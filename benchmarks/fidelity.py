@@ -86,7 +86,7 @@ class Judge:
             for tokens, reference in zip(self.windows, self.references):
                 logits, filled = self.model.forward(tokens, caches, attend)
                 jkv.check(filled)
-                scores.append(reference.scores(logits)[[0, 1, 0]])
+                scores.append(reference.scores(logits))
         result = summarize(scores, bits or bits_per_element(caches))
         figures = {"bits": result.bits_per_element, "KL": result.kl, "+-": result.kl_standard_error}
         warns = any("jkv.fit" in str(each.message) for each in caught)

@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jkv.arrays import is_traced, standard_promotion
+from jkv.arrays import is_traced, standard_promotion, where_rows
 from jkv.errors import Fault, KVCacheError, expect_type
 from jkv.inputs import Numbers, floating
 
@@ -64,19 +64,50 @@ def calibrate(q: Numbers, k: Numbers) -> Calibration:
     return checked_calibration(_statistics(q, k), *k.shape[2:])
 
 
+class Moments(NamedTuple):
+    """Of some vectors, for each row."""
+
+    size: Array  # [batch]
+    mean: Array  # [batch, heads, dim]
+    scatter: Array  # [batch, heads, dim, dim]: the sum of the outer products of the vectors less their mean
+
+    @classmethod
+    def empty(cls, rows: tuple[int, ...], heads: int, dim: int) -> "Moments":
+        return cls(*(jnp.zeros((*rows, *rest), jnp.float32) for rest in ([], [heads, dim], [heads, dim, dim])))
+
+    def including(self, x: Array, positions: Array) -> "Moments":
+        """With `[batch, tokens, heads * group, dim]`, centred first for precision. Padding has position -1."""
+        counted = positions > 0  # token 0 is an attention sink, unlike any other
+        x = jnp.asarray(x, jnp.float32).reshape(*counted.shape, self.mean.shape[1], -1, x.shape[-1])
+        count = self.size + counted.sum(1) * x.shape[3]
+        shift = where_rows(~counted, 0, x - self.mean[:, None, :, None]).sum((1, 3))
+        shift /= jnp.maximum(count, 1)[:, None, None]
+        centred = where_rows(~counted, 0, x - (self.mean + shift)[:, None, :, None])
+        scatter = jnp.einsum("bthgd,bthge->bhde", centred, centred, precision="highest")
+        moved = self.size[:, None, None, None] * shift[..., None] * shift[..., None, :]
+        return Moments(count, self.mean + shift, self.scatter + moved + scatter)
+
+    def pooled(self) -> tuple[Array, Array]:
+        """The mean and the covariance over all the rows."""
+        total = jnp.maximum(self.size.sum(), 1)
+        mean = (self.size[:, None, None] * self.mean).sum(0) / total
+        between = (self.mean - mean)[..., None] * (self.mean - mean)[..., None, :]
+        return mean, (self.scatter + self.size[:, None, None, None] * between).sum(0) / total
+
+
 @jax.jit
 def _statistics(q: Array, k: Array) -> Calibration:
-    # Token 0 is an attention sink, unlike any other.
-    k = k[:, 1:].astype(jnp.float32)
-    q = q[:, 1:].astype(jnp.float32).reshape(q.shape[0], -1, k.shape[2], q.shape[2] // k.shape[2], k.shape[3])
-    centred = q - (mean := q.mean((0, 1, 3)))[:, None]
-    covariance = jnp.einsum("bthgd,bthge->hde", centred, centred, precision="highest") / (q.size // mean.size)
-    return from_moments(k.mean((0, 1)), k.var((0, 1)), mean, covariance)
+    def moments(x: Array) -> Moments:
+        return Moments.empty(x.shape[:1], *k.shape[2:]).including(x, jnp.indices(x.shape[:2])[1])
+
+    return from_moments(moments(q), moments(k))
 
 
-def from_moments(key_mean: Array, key_variance: Array, query_mean: Array, query_covariance: Array) -> Calibration:
-    """The covariance is `[heads, dim, dim]`."""
-    key_std, query_std = (_floored(jnp.sqrt(x)) for x in (key_variance, query_covariance.diagonal(0, 1, 2)))
+@jax.jit
+@standard_promotion
+def from_moments(queries: Moments, keys: Moments) -> Calibration:
+    (query_mean, query_covariance), (key_mean, key_covariance) = queries.pooled(), keys.pooled()
+    key_std, query_std = (_floored(jnp.sqrt(x.diagonal(0, 1, 2))) for x in (key_covariance, query_covariance))
     # This balance of key and query channels minimises the variance of a score's error.
     scale = jnp.sqrt(key_std / query_std)
     scale /= jnp.exp(jnp.log(scale).mean(-1, keepdims=True))

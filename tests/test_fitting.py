@@ -12,6 +12,7 @@ from flax import nnx
 
 import jkv
 from jkv import rope
+from jkv.calibration import Moments
 from tests.support import assert_same, make_spec, refused
 
 TOKENS, DIM = 128, 32
@@ -30,6 +31,11 @@ def projected(i):
 def forward(caches):
     outs, caches = zip(*(jkv.attend(cache, *projected(i)) for i, cache in enumerate(caches)))
     return sum(reach * out[:, :, 0] for reach, out in zip(REACH, outs)), list(caches)
+
+
+def storing_only(caches):
+    """As a model does whose own attention still runs beside the caches."""
+    return X, [jkv.update(cache, *projected(i)[1:]) for i, cache in enumerate(caches)]
 
 
 def empty(spec=SPEC):
@@ -61,7 +67,70 @@ def test_fidelity_is_the_divergence_from_the_first_quarter_on():
     p, q = (np.float64(jax.nn.log_softmax(forward(each)[0][0, 32:])) for each in (empty(), caches))
     result = jkv.fidelity(jax.jit(forward, donate_argnums=0), caches)
     assert result.kl == pytest.approx((np.exp(p) * (p - q)).sum(-1).mean(), rel=0.02) and result.scored_tokens == 96
-    assert not caches[0].lengths.any()
+    assert not caches[0].lengths.any() and result.perplexity_ratio is None
+
+
+def test_fidelity_refuses_a_forward_that_ignores_its_caches():
+    caches = empty(SPEC.with_preset("4bit"))
+    for slip, message in (
+        (lambda _: forward(caches), "replaced layer 0"),
+        (lambda _: forward(empty()), "replaced layer 0"),
+        (lambda given: forward([given[0], caches[1]]), "replaced layer 1"),
+        (lambda given: (X, [forward(given)[1][0], given[1]]), "layer 1 came back empty"),
+        (storing_only, "do not depend on what the caches store"),
+    ):
+        with refused(message, "forward"):
+            jkv.fidelity(slip, caches)
+
+
+def on_the_first(count):
+    def shortened(cache):
+        out, cache = jkv.attend(cache, *projected(0), valid=np.arange(TOKENS)[None] < count)
+        return out[:, :count, 0], cache
+
+    return shortened
+
+
+def test_a_sample_must_be_long_enough_to_read_codes():
+    cache = jkv.init(SPEC.with_preset("4bit"), 1)
+    assert jkv.fidelity(on_the_first(18), cache).kl > 0
+    for count, valid in ((17, None), (TOKENS, np.arange(TOKENS)[None] < 17)):
+        with refused("too short to read any code: 17 tokens stay exact"):
+            jkv.fidelity(on_the_first(count), cache, valid=valid)
+    for target in ({"kl": 0.005}, {"bits": 5}):
+        with refused("sample is too short.*18 tokens.*32 or more"):
+            jkv.fit(on_the_first(18), cache, **target, progress=False)
+
+
+def test_a_window_that_exact_tokens_would_fill_is_still_measured(monkeypatch):
+    monkeypatch.setattr("jkv.fitting.fit.TRIALS", ((3, 16), (4, 16), (6, 16)))
+    spec = make_spec(jkv.Window(16), dim=DIM)
+    assert jkv.fidelity(on_the_first(TOKENS), jkv.init(spec.with_preset("4bit"), 1)).kl < 1e-6
+    fitted = jkv.fit(on_the_first(TOKENS), jkv.init(spec, 1), kl=1e-3, progress=False)
+    assert fitted.layers[0].spec.exact == jkv.Exact(1, 4) and 1e-6 < fitted.kl <= 1e-3
+
+
+def test_a_preset_is_only_calibrated_in_one_pass(fitted, tmp_path):
+    passes = []
+    result = jkv.fit(lambda caches: passes.append(1) or forward(caches), empty(), preset="4bit")
+    expected = [jkv.init(SPEC.with_preset("4bit"), 1, calibration=layer.calibration) for layer in fitted.layers]
+    result.save(tmp_path / "calibrated")
+    for each in (result, jkv.Fitted.load(tmp_path / "calibrated")):
+        assert_same(each.apply(empty()), expected)
+        assert each.bits_per_element == 8 * expected[0].nbytes / (2 * 1024 * DIM) and "KL" not in repr(each)
+    assert len(passes) == 1 and result.fidelity is None
+    with refused("measures no KL"):
+        assert result.kl
+
+
+def test_moments_are_those_of_the_tokens_after_the_first_however_they_are_split():
+    x = np.float32(1000 + np.random.default_rng(0).normal(size=(2, 9, 2, 4)))
+    positions = np.stack([np.arange(9), np.arange(9).clip(2) - 3])  # the second row has padding
+    moments = Moments.empty((2,), 1, 4).including(x[:, :5], positions[:, :5]).including(x[:, 5:], positions[:, 5:])
+    counted = np.float64(x[positions > 0]).reshape(-1, 4)
+    mean, covariance = moments.pooled()
+    np.testing.assert_allclose(mean[0], counted.mean(0), rtol=1e-6)
+    np.testing.assert_allclose(covariance[0], np.cov(counted.T, bias=True), atol=1e-3)
 
 
 def test_a_result_is_saved_and_applied_to_other_caches(fitted, tmp_path):
@@ -79,6 +148,10 @@ def test_a_result_is_saved_and_applied_to_other_caches(fitted, tmp_path):
         loaded.apply(empty(make_spec(jkv.Full(8))))
     with refused("fit it as a stack"):
         loaded.apply(jax.tree.map(lambda *x: jnp.stack(x), *empty()))
+    caches, metadata = jkv.load(tmp_path / "fitted")
+    metadata["fitted"]["fidelity"]["perplexity_ratio"] = float(np.exp(fitted.kl))  # as 0.2.0 wrote it
+    jkv.save(tmp_path / "older", caches, metadata=metadata)
+    assert jkv.Fitted.load(tmp_path / "older").fidelity == loaded.fidelity == fitted.fidelity
     jkv.save(tmp_path / "other", empty())
     with refused("no result of jkv.fit"):
         jkv.Fitted.load(tmp_path / "other")
@@ -96,7 +169,10 @@ def test_what_cannot_be_fitted_is_refused():
         (lambda: jkv.fit(forward, empty(), kl=-1), "positive"),
         (lambda: jkv.fit(forward, forward(empty())[1], bits=5), "holds tokens"),
         (lambda: jkv.fit(lambda caches: forward(caches)[0], empty(), bits=5), "logits and caches"),
+        (lambda: jkv.fit(forward, empty(), bits=5, preset="4bit"), "one target"),
+        (lambda: jkv.fit(forward, empty(), preset="5bit"), "preset.*5bit"),
         (lambda: jkv.fit(lambda caches: (X, caches), empty(), bits=5), "caches that it filled"),
+        (lambda: jkv.fit(storing_only, empty(), bits=5), "no query reached layer 0"),
         (lambda: jkv.fit(lambda caches: forward(empty()), empty(), bits=5), "replaced"),
     ):
         with refused(message):
@@ -205,6 +281,7 @@ def test_a_strict_paged_model_that_stores_before_it_attends(monkeypatch):
 
     def storing_first(cache):
         cache = jkv.reset(jkv.update(jkv.set_pages(cache, [[0]]), -k, -v), [True])
+        cache = jkv.copy_pages(jkv.trim(jkv.update(cache, -k, -v), TOKENS), [-1])
         out, cache = jkv.attend(jkv.update(cache, k, v), q)
         return out[:, :, 0], cache
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+import jkv
 from jkv import models
 from tests import tiny
 from tests.support import compilations, refused
@@ -110,6 +111,17 @@ def test_evaluation_gives_the_divergence_of_the_logits(tiny_model, tiny_folder):
     )
     assert results["3bit"].bits_per_element == 8 * caches["3bit"][0].nbytes / (40 * 128)
     assert (results["dense"].kl, results["dense"].top_token_agreement) == (0, 1)
+    with refused("too short to read any code"):
+        models.evaluate(tiny_model, [TOKENS[:18]], {"3bit": caches["3bit"]})
+
+
+def test_a_model_is_calibrated_on_its_queries_and_keys(tiny_model, tiny_folder):
+    tokenizer, text = models.Tokenizer(tiny_folder), "Some text to calibrate on. " * 3
+    x = tiny_model.embed([tokenizer.encode(text)[:64]])
+    expected = jkv.calibrate(*tiny_model.layers[0].project(x, np.arange(64))[:2])
+    first, _ = models.calibrate(tiny_model, tokenizer, text, max_tokens=64)
+    for name in ("key_mean", "key_scale", "query_mean"):
+        np.testing.assert_allclose(getattr(first, name), getattr(expected, name), atol=1e-4)
 
 
 def test_importing_jkv_is_light():

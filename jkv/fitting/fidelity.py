@@ -11,13 +11,17 @@ import numpy as np
 from jax import Array
 
 from jkv.arrays import on_host, standard_promotion
+from jkv.encodings import Dense
 from jkv.errors import KVCacheError
 from jkv.fitting.empty import emptied_like, empty_tree
 from jkv.inputs import Numbers, binary, floating
 from jkv.operations.faults import raise_faults
+from jkv.operations.probes import probe_of
 from jkv.operations.trees import Tree
 from jkv.planning import plan
+from jkv.spec import CacheSpec
 from jkv.state.cache import KVCache, is_cache, with_probe
+from jkv.state.reach import Reach
 
 # The caller's model on a sample text: from caches to logits `[batch, tokens, vocabulary]` and the new caches.
 Forward = Callable[[Any], tuple[Array, Any]]
@@ -35,8 +39,8 @@ class Fidelity:
         kl: The mean divergence of the next-token distribution, in nats.
         kl_standard_error: Its standard error.
         top_token_agreement: How often the likeliest token stays the same.
-        perplexity_ratio: On the text. `jkv.fidelity` never sees the tokens, so it gives the ratio to expect on text
-            that the model itself would write, which is `exp(kl)`.
+        perplexity_ratio: Of the perplexities on the text, from `jkv.models.evaluate`. None from `jkv.fidelity` and
+            `jkv.fit`, which never see the tokens.
         scored_tokens: How many positions were scored.
     """
 
@@ -44,7 +48,7 @@ class Fidelity:
     kl: float
     kl_standard_error: float
     top_token_agreement: float
-    perplexity_ratio: float
+    perplexity_ratio: float | None
     scored_tokens: int
 
 
@@ -59,20 +63,26 @@ def fidelity(forward: Forward, caches: object, *, valid: Numbers | None = None) 
 
     Returns:
         The result, against the same model with float32 dense caches.
+
+    Raises:
+        KVCacheError: If it would measure nothing: `forward` does not use the caches, or the sample reads no code.
     """
     tree = empty_tree(caches)
-    if not all(isinstance(cache.lengths, Array) for cache in tree.caches.values()):
-        raise KVCacheError("fidelity needs real caches, which hold their calibrations", "caches")
     exact = run(forward, tree, map(unquantized, tree.caches.values()))
     return measured(forward, tree, list(tree.caches.values()), Reference.of(*exact, valid))
 
 
 class Reference(NamedTuple):
-    logits: Array
+    """What the model gives with float32 dense caches."""
+
+    outputs: Array  # [batch, tokens, vocabulary], or whatever `head` takes
     scored: np.ndarray  # booleans [batch, tokens]
+    head: Callable[[Array], Array] = lambda logits: logits  # gives a few tokens' logits, if all would be too large
+    following: np.ndarray | None = None  # [batch, tokens]: the token that the text has next
 
     @classmethod
     def of(cls, logits: Array, filled: list[KVCache], valid: Numbers | None = None) -> "Reference":
+        """It scores each row from the first quarter of its tokens on."""
         shape = logits.shape[:2]
         scored = np.ones(shape, bool) if valid is None else np.array(binary("valid", valid, shape))
         if valid is None and max(on_host(cache.lengths).min() for cache in filled) < shape[1]:
@@ -82,14 +92,24 @@ class Reference(NamedTuple):
             raise KVCacheError(f"the sample has too few tokens to score: {scored.sum()}", "logits")
         return cls(logits, scored)
 
-    def scores(self, logits: Array) -> np.ndarray:
-        """`[2, scored]`: the divergence and the agreement."""
+    def scores(self, outputs: Array) -> np.ndarray:
+        """`[2 or 3, scored]`: the divergence, the agreement, and with `following` the loss in log-likelihood."""
+
+        def of_run(run: slice) -> np.ndarray:
+            following = None if self.following is None else self.following[:, run]
+            return on_host(_compared(self.head(self.outputs[:, run]), self.head(outputs[:, run]), following))
+
         first = int(self.scored.any(0).argmax())
-        runs = (slice(i, i + _LOGIT_ROWS) for i in range(first, logits.shape[1], _LOGIT_ROWS))
-        scores = np.concatenate([on_host(compared(self.logits[:, run], logits[:, run])) for run in runs], -1)
-        if np.isnan(scores := scores[:, self.scored[:, first:]]).any():
+        runs = (slice(i, i + _LOGIT_ROWS) for i in range(first, outputs.shape[1], _LOGIT_ROWS))
+        scores = np.concatenate(list(map(of_run, runs)), -1)[:, self.scored[:, first:]]
+        if np.isnan(scores).any():
             raise KVCacheError("the model's logits are NaN", "logits")
         return scores
+
+    def tokens_seen(self, filled: KVCache) -> int:
+        """How many tokens the cache held at the last scored position."""
+        length, unscored = int(on_host(filled.lengths).max()), int(self.scored.any(0)[::-1].argmax())
+        return length - unscored if length >= self.scored.shape[1] else length  # else those were never stored
 
 
 def unquantized(cache: KVCache, *, abstract: bool = False) -> KVCache:
@@ -98,14 +118,27 @@ def unquantized(cache: KVCache, *, abstract: bool = False) -> KVCache:
 
 def run(forward: Forward, tree: Tree, caches: Iterable[KVCache]) -> tuple[Array, list[KVCache]]:
     """The logits, and the filled caches in the order of `tree`."""
-    result = forward(jax.tree.map(_own_copy, tree.rebuilt(caches)))
+    given = list(caches)
+    if not all(isinstance(cache.lengths, Array) for cache in given):
+        raise KVCacheError("fidelity needs real caches, which hold their calibrations", "caches")
+    result = forward(jax.tree.map(_own_copy, tree.rebuilt(given)))
     if not (isinstance(result, tuple | list) and len(result) == 2):
         raise KVCacheError(f"forward must return logits and caches, got {type(result).__name__}", "forward")
     filled = list(filter(is_cache, jax.tree.leaves(result[1], is_leaf=is_cache)))
-    if len(filled) != len(tree.caches) or not any(on_host(cache.lengths).any() for cache in filled):
-        raise KVCacheError(f"forward must return the {len(tree.caches)} caches that it filled", "forward")
+    if len(filled) != len(given):
+        raise KVCacheError(f"forward must return the {len(given)} caches that it filled", "forward")
     raise_faults({name: with_probe(cache, None) for name, cache in zip(tree.caches, filled)})
+    for name, before, after in zip(tree.caches, given, filled):
+        if _marks(after) != _marks(before):
+            raise KVCacheError(f"forward replaced layer {name}; it must use the caches that it is given", "forward")
+        if not on_host(after.lengths).any(-1).all():
+            raise KVCacheError(f"layer {name} came back empty; forward must return caches that it filled", "forward")
     return floating("logits", result[0], ("batch", "tokens", "vocabulary")), filled
+
+
+def _marks(cache: KVCache) -> tuple:
+    """What a cache shares with the one that it was filled from."""
+    return cache.key_format, cache.value_format, cache.spec.exact, type(probe_of(cache))
 
 
 def _own_copy(x: Any) -> Array:
@@ -114,25 +147,51 @@ def _own_copy(x: Any) -> Array:
 
 
 def measured(forward: Forward, tree: Tree, caches: list[KVCache], reference: Reference) -> Fidelity:
-    kl, agreement = reference.scores(run(forward, tree, caches)[0])
-    return summarize([np.stack([kl, agreement, kl])], bits_per_element(caches))
+    return summarize([token_scores(forward, tree, caches, reference)], bits_per_element(caches))
+
+
+def token_scores(forward: Forward, tree: Tree, caches: Iterable[KVCache], reference: Reference) -> np.ndarray:
+    """`Reference.scores` of the model with these caches. It refuses a measure in which no code had a part."""
+    outputs, filled = run(forward, tree, caches)
+    scores, coded = reference.scores(outputs), [cache for cache in filled if _shows_codes(cache.spec)]
+    if coded and all(reference.tokens_seen(cache) <= _exact_tokens(cache.spec) for cache in coded):
+        least = min(_exact_tokens(cache.spec) for cache in coded)
+        raise KVCacheError(f"the sample is too short to read any code: {least} tokens stay exact", "forward")
+    if coded and not scores[0].any():
+        raise KVCacheError("forward's logits do not depend on what the caches store, on this sample", "forward")
+    return scores
+
+
+def _exact_tokens(spec: CacheSpec) -> int:
+    return spec.exact.first + spec.exact.recent if spec.exact else 0
+
+
+def _shows_codes(spec: CacheSpec) -> bool:
+    """Whether a query sees any quantized token in a long text. In a tiny window, all are exact."""
+    reach, formats = Reach(spec), (spec.key_format, spec.value_format)
+    if reach.is_ring and spec.retention.span <= reach.exact.recent and reach.keep <= reach.exact.first:
+        return False
+    return not all(isinstance(each.encoding, Dense) for each in formats)
 
 
 @jax.jit
 @standard_promotion
-def compared(reference: Array, logits: Array) -> Array:
-    """The divergence, and whether the likeliest token is the same. A model may rule tokens out with `-inf`."""
+def _compared(reference: Array, logits: Array, following: Array | None) -> Array:
+    """A model may rule tokens out with `-inf`."""
     p, q = (jax.nn.log_softmax(x.astype(jnp.float32)) for x in (reference, logits))
-    return jnp.stack([jnp.where(p == -jnp.inf, 0, jnp.exp(p) * (p - q)).sum(-1), p.argmax(-1) == q.argmax(-1)])
+    scores = [jnp.where(p == -jnp.inf, 0, jnp.exp(p) * (p - q)).sum(-1), p.argmax(-1) == q.argmax(-1)]
+    if following is not None:
+        scores.append(jnp.take_along_axis(p - q, following[..., None], -1)[..., 0])
+    return jnp.stack(scores)
 
 
 def summarize(scores: list[np.ndarray], bits: float) -> Fidelity:
-    """From arrays `[3, scored]` of the divergence, the agreement, and the loss in log-likelihood."""
-    kl, agreement, loss = np.concatenate(scores, 1).astype(np.float64)
+    """From the `Reference.scores` of one or more texts."""
+    kl, agreement, *loss = np.concatenate(scores, 1).astype(np.float64)
     blocks = [block.mean() for block in np.array_split(kl, min(len(kl), max(2, len(kl) // _BLOCK)))]
     error = np.std(blocks) / max(len(blocks) - 1, 1) ** 0.5
-    ratio = np.exp(loss.mean())
-    return Fidelity(bits, float(kl.mean()), float(error), float(agreement.mean()), float(ratio), len(kl))
+    ratio = float(np.exp(np.mean(loss))) if loss else None
+    return Fidelity(bits, float(kl.mean()), float(error), float(agreement.mean()), ratio, len(kl))
 
 
 def elements_of(cache: KVCache) -> int:

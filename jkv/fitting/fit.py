@@ -6,16 +6,17 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jkv.errors import KVCacheError
+from jkv.calibration import Calibration
+from jkv.errors import KVCacheError, one_of
 from jkv.fitting import budget
 from jkv.fitting.empty import emptied_like, empty_tree
-from jkv.fitting.fidelity import Forward, bits_per_element, elements_of, measured
+from jkv.fitting.fidelity import Forward, Reference, bits_per_element, elements_of, measured
 from jkv.fitting.fitted import Fitted, FittedLayer
 from jkv.fitting.survey import DENSE, SMALLEST, TRIALS, Survey, sampled
 from jkv.inputs import Numbers
 from jkv.saving.pairing import slots_of
-from jkv.spec import Preset
-from jkv.state.cache import KVCache
+from jkv.spec import PRESETS, Preset
+from jkv.state.cache import KVCache, is_cache
 
 _ATTEMPTS = 4  # at a target for the divergence
 _MARGIN = 0.9  # an attempt aims a little below it
@@ -27,6 +28,7 @@ def fit(
     *,
     bits: float | None = None,
     kl: float | None = None,
+    preset: str | None = None,
     valid: Numbers | None = None,
     progress: bool = True,
 ) -> Fitted:
@@ -34,23 +36,26 @@ def fit(
 
     Args:
         forward: Runs your model on a sample text, as in `fidelity`. Its attention must call `jkv.attend`.
-            About 1,000 tokens of ordinary text are enough.
+            About 1,000 tokens of ordinary text are enough, and fewer than 32 are refused.
         caches: Empty caches, in any pytree. Their logical dtypes are kept, and their formats are ignored.
         bits: The most bits for each element, with everything counted at the capacity of `caches`.
         kl: Instead of `bits`, the most divergence to allow on the sample, in nats, for the least memory.
+        preset: Instead of either, a name in `jkv.PRESETS` for every layer. It then only calibrates, in one pass.
         valid: As in `fidelity`.
         progress: Whether to show a progress bar on stderr.
 
     Returns:
-        The formats and calibrations, and their fidelity on the sample.
+        The formats and calibrations, and unless `preset` was given their fidelity on the sample.
 
     Raises:
         KVCacheError: If the target cannot be met. It names the best that was found.
     """
     from tqdm import tqdm
 
-    if (bits is None) == (kl is None):
-        raise KVCacheError("fit needs one target: bits or kl", "bits")
+    if sum(target is not None for target in (bits, kl, preset)) != 1:
+        raise KVCacheError("fit needs one target: bits, kl or preset", "bits")
+    if preset is not None:
+        return _calibrated(forward, caches, preset)
     field, target = ("kl", kl) if bits is None else ("bits", bits)
     if isinstance(target, bool) or not (isinstance(target, numbers.Real) and 0 < float(target) < math.inf):
         raise KVCacheError(f"{field} must be a positive number, got {target!r:.80}", field)
@@ -69,8 +74,10 @@ def fit(
             bar.update()
             return result
 
-        reference, calibrations, _ = sample = sampled(counted, tree, valid)
-        survey = Survey(counted, tree, sample)
+        sample = sampled(counted, tree)
+        reference, calibrations = Reference.of(sample.logits, sample.filled, valid), sample.calibrations
+        survey = Survey(counted, tree, sample, reference)
+        del sample  # with its filled caches
         for trial in TRIALS:
             survey.try_out(*trial)
         costs = list(survey.costs())
@@ -80,15 +87,27 @@ def fit(
 
         def attempt(chosen: Sequence[int]) -> Fitted:
             specs = [list(own)[i].applied(cache.spec) for own, i, cache in zip(costs, chosen, layers)]
-            fitted, rows = list(map(emptied_like, layers, specs, calibrations)), []
-            names = (slot.name for slot in slots_of(caches) if slot.leaf in tree.caches)
-            for cache, own in zip(fitted, calibrations):
-                rows += [FittedLayer(next(names), cache.spec, each, bits_per_element([cache])) for each in own]
-            return Fitted(tuple(rows), measured(counted, tree, fitted, reference))
+            fitted = list(map(emptied_like, layers, specs, calibrations))
+            return Fitted(_layers(caches, fitted, calibrations), measured(counted, tree, fitted, reference))
 
         if bits is not None:
             return attempt(budget.within_bytes(menus, bits * sum(map(elements_of, layers)) / 8))
         return _least_within(float(target), menus, attempt)
+
+
+def _calibrated(forward: Forward, caches: object, preset: str) -> Fitted:
+    tree, choice = empty_tree(caches), PRESETS[one_of("preset", preset, PRESETS)]
+    shaped = [_shaped(cache, choice) for cache in tree.caches.values()]
+    return Fitted(_layers(caches, shaped, sampled(forward, tree).calibrations), None, bits_per_element(shaped))
+
+
+def _layers(caches: object, fitted: list[KVCache], calibrations: list[list[Calibration]]) -> tuple[FittedLayer, ...]:
+    names = (slot.name for slot in slots_of(caches) if is_cache(slot.node))
+    return tuple(
+        FittedLayer(next(names), cache.spec, calibration, bits_per_element([cache]))
+        for cache, own in zip(fitted, calibrations)
+        for calibration in own
+    )
 
 
 def _shaped(cache: KVCache, choice: Preset) -> KVCache:
@@ -104,9 +123,10 @@ def _least_within(kl: float, menus: Sequence[budget.Menu], attempt: Callable[[Se
     results: dict[tuple[int, ...], Fitted] = {}
     aim = kl * _MARGIN
     for left in reversed(range(_ATTEMPTS)):
+        chosen = tuple(budget.within_kl(menus, aim))
         if not left and all(each.kl > kl for each in results.values()):
-            aim = 0
-        if (chosen := tuple(budget.within_kl(menus, aim))) not in results:
+            chosen = (0,) * len(menus)  # dense, whatever else the survey took to be as good
+        if chosen not in results:
             results[chosen] = attempt(chosen)
         if _MARGIN**2 * kl < (found := results[chosen].kl) <= kl:
             break

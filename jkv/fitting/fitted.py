@@ -1,7 +1,8 @@
 """The result of `fit`."""
 
 import dataclasses
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import jax
 
@@ -42,19 +43,23 @@ class Fitted:
     Attributes:
         layers: For each layer, its `name`, `spec`, `calibration` and `bits_per_element`.
         fidelity: As measured on the sample that was fitted to. Other text may score a little worse.
+            None after `fit(preset=...)`, which measures nothing.
     """
 
     layers: tuple[FittedLayer, ...]
-    fidelity: Fidelity
+    fidelity: Fidelity | None
+    _bits: float = math.nan  # where no fidelity tells them
 
     @property
     def bits_per_element(self) -> float:
         """With everything counted, at the capacity of the caches that were fitted."""
-        return self.fidelity.bits_per_element
+        return self.fidelity.bits_per_element if self.fidelity else self._bits
 
     @property
     def kl(self) -> float:
         """Measured on the sample."""
+        if self.fidelity is None:
+            raise KVCacheError("fit(preset=...) measures no KL; call jkv.fidelity on the result of apply", "kl")
         return self.fidelity.kl
 
     def apply(self, caches: Caches) -> Caches:
@@ -82,7 +87,8 @@ class Fitted:
         specs = (dataclasses.replace(layer.spec, retention=Full(1), rollback=0) for layer in self.layers)
         caches = [init(spec, 1, backend="xla", calibration=x.calibration) for spec, x in zip(specs, self.layers)]
         rows = [[layer.name, layer.bits_per_element] for layer in self.layers]
-        files.save(path, caches, metadata={"fitted": {"layers": rows, "fidelity": vars(self.fidelity)}})
+        figures = {"fidelity": vars(self.fidelity)} if self.fidelity else {"bits_per_element": self._bits}
+        files.save(path, caches, metadata={"fitted": {"layers": rows, **figures}})
 
     @classmethod
     def load(cls, path: FilePath) -> "Fitted":
@@ -90,10 +96,12 @@ class Fitted:
         caches, metadata = files.load(path, backend="xla")
         caches = list(filter(is_cache, jax.tree.leaves(caches, is_leaf=is_cache)))
         try:
-            rows, figures = metadata["fitted"]["layers"], metadata["fitted"]["fidelity"]
-            pairs = zip(rows, caches, strict=True)
+            saved = metadata["fitted"]
+            pairs = zip(saved["layers"], caches, strict=True)
             layers = tuple(FittedLayer(str(name), c.spec, c.calibration, float(bits)) for (name, bits), c in pairs)
-            return cls(layers, Fidelity(**{f.name: f.type(figures[f.name]) for f in dataclasses.fields(Fidelity)}))  # type: ignore[operator]
+            if "fidelity" not in saved:
+                return cls(layers, None, float(saved["bits_per_element"]))
+            return cls(layers, _fidelity(saved["fidelity"]))
         except (KeyError, TypeError, ValueError):
             raise KVCacheError(f"{path} holds caches, but no result of jkv.fit", "metadata") from None
 
@@ -106,10 +114,19 @@ class Fitted:
         return rows
 
     def _summary(self) -> str:
-        return f"{self.bits_per_element:.2f} bits an element, and a KL of {self.kl:.2g} measured on the fitting sample"
+        measure = f", and a KL of {self.kl:.2g} measured on the fitting sample" if self.fidelity else ""
+        return f"{self.bits_per_element:.2f} bits an element{measure}"
 
     def __repr__(self) -> str:
         return f"{table_text(self._rows(), left=3)}\n{self._summary()}"
 
     def _repr_html_(self) -> str:
         return f"{table_html(self._rows())}<p>{self._summary()}</p>"
+
+
+def _fidelity(figures: dict[str, Any]) -> Fidelity:
+    """What files of 0.2.0 hold as `perplexity_ratio` is only `exp(kl)`."""
+    floats = {
+        name: float(figures[name]) for name in ("bits_per_element", "kl", "kl_standard_error", "top_token_agreement")
+    }
+    return Fidelity(**floats, perplexity_ratio=None, scored_tokens=int(figures["scored_tokens"]))

@@ -1,64 +1,28 @@
-"""What `fit` attaches to float32 caches to watch a model's attention. `operations/probes.py` hands them the calls.
+"""The two kinds of `Probe` that `fit` attaches to float32 caches, to watch a model's attention.
 
 Their arrays lead with the axes of the cache's `lengths`, so they pass through whatever the cache passes through.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jkv.arrays import standard_promotion, where_rows
+from jkv.arrays import standard_promotion
+from jkv.calibration import Moments
+from jkv.operations.probes import Attend, Change, Tokens
 from jkv.operations.update import next_positions
-from jkv.state.cache import KVCache, with_probe
-
-Call = dict[str, Any]
+from jkv.state.cache import KVCache
 
 
-class Moments(NamedTuple):
-    """Of some vectors, for each row."""
-
-    size: Array  # [batch]
-    mean: Array  # [batch, heads, dim]
-    scatter: Array  # [batch, heads, dim, dim]: the sum of the outer products of the vectors less their mean
-
-    @classmethod
-    def empty(cls, cache: KVCache) -> "Moments":
-        rows, heads, dim = cache.lengths.shape, cache.spec.num_kv_heads, cache.spec.head_dim
-        return cls(*(jnp.zeros((*rows, *rest), jnp.float32) for rest in ([], [heads, dim], [heads, dim, dim])))
-
-    def including(self, x: Array, counted: Array) -> "Moments":
-        """With the `counted` ones of `[batch, tokens, heads * group, dim]`. They are centred first, for precision."""
-        x = jnp.asarray(x, jnp.float32).reshape(*counted.shape, self.mean.shape[1], -1, x.shape[-1])
-        count = self.size + counted.sum(1) * x.shape[3]
-        shift = where_rows(~counted, 0, x - self.mean[:, None, :, None]).sum((1, 3))
-        shift /= jnp.maximum(count, 1)[:, None, None]
-        centred = where_rows(~counted, 0, x - (self.mean + shift)[:, None, :, None])
-        scatter = jnp.einsum("bthgd,bthge->bhde", centred, centred, precision="highest")
-        moved = self.size[:, None, None, None] * shift[..., None] * shift[..., None, :]
-        return Moments(count, self.mean + shift, self.scatter + moved + scatter)
-
-    def pooled(self) -> tuple[Array, Array]:
-        """The mean and the covariance over all the rows."""
-        total = jnp.maximum(self.size.sum(), 1)
-        mean = (self.size[:, None, None] * self.mean).sum(0) / total
-        between = (self.mean - mean)[..., None] * (self.mean - mean)[..., None, :]
-        return mean, (self.scatter + self.size[:, None, None, None] * between).sum(0) / total
+def _of_layer(arrays: Any, layer: Array | None) -> Any:
+    return arrays if layer is None else jax.tree.map(lambda x: x[layer], arrays)
 
 
-def _of_layer(arrays: Any, call: Call) -> Any:
-    return arrays if call["layer"] is None else jax.tree.map(lambda x: x[call["layer"]], arrays)
-
-
-def _in_layer(arrays: Any, call: Call, new: Any) -> Any:
-    return new if call["layer"] is None else jax.tree.map(lambda x, y: x.at[call["layer"]].set(y), arrays, new)
-
-
-def _valid(call: Call, x: Array) -> Array:
-    return jnp.ones(x.shape[:2], bool) if call["valid"] is None else jnp.asarray(call["valid"]) != 0
+def _in_layer(arrays: Any, layer: Array | None, new: Any) -> Any:
+    return new if layer is None else jax.tree.map(lambda x, y: x.at[layer].set(y), arrays, new)
 
 
 @jax.tree_util.register_dataclass
@@ -69,36 +33,32 @@ class Sampler:
     queries: Moments
     keys: Moments
     looks_back: Array  # [batch]: whether a call had more queries without keys than exact tokens would allow
-    shadows: ClassVar[tuple[KVCache, ...]] = ()
 
     @classmethod
     def empty(cls, cache: KVCache) -> "Sampler":
-        return cls(Moments.empty(cache), Moments.empty(cache), jnp.zeros(cache.lengths.shape, bool))
+        rows, spec = cache.lengths.shape, cache.spec
+        nothing = Moments.empty(rows, spec.num_kv_heads, spec.head_dim)
+        return cls(nothing, nothing, jnp.zeros(rows, bool))
 
-    def with_shadows(self, shadows: Sequence[KVCache]) -> "Sampler":
+    def attended(self, before: KVCache, tokens: Tokens, out: Array, repeat: Attend) -> tuple[Array, "Sampler"]:
+        looks_back = tokens.k is None and tokens.causal and out.shape[1] > before.spec.rollback + 1
+        queries = _including(self.queries, before, tokens, tokens.q)
+        keys = _including(self.keys, before, tokens, tokens.k if tokens.write else None)
+        return out, Sampler(queries, keys, self.looks_back | looks_back)
+
+    def updated(self, before: KVCache, tokens: Tokens, repeat: Change) -> "Sampler":
+        return dataclasses.replace(self, keys=_including(self.keys, before, tokens, tokens.k))
+
+    def edited(self, repeat: Change) -> "Sampler":
         return self
 
-    def attend(self, attend: Callable[..., Any], cache: KVCache, call: Call) -> Any:
-        out, updated, *lse = attend(cache, **call)
-        probe = self._with(cache, call, "queries", call["q"])
-        probe = probe._with(cache, call, "keys", call["k"]) if call["k"] is not None and call["write"] else probe
-        if call["k"] is None and call["causal"] and out.shape[1] > cache.spec.rollback + 1:
-            probe = dataclasses.replace(probe, looks_back=self.looks_back | True)
-        return out, with_probe(updated, probe), *lse
 
-    def update(self, update: Callable[..., KVCache], cache: KVCache, call: Call) -> KVCache:
-        return with_probe(update(cache, **call), self._with(cache, call, "keys", call["k"]))
-
-    def _with(self, cache: KVCache, call: Call, side: str, x: Array) -> "Sampler":
-        # Token 0 is an attention sink, unlike any other.
-        counted = _valid(call, x) & (next_positions(cache, x.shape[1], call["valid"], layer=call["layer"]) > 0)
-        moments = getattr(self, side)
-        return dataclasses.replace(
-            self, **{side: _in_layer(moments, call, _including(_of_layer(moments, call), x, counted))}
-        )
-
-
-_including = jax.jit(Moments.including)
+def _including(moments: Moments, before: KVCache, tokens: Tokens, x: Array | None) -> Moments:
+    if x is None:
+        return moments
+    positions = next_positions(before, x.shape[1], tokens.valid, layer=tokens.layer)
+    positions = positions if tokens.valid is None else jnp.where(tokens.valid != 0, positions, -1)
+    return _in_layer(moments, tokens.layer, jax.jit(Moments.including)(_of_layer(moments, tokens.layer), x, positions))
 
 
 @jax.tree_util.register_dataclass
@@ -116,26 +76,24 @@ class Trial:
     gain: Array  # [batch]
     stored: Array  # [batch]: how many tokens have been stored, padding included
 
-    def attend(self, attend: Callable[..., Any], cache: KVCache, call: Call) -> Any:
-        out, updated, *lse = attend(cache, **call)
-        others, shadows = zip(*(attend(shadow, **call)[:2] for shadow in self.shadows))
-        errors, chosen, gain, stored = _of_layer((self.errors, self.chosen, self.gain, self.stored), call)
-        tokens, has_keys = out.shape[1], call["k"] is not None
-        first = stored if has_keys else stored - tokens if call["causal"] else 0 * stored
+    def attended(self, before: KVCache, tokens: Tokens, out: Array, repeat: Attend) -> tuple[Array, "Trial"]:
+        others, shadows, _ = zip(*map(repeat, self.shadows))
+        errors, chosen, gain, stored = _of_layer((self.errors, self.chosen, self.gain, self.stored), tokens.layer)
+        first = stored if tokens.k is not None else stored - out.shape[1] if tokens.causal else 0 * stored
         out, squares = _perturbed(out, others, chosen, gain, first)
-        probe = dataclasses.replace(self, errors=_in_layer(self.errors, call, errors + squares))
-        return out, with_probe(updated, probe._after(shadows, call, tokens * (has_keys and call["write"]))), *lse
+        errors = _in_layer(self.errors, tokens.layer, errors + squares)
+        return out, dataclasses.replace(self, shadows=shadows, errors=errors, stored=self._stored_after(tokens))
 
-    def update(self, update: Callable[..., KVCache], cache: KVCache, call: Call) -> KVCache:
-        shadows = tuple(update(shadow, **call) for shadow in self.shadows)
-        return with_probe(update(cache, **call), self._after(shadows, call, call["k"].shape[1]))
+    def updated(self, before: KVCache, tokens: Tokens, repeat: Change) -> "Trial":
+        return dataclasses.replace(self.edited(repeat), stored=self._stored_after(tokens))
 
-    def with_shadows(self, shadows: Sequence[KVCache]) -> "Trial":
-        return dataclasses.replace(self, shadows=tuple(shadows[: len(self.shadows)]))
+    def edited(self, repeat: Change) -> "Trial":
+        return dataclasses.replace(self, shadows=tuple(map(repeat, self.shadows)))
 
-    def _after(self, shadows: tuple[KVCache, ...], call: Call, tokens: int) -> "Trial":
-        stored = _in_layer(self.stored, call, _of_layer(self.stored, call) + tokens)
-        return dataclasses.replace(self, shadows=shadows, stored=stored)
+    def _stored_after(self, tokens: Tokens) -> Array:
+        if tokens.k is None or not tokens.write:
+            return self.stored
+        return _in_layer(self.stored, tokens.layer, _of_layer(self.stored, tokens.layer) + tokens.k.shape[1])
 
 
 @jax.jit

@@ -1,35 +1,36 @@
 """The passes in which `fit` learns a model: its calibrations, then what each format costs in each layer."""
 
 import math
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jkv.arrays import on_host, standard_promotion
-from jkv.calibration import Calibration, from_moments
+from jkv.arrays import on_host
+from jkv.calibration import Calibration, checked_calibration, from_moments
 from jkv.encodings import Dense, RotatedInt
 from jkv.errors import KVCacheError
 from jkv.fitting.empty import emptied_like
 from jkv.fitting.fidelity import Forward, Reference, run, unquantized
 from jkv.fitting.probes import Sampler, Trial
-from jkv.inputs import Numbers
 from jkv.operations.faults import raise_faults
 from jkv.operations.trees import Tree
 from jkv.spec import Exact, Preset
 from jkv.state import noise
 from jkv.state.cache import KVCache, with_probe
+from jkv.state.reach import Reach
 
 # Each gets a pass: bits, and exact recent tokens.
 TRIALS = ((3, 16), (4, 16), (5, 16), (6, 16), (4, 8), (4, 4))
 # A bit more quarters the squared error, so the ends follow from their neighbours.
 _EXTRAPOLATED = {2: (3, 3.5), 8: (6, 1 / 16)}
 _LOUDNESS = 3  # a trial's errors are scaled to this many bits, to stand out from the rounding of the model's own sums
-
 _TRUST = 0.7  # the power to which differences between layers are believed
-
+_LEAST_TOKENS = 32  # with fewer, so many are exact that every format looks free
 
 SMALLEST = Preset(RotatedInt(2), RotatedInt(2), Exact(1, 4))
 DENSE = Preset(Dense(), Dense(), None)
@@ -38,35 +39,41 @@ DENSE = Preset(Dense(), Dense(), None)
 class Sample(NamedTuple):
     """What the first pass finds."""
 
-    reference: Reference
+    logits: Array
+    filled: list[KVCache]
     calibrations: list[list[Calibration]]  # for each cache, of each of its layers
     takes_exact: list[bool]  # whether the model's calls allow that cache exact tokens
 
 
-def sampled(forward: Forward, tree: Tree, valid: Numbers | None) -> Sample:
+def sampled(forward: Forward, tree: Tree) -> Sample:
     logits, filled = run(forward, tree, (with_probe(unquantized(c), Sampler.empty(c)) for c in tree.caches.values()))
-    calibrations = []
+    calibrations, takes_exact = [], []
     for name, cache in zip(tree.caches, filled):
-        if cache._probe is None or not on_host(cache._probe.keys.size).any(-1).all():
-            raise KVCacheError(f"layer {name} came back from forward with fewer than 2 tokens, or replaced", "forward")
-        places = np.ndindex(cache.lengths.shape[:-1])
-        calibrations.append([_calibration(jax.tree.map(lambda x, i=i: on_host(x)[i], cache._probe)) for i in places])
-    takes_exact = [not on_host(cache._probe.looks_back).any() for cache in filled]
-    return Sample(Reference.of(logits, filled, valid), calibrations, takes_exact)
-
-
-@jax.jit
-@standard_promotion
-def _calibration(sampler: Sampler) -> Calibration:
-    key_mean, key_covariance = sampler.keys.pooled()
-    return from_moments(key_mean, jnp.diagonal(key_covariance, axis1=1, axis2=2), *sampler.queries.pooled())
+        sampler: Sampler = jax.tree.map(on_host, cache._probe)
+        if not sampler.keys.size.any(-1).all():
+            raise KVCacheError(f"the sample gives layer {name} fewer than 2 tokens", "forward")
+        if not sampler.queries.size.any(-1).all():
+            raise KVCacheError(f"no query reached layer {name}; its attention must call jkv.attend", "forward")
+        layers = (jax.tree.map(operator.itemgetter(i), sampler) for i in np.ndindex(cache.lengths.shape[:-1]))
+        found = (from_moments(each.queries, each.keys) for each in layers)
+        calibrations.append([checked_calibration(each, *each.key_mean.shape) for each in found])
+        takes_exact.append(not sampler.looks_back.any())
+    return Sample(logits, filled, calibrations, takes_exact)
 
 
 class Survey:
     """Each layer's squared output errors under each trial, and how much divergence one unit of them causes."""
 
-    def __init__(self, forward: Forward, tree: Tree, sample: Sample) -> None:
-        self._forward, self._tree, self._sample = forward, tree, sample
+    def __init__(self, forward: Forward, tree: Tree, sample: Sample, reference: Reference) -> None:
+        for name, cache in zip(tree.caches, sample.filled):
+            if (seen := reference.tokens_seen(cache)) < (least := min(_LEAST_TOKENS, Reach(cache.spec).max_length)):
+                raise KVCacheError(
+                    f"the sample is too short to tell formats apart: it gives layer {name} {seen} tokens, "
+                    f"and fit needs {least} or more; about 1,000 are good",
+                    "forward",
+                )
+        self._forward, self._tree, self._reference = forward, tree, reference
+        self._calibrations, self._takes_exact = sample.calibrations, sample.takes_exact
         self._bounds = np.cumsum([0, *map(len, sample.calibrations)])  # of each cache's layers
         self._errors: dict[tuple[int, int], np.ndarray] = {}  # [layers, keys and values]
         self._noise: dict[int, list[float]] = {}  # by the keys' bits, for each cache
@@ -74,7 +81,7 @@ class Survey:
         self._tokens: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
 
     def try_out(self, bits: int, recent: int) -> None:
-        layers, tokens = self._bounds[-1], self._sample.reference.logits.shape[1]
+        layers, tokens = self._bounds[-1], self._reference.outputs.shape[1]
         # The tokens that no layer gets show the divergence that comes from earlier tokens and from rounding.
         owners = np.random.default_rng(len(self._errors)).permutation(tokens) % (layers + math.ceil(layers / 4))
         gain = 2.0 ** (bits - _LOUDNESS)
@@ -91,21 +98,21 @@ class Survey:
             errors.append(np.pad(own, ((0, 0), (0, 2 - own.shape[1]))))
         self._errors[bits, recent] = np.concatenate(errors)
         self._noise[bits] = [noise.level(cache._probe.shadows[0]).max() for cache in filled]
-        kl = self._sample.reference.scores(logits)[0]
-        blamed = np.minimum(owners[self._sample.reference.scored.nonzero()[1]], layers)
+        kl = self._reference.scores(logits)[0]
+        blamed = np.minimum(owners[self._reference.scored.nonzero()[1]], layers)
         self._tokens.append((kl, blamed, np.append(self._errors[bits, recent].sum(1) * gain**2, 0)[blamed]))
 
     def _trial(self, index: int, cache: KVCache, bits: int, recent: int, owners: np.ndarray, gain: float) -> Trial:
         rows, encoding, exact = cache.lengths.shape, RotatedInt(bits), self._exact_tokens(index, recent)
         choices = [Preset(encoding, Dense(), exact), Preset(Dense(), encoding, exact)][: 2 - cache.spec.latent]
-        shadows = tuple(emptied_like(cache, c.applied(cache.spec), self._sample.calibrations[index]) for c in choices)
+        shadows = tuple(emptied_like(cache, c.applied(cache.spec), self._calibrations[index]) for c in choices)
         layers = np.arange(*self._bounds[index : index + 2]).reshape(*rows[:-1], 1, 1)
         chosen = jnp.asarray(np.broadcast_to(owners == layers, (*rows, len(owners))))
         errors = jnp.zeros((*rows, len(shadows)), jnp.float32)
         return Trial(shadows, errors, chosen, jnp.full(rows, gain, jnp.float32), jnp.zeros(rows, jnp.int32))
 
     def costs(self) -> Iterator[dict[Preset, float]]:
-        """For each cache, the divergence to expect from each choice."""
+        """For each cache, the divergence to expect from each choice. The first is dense."""
         sensitivity, base = self._sensitivity(), self._errors[4, 16] + 1e-30
         by_bits = {bits: errors for (bits, recent), errors in self._errors.items() if recent == 16}
         by_bits |= {bits: by_bits[near] * factor for bits, (near, factor) in _EXTRAPOLATED.items()}
@@ -124,7 +131,9 @@ class Survey:
             yield costs
 
     def _exact_tokens(self, index: int, recent: int) -> Exact | None:
-        return Exact(1, recent) if self._sample.takes_exact[index] else None
+        """They never fill a layer's whole span, or its trials would read no code."""
+        span = list(self._tree.caches.values())[index].spec.retention.span
+        return Exact(1, recent if 1 + recent < span else span // 4) if self._takes_exact[index] else None
 
     def _risk(self, index: int, bits: int) -> float:
         """Keys that `check` would nearly warn of may be harmless on the sample, but are a last resort."""

@@ -1,14 +1,12 @@
 """Calibrating every layer of a model from a text."""
 
-from collections.abc import Sequence
+import functools
 
 import jax
-import jax.numpy as jnp
-from jax import Array
 
 import jkv
 from jkv.errors import KVCacheError
-from jkv.models.decoder import Block, Decoder
+from jkv.models.decoder import Decoder
 from jkv.models.tokenizer import Tokenizer
 
 _DEFAULT_TOKENS = 2048
@@ -38,22 +36,9 @@ def calibrate(
     model: Decoder, tokenizer: Tokenizer, text: str | None = None, *, max_tokens: int = _DEFAULT_TOKENS
 ) -> list[jkv.Calibration]:
     """Each layer's calibration, from the first `max_tokens` of `text`, or of built-in prose."""
-    tokens = tokenizer.encode(builtin_text() if text is None else text)
-    return _calibrate_on(model, tokens[: min(max_tokens, model.config.max_positions)])
-
-
-def _calibrate_on(model: Decoder, tokens: Sequence[int]) -> list[jkv.Calibration]:
+    tokens = tokenizer.encode(builtin_text() if text is None else text)[: min(max_tokens, model.config.max_positions)]
     if len(tokens) < 2:
         raise KVCacheError(f"calibration needs a text of at least 2 tokens, got {len(tokens)}", "text")
-    x, calibrations = model.embed([tokens]), []
-    for block, spec in zip(model.layers, model.cache_specs(len(tokens))):
-        x, (q, k, _) = _run_and_sample(block, x, jkv.init(spec, 1, backend="xla"))
-        calibrations.append(jkv.calibrate(q, k))
-    return calibrations
-
-
-@jax.jit
-def _run_and_sample(block: Block, x: Array, empty: jkv.KVCache) -> tuple[Array, tuple[Array, Array, Array]]:
-    """A block's output for a whole text, and its queries, keys and values."""
-    samples = block.project(x, jnp.arange(x.shape[1]))
-    return block.finish(x, jkv.attend(empty, *samples)[0]), samples
+    caches = jax.eval_shape(lambda: model.init_caches(1, len(tokens), backend="xla"))
+    fitted = jkv.fit(functools.partial(model.hidden, [tokens]), caches, preset="4bit")
+    return [layer.calibration for layer in fitted.layers if layer.calibration]

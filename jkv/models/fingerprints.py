@@ -16,7 +16,7 @@ from jkv.retention import Chunked, Window
 Weights = Iterable[tuple[str, np.ndarray]]
 
 # Saved files hold hashes of a text with these names in this order. Never change them.
-_FROZEN = {
+_FROZEN: dict[type[Any], str] = {
     Config: "Config vocab_size hidden_size intermediate_size num_layers num_heads num_kv_heads head_dim local norm_eps "
     "rope_theta llama3_rope qkv_bias out_bias mlp_bias qk_norm tie_embeddings max_positions",
     Window: "Window size keep",

@@ -10,13 +10,12 @@ from jax import Array
 from jkv.arrays import is_traced, standard_promotion, without_gradient
 from jkv.errors import KVCacheError, expect_type
 from jkv.inputs import Numbers, binary, integers
-from jkv.operations import buckets
+from jkv.operations import buckets, probes
 from jkv.operations.arguments import Options, checked_layer, checked_options, checked_queries, checked_tokens
 from jkv.operations.attention import Attended
 from jkv.operations.calls import Call, bucketed
 from jkv.operations.faults import raise_if_concrete
 from jkv.operations.passes import attend_rows, blank_result
-from jkv.operations.probes import probed
 from jkv.operations.sharded import QueryHeads, per_shard
 from jkv.operations.trees import batch_size
 from jkv.operations.writing import on_layer
@@ -31,7 +30,6 @@ def attend(
 @overload
 def attend(cache: KVCache, q: Numbers, *kv: Numbers | None, **options: Any) -> tuple[Array, KVCache]: ...
 @standard_promotion  # type: ignore[misc]
-@probed
 def attend(
     cache: KVCache,
     q: Numbers,
@@ -82,14 +80,18 @@ def attend(
     q = checked_queries(cache, q, (batch_size(cache, stacked=layer is not None), "tokens"))
     call = _checked_call(cache, q, k, v, valid, mask, depths, causal, write)
     options, layer = checked_options(cache, q.shape[2], scale, softcap, sinks), checked_layer(cache, layer)
-    if q.shape[1]:
+
+    def run(cache: KVCache) -> tuple[Array, KVCache, Array]:
         # An eager call that stores nothing would only copy the cache.
         returns_cache = (write and call.k is not None) or is_traced(cache, call, options, layer)
         padded = bucketed(call, cache, options, layer)
         attended, updated, faults = _attend(cache, padded, options, layer, causal, write, returns_cache)
         raise_if_concrete({"0": cache}, [faults])
         out, lse = (like_queries(buckets.cut(x, q.shape[1], 1), q, cache) for x in attended)
-        cache = updated or cache
+        return out, updated or cache, lse
+
+    if q.shape[1]:
+        out, cache, lse = probes.attend(cache, probes.Tokens(q, call.k, call.valid, layer, causal, write), run)
     else:
         out, lse = blank_result(cache, q)
     return (out, cache, lse) if return_lse else (out, cache)

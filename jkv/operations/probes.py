@@ -1,64 +1,78 @@
-"""How `jkv.fit` sees a model's calls: the caches that it hands out carry a probe, which takes the calls over."""
+"""The seam through which `jkv.fit` follows a model: the caches that it hands out carry a `Probe`."""
 
-import functools
-import inspect
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import jax
+from jax import Array
 
 from jkv.errors import KVCacheError
+from jkv.operations.trees import Caches
 from jkv.state.cache import KVCache, is_cache, with_probe
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+# A call with all of its arguments but the cache. A probe may repeat it on caches of its own.
+Attend = Callable[[KVCache], tuple[Array, KVCache, Array]]  # gives the output, the cache and the log-sum-exp
+Change = Callable[[KVCache], KVCache]
 
 
-def probed(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """A probe's method of the same name gets the function, the bare cache, and the other arguments by name."""
-    signature = inspect.signature(function)
+class Tokens(NamedTuple):
+    """What a call brings, once it has been checked."""
 
-    @functools.wraps(function)
-    def run(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        cache = arguments[0] if arguments else keywords.get("cache")
-        if not is_cache(cache) or cache._probe is None:
-            return function(*arguments, **keywords)
-        call = signature.bind(*arguments, **keywords)
-        call.apply_defaults()
-        del call.arguments["cache"]
-        return getattr(cache._probe, function.__name__)(function, with_probe(cache, None), call.arguments)
-
-    return run
+    q: Array | None
+    k: Array | None
+    valid: Array | None
+    layer: Array | None
+    causal: bool = True
+    write: bool = True
 
 
-def mirrored(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """For a function of a pytree that keeps its rows. The caches within the probes get the same call."""
+class Probe(Protocol):
+    """A pytree that rides on a cache. Each method is told of a call, and gives the probe that rides on afterwards."""
 
-    @functools.wraps(function)
-    def run(caches: Any, *arguments: Any, **keywords: Any) -> Any:
-        def call(choose: Callable[[KVCache], KVCache]) -> Any:
-            return function(_each(choose, caches), *arguments, **keywords)
+    def attended(self, before: KVCache, tokens: Tokens, out: Array, repeat: Attend) -> tuple[Array, "Probe"]:
+        """Also gives the output that the model goes on with."""
 
-        if not (probes := _probes(caches)):
-            return function(caches, *arguments, **keywords)
-        result = call(lambda cache: with_probe(cache, None))
-        # A latent has one shadow, and stands in with that for the second.
-        count = max(len(probe.shadows) for probe in probes)
-        shadows = [call(lambda cache, i=i: cache._probe.shadows[: i + 1][-1]) for i in range(count)]  # type: ignore[misc]
-        return _each(lambda old, new, *own: with_probe(new, old._probe.with_shadows(own)), caches, result, *shadows)
+    def updated(self, before: KVCache, tokens: Tokens, repeat: Change) -> "Probe": ...
 
-    return run  # type: ignore[return-value]
+    def edited(self, repeat: Change) -> "Probe":
+        """For a call that keeps the rows and brings no tokens, such as `trim` or `reset`."""
+
+
+def attend(cache: KVCache, tokens: Tokens, run: Attend) -> tuple[Array, KVCache, Array]:
+    """`run(cache)`, of which the cache's probe is told if it has one."""
+    if (probe := probe_of(cache)) is None:
+        return run(cache)
+    out, after, lse = run(before := with_probe(cache, None))
+    out, probe = probe.attended(before, tokens, out, run)
+    return out, with_probe(after, probe), lse
+
+
+def update(cache: KVCache, tokens: Tokens, run: Change) -> KVCache:
+    """As `attend`."""
+    if (probe := probe_of(cache)) is None:
+        return run(cache)
+    before = with_probe(cache, None)
+    return with_probe(run(before), probe.updated(before, tokens, run))
+
+
+def edit(caches: Caches, run: Callable[[Any], Any]) -> Caches:
+    """For a pytree with probes. `run` takes it without them, and takes single caches too."""
+
+    def follow(old: Any, new: Any) -> Any:
+        return new if (probe := probe_of(old)) is None else with_probe(new, probe.edited(run))
+
+    bare = jax.tree.map(lambda x: with_probe(x, None) if is_cache(x) else x, caches, is_leaf=is_cache)
+    return jax.tree.map(follow, caches, run(bare), is_leaf=is_cache)
+
+
+def probe_of(node: object) -> Probe | None:
+    return node._probe if is_cache(node) else None
+
+
+def are_in(caches: object) -> bool:
+    return any(probe_of(node) is not None for node in jax.tree.leaves(caches, is_leaf=is_cache))
 
 
 def refuse_probes(caches: object, name: str) -> None:
-    if _probes(caches):
+    if are_in(caches):
         raise KVCacheError(f"fit cannot follow {name}; give it a forward that attends to plain rows", "forward")
-
-
-def _probes(caches: object) -> list[Any]:
-    return [x._probe for x in jax.tree.leaves(caches, is_leaf=is_cache) if is_cache(x) and x._probe is not None]
-
-
-def _each(change: Callable[..., KVCache], *trees: Any) -> Any:
-    """Plain arrays come from the last of the trees."""
-    return jax.tree.map(lambda *xs: change(*xs) if is_cache(xs[0]) else xs[-1], *trees, is_leaf=is_cache)

@@ -9,9 +9,8 @@ from jax import Array
 from jkv.arrays import standard_promotion
 from jkv.errors import Fault
 from jkv.inputs import Numbers, booleans, integers
-from jkv.operations import recurrent
+from jkv.operations import probes, recurrent
 from jkv.operations.faults import raise_if_concrete
-from jkv.operations.probes import mirrored
 from jkv.operations.sharded import per_shard
 from jkv.operations.trees import Caches, tree_of
 from jkv.state import counters, noise
@@ -20,7 +19,6 @@ from jkv.state.description import axes_of
 
 
 @standard_promotion
-@mirrored
 def trim(caches: Caches, n: Numbers) -> Caches:
     """Drops each row's newest tokens, such as rejected drafts, in all the layers or in none.
 
@@ -31,6 +29,8 @@ def trim(caches: Caches, n: Numbers) -> Caches:
     Returns:
         The caches as they were before those tokens were written.
     """
+    if probes.are_in(caches):
+        return probes.edit(caches, lambda bare: trim(bare, n))
     tree = tree_of(caches)
     tree.refuse_state("trim")
     batch, n = tree.batch_size, integers("n", n)
@@ -53,7 +53,6 @@ def _trim(layers: list[KVCache], n: Array) -> tuple[list[KVCache], list[Array]]:
 
 
 @standard_promotion
-@mirrored
 def reset(caches: Caches, mask: Numbers) -> Caches:
     """Empties some rows, and clears their faults.
 
@@ -64,6 +63,8 @@ def reset(caches: Caches, mask: Numbers) -> Caches:
     Returns:
         The caches, with those rows ready for a new text.
     """
+    if probes.are_in(caches):
+        return probes.edit(caches, lambda bare: reset(bare, mask))
     tree = tree_of(caches)
     mask = booleans("mask", mask, (tree.batch_size,))
     return tree.rebuilt(_reset(list(tree.caches.values()), mask), lambda _, x: recurrent.replaced(x, mask, 0))

@@ -7,10 +7,10 @@ from jax import Array
 from jkv.arrays import standard_promotion, without_gradient
 from jkv.errors import integer
 from jkv.inputs import Numbers, binary
+from jkv.operations import probes
 from jkv.operations.arguments import checked_layer, checked_tokens
 from jkv.operations.calls import Call, bucketed, compact, with_booleans
 from jkv.operations.faults import raise_if_concrete
-from jkv.operations.probes import probed
 from jkv.operations.sharded import per_shard
 from jkv.operations.trees import batch_size
 from jkv.operations.writing import admit, on_layer, row_range_faults, stored
@@ -20,7 +20,6 @@ from jkv.state.description import axes_of
 
 
 @standard_promotion
-@probed
 def update(
     cache: KVCache, k: Numbers, v: Numbers | None = None, *, valid: Numbers | None = None, layer: Numbers | None = None
 ) -> KVCache:
@@ -40,11 +39,13 @@ def update(
     k, v = checked_tokens(cache, k, v, (batch, "tokens"))
     call = Call(k=k, v=v, valid=None if valid is None else binary("valid", valid, k.shape[:2]))
     layer = checked_layer(cache, layer)
-    if not k.shape[1]:
-        return cache
-    updated, faults = _update(cache, bucketed(call, cache, layer), layer)
-    raise_if_concrete({"0": cache}, [faults])
-    return updated
+
+    def run(cache: KVCache) -> KVCache:
+        updated, faults = _update(cache, bucketed(call, cache, layer), layer)
+        raise_if_concrete({"0": cache}, [faults])
+        return updated
+
+    return probes.update(cache, probes.Tokens(None, k, call.valid, layer), run) if k.shape[1] else cache
 
 
 @jax.jit

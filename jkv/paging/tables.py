@@ -7,9 +7,9 @@ from jkv.arrays import ceil_div, standard_promotion
 from jkv.calibration import Calibration
 from jkv.errors import integer
 from jkv.inputs import Numbers, Shape, integers
+from jkv.operations import probes
 from jkv.operations.create import checked_layout, create, divisible
 from jkv.operations.faults import raise_if_concrete
-from jkv.operations.probes import mirrored
 from jkv.operations.sharded import per_shard
 from jkv.operations.trees import Caches, Tree
 from jkv.paging.layers import ByRetention, of_retention, paged_tree
@@ -63,7 +63,6 @@ def _per_layer(field: str, value: ByRetention, tree: Tree, shape: Shape) -> list
 
 
 @standard_promotion
-@mirrored
 def set_pages(caches: Caches, table: ByRetention, lengths: Numbers | None = None) -> Caches:
     """Gives the rows their pages.
 
@@ -77,6 +76,8 @@ def set_pages(caches: Caches, table: ByRetention, lengths: Numbers | None = None
     Returns:
         The caches. It is a fault if a page was never filled with tokens that its row needs.
     """
+    if probes.are_in(caches):
+        return probes.edit(caches, lambda bare: set_pages(bare, table, lengths))
     tree = paged_tree(caches)
     tables = _per_layer("table", table, tree, (tree.rows, "pages per row"))
     lengths = None if lengths is None else integers("lengths", lengths, (tree.rows,))
@@ -93,7 +94,6 @@ def _set_pages(cache: KVCache, table: Array, lengths: Array | None) -> tuple[KVC
 
 
 @standard_promotion
-@mirrored
 def copy_pages(caches: Caches, pages: ByRetention) -> Caches:
     """Copy-on-write: gives rows their own copy of the page that their next token goes in. Call it before `set_pages`.
 
@@ -105,6 +105,8 @@ def copy_pages(caches: Caches, pages: ByRetention) -> Caches:
     Returns:
         The caches.
     """
+    if probes.are_in(caches):
+        return probes.edit(caches, lambda bare: copy_pages(bare, pages))
     tree = paged_tree(caches)
     targets = _per_layer("pages", pages, tree, (tree.rows,))
     updated, faults = zip(*map(_copy_pages, tree.caches.values(), targets))
