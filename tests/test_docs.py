@@ -87,6 +87,15 @@ def test_public_names_and_signatures():
     assert list(public_signatures()) == (ROOT / "tests/data/public_api.txt").read_text().splitlines()
 
 
+def outputs_of(notebook):
+    return [out for cell in notebook.cells for out in cell.get("outputs", ())]
+
+
+def all_passed(outputs):
+    text = "".join(out.get("text", "") for out in outputs)
+    return set(re.findall(r"\b[1-9]\d* passed, (\d+) failed", text)) == {"0"}
+
+
 @pytest.mark.notebooks
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebooks_run_and_are_committed_with_their_outputs(path, tmp_path, monkeypatch):
@@ -96,9 +105,10 @@ def test_notebooks_run_and_are_committed_with_their_outputs(path, tmp_path, monk
 
     monkeypatch.delenv("XLA_FLAGS", raising=False)
     notebook = nbformat.read(path, as_version=4)
-    outputs = [out for cell in notebook.cells for out in cell.get("outputs", ())]
+    outputs = outputs_of(notebook)
     if path.stem == "4-your-accelerator":  # it prints a report, and draws nothing
-        assert any("0 failed" in out.get("text", "") for out in outputs)
+        assert all_passed(outputs)
     else:
         assert any("image/png" in out.get("data", ()) for out in outputs)
     nbclient.execute(notebook, cwd=tmp_path, timeout=900)
+    assert path.stem != "4-your-accelerator" or all_passed(outputs_of(notebook))

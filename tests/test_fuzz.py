@@ -1,5 +1,6 @@
 """Seeded mutations of real files. JKV_FUZZ_RUNS sets how many, for a long run."""
 
+import functools
 import json
 import os
 import random
@@ -78,15 +79,27 @@ def mutate_mlx_fields(rng, payload):
     return join_safetensors(metadata, tensors)
 
 
-@pytest.mark.parametrize("mutate", [mutate_bytes, mutate_header, mutate_description])
-def test_jkv_files(mutate):
-    rng, seeds = random.Random(0), [path.read_bytes() for path in sorted(DATA.glob("v[0-9]/*.safetensors"))]
-    for _ in range(RUNS):
+def survivors(opened, seeds, mutate, runs=RUNS):
+    """Each mutation that is not refused, as its seed and what it opens to. Refusing everything, or nothing, fails."""
+    for seed in seeds:
+        opened(seed)
+    rng, refusals = random.Random(0), 0
+    for _ in range(runs):
         seed = rng.choice(seeds)
         try:
-            caches, metadata = jkv.restore(mutate(rng, seed), limits=LIMITS)
+            result = opened(mutate(rng, seed))
         except jkv.KVCacheError:
-            continue
+            refusals += 1
+        else:
+            yield seed, result
+    # Checksums leave changed bytes next to no way through, while changed fields are sometimes harmless.
+    assert runs // 2 < refusals and (refusals < runs or mutate is mutate_bytes)
+
+
+@pytest.mark.parametrize("mutate", [mutate_bytes, mutate_header, mutate_description])
+def test_jkv_files(mutate):
+    seeds = [path.read_bytes() for path in sorted(DATA.glob("v[0-9]/*.safetensors"))]
+    for seed, (caches, metadata) in survivors(functools.partial(jkv.restore, limits=LIMITS), seeds, mutate):
         again = jkv.to_payload(caches, metadata=metadata)
         jkv.restore(again)
         if mutate is not mutate_description:  # without new checksums, only harmless damage may pass
@@ -95,12 +108,12 @@ def test_jkv_files(mutate):
 
 @pytest.mark.parametrize("mutate", [mutate_bytes, mutate_header, mutate_mlx_fields])
 def test_mlx_files(mutate, tmp_path):
-    rng, seeds = random.Random(0), [path.read_bytes() for path in sorted(DATA.glob("mlx/*.safetensors"))]
-    for _ in range(RUNS):
-        (path := tmp_path / "cache").write_bytes(mutate(rng, rng.choice(seeds)))
-        try:
-            caches, _ = jkv.mlx.load(path, limits=LIMITS)
-        except jkv.KVCacheError:
-            continue
+    def opened(payload):
+        (tmp_path / "cache").write_bytes(payload)
+        return jkv.mlx.load(tmp_path / "cache", limits=LIMITS)[0]
+
+    paths = sorted(DATA.glob("mlx/*.safetensors"))
+    seeds = [path.read_bytes() for path in paths if not path.name.startswith("other_")]  # which is refused as it is
+    for _, caches in survivors(opened, seeds, mutate):
         if any(caches):  # whatever opens is a valid cache
             assert len(jkv.restore(jkv.to_payload(caches))[0]) == len(caches)

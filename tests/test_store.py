@@ -1,7 +1,6 @@
 """Pages that leave the device and come back."""
 
 import dataclasses
-import random
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import pytest
 import jkv
 from tests.simulation import Simulation
 from tests.support import assert_same, make_spec, random_calibration, random_qkv, refused, sealed, split_safetensors
-from tests.test_fuzz import RUNS, mutate_bytes, mutate_description, mutate_header
+from tests.test_fuzz import RUNS, mutate_bytes, mutate_description, mutate_header, survivors
 
 SPEC = make_spec(jkv.Full(32), "4bit", heads=2, exact=jkv.Exact(1, 2))
 CALIBRATION = random_calibration(np.random.default_rng(0), SPEC)
@@ -99,12 +98,9 @@ def test_a_page_of_another_kind_is_refused():
 
 @pytest.mark.parametrize("mutate", [mutate_bytes, mutate_header, mutate_description])
 def test_a_damaged_page_is_refused(mutate):
-    rng, cache, (payload,) = random.Random(0), empty(), jkv.export_pages(filled(), [0])
-    for _ in range(RUNS // 2):
-        try:
-            assert jkv.export_pages(jkv.import_pages(cache, [0], [mutate(rng, payload)]), [0]) == [payload]
-        except jkv.KVCacheError:
-            continue
+    cache, payloads = empty(), jkv.export_pages(filled(), [0])
+    for _, imported in survivors(lambda payload: jkv.import_pages(cache, [0], [payload]), payloads, mutate, RUNS // 2):
+        assert jkv.export_pages(imported, [0]) == payloads
 
 
 def stored(folder=None, budget="1MiB"):
