@@ -59,7 +59,7 @@ def attach(
         try:
             rope_of(original)
             spec = jkv.CacheSpec(
-                num_kv_heads=module.num_kv_heads, head_dim=module.head_dim, retention=retention, rollback=rollback
+                num_kv_heads=kernel.shape[-2], head_dim=module.head_dim, retention=retention, rollback=rollback
             )
             cache = jkv.init(spec.with_preset(preset, logical), batch_size, backend=backend, placement=placement)
         except KVCacheError as error:
@@ -91,7 +91,8 @@ def set_caches(model: nnx.Module, caches: Sequence[jkv.KVCache]) -> None:
         raise KVCacheError(f"caches must be a list of {len(modules)}, got {caches!r:.80}", "caches")
     for index, (module, cache) in enumerate(zip(modules, caches)):
         expect_type("caches", cache, jkv.KVCache, "a list of caches")
-        expected = (module.key.kernel.shape[:-3], module.num_kv_heads, module.head_dim, None)
+        shape = module.key.kernel.shape
+        expected = (shape[:-3], *shape[-2:], None)
         actual = (cache.lengths.shape[:-1], cache.spec.num_kv_heads, cache.spec.head_dim, cache.spec.value_dim)
         if cache.spec.latent:
             raise KVCacheError(f"layer {index}: MultiHeadAttention has values of its own, so no latent cache", "caches")
