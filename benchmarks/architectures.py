@@ -14,7 +14,7 @@ import jkv
 from benchmarks.chips import HAS_CUDA, HAS_LIBTPU, backend_for, compile_for, scanned, step_shapes
 from benchmarks.report import in_turn, report
 from benchmarks.steps import Donated, Problem, random, reference_shape
-from jkv.state import noise
+from jkv.cache import noise
 
 BATCH, TOKENS, LAYERS = 4, 8192, 32
 

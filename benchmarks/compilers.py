@@ -18,8 +18,9 @@ from typing import Any
 import jax
 
 import jkv
-from benchmarks.chips import GPUS, HAS_CUDA, HAS_LIBTPU, backend_for, compile_for, operations, step_shapes
+from benchmarks.chips import GPUS, HAS_CUDA, HAS_LIBTPU, as_default, backend_for, compile_for, operations, step_shapes
 from benchmarks.report import report
+from jkv.cache.kvcache import layout_of
 
 
 def counts(chip: str, presets: list[str], dim: int = 128, dtype: str = "bfloat16") -> dict[str, dict[str, int]]:
@@ -50,9 +51,22 @@ def _print_counts(chip: str, presets: list[str], dim: int, dtype: str, folder: s
                 raise
         files = sorted(set(Path(folder).iterdir()) - before)
         results[preset] = found | (_gpu_counts(files) if chip in GPUS else _tpu_counts(files))
-        if chip not in GPUS:
+        if chip in GPUS:
+            results[preset] |= _blocks(chip, shapes[0], results[preset]["registers"])
+        else:
             results[preset]["paged operations"] = _paged_operations(chip, spec)
     print(json.dumps(results))
+
+
+def _blocks(chip: str, cache: jkv.KVCache, registers: int) -> dict[str, int]:
+    """Thread blocks on a multiprocessor, which has 64k registers and hands them out by eights."""
+    from jkv.backends.gpu import attend, flash
+    from jkv.backends.gpu.chip import current
+
+    with as_default(chip):
+        width, stages, planned = attend.blocking(record := layout_of(cache).record, 4)
+        with_memory = current().blocks_with(flash.shared_memory(record, width, stages))
+    return {"blocks planned": planned, "blocks that fit": min(with_memory, 2**16 // 128 // (-registers // 8 * -8))}
 
 
 def _paged_operations(chip: str, spec: jkv.CacheSpec) -> int:

@@ -19,9 +19,9 @@ import jkv
 from benchmarks import families
 from benchmarks.report import MODEL, RESULTS, report
 from jkv import models
+from jkv.cache import noise
 from jkv.fitting.fidelity import Reference, bits_per_element, summarize
 from jkv.models.calibration import builtin_text
-from jkv.state import noise
 
 CONTEXT, WINDOWS = 1024, 2
 MODELS = (MODEL, "openai-community/gpt2", "EleutherAI/pythia-160m")

@@ -17,7 +17,7 @@ from benchmarks.steps import GROUP, HEADS, Shape, random
 from examples.serving import Engine, Request
 from jkv import models
 from jkv.models.calibration import held_out_text
-from tests.simulation import Simulation
+from tests.paging.simulation import Simulation
 
 
 def requests_that_fit() -> dict[str, Any]:

@@ -2,38 +2,38 @@
 
 import lazy_loader
 
-from jkv.basis import roundtrip
-from jkv.calibration import Calibration, calibrate
+from jkv.cache.faults import check
+from jkv.cache.kvcache import KVCache
+from jkv.create.empty import init
+from jkv.edit.convert import convert, maybe_quantize
+from jkv.edit.rewind import reset, resume, trim
+from jkv.edit.rows import insert, take
 from jkv.encodings import Affine, Dense, Encoded, Encoding, Fp8, RotatedInt, TurboQuantPolar
 from jkv.errors import KVCacheError
 from jkv.fitting.fidelity import Fidelity, fidelity
 from jkv.fitting.fit import fit
 from jkv.fitting.fitted import Fitted
-from jkv.format import Format
-from jkv.operations.attend import attend
-from jkv.operations.convert import convert, maybe_quantize
-from jkv.operations.create import init
-from jkv.operations.faults import check
-from jkv.operations.packed import attend_packed
-from jkv.operations.read import read
-from jkv.operations.rewind import reset, resume, trim
-from jkv.operations.rows import insert, take
-from jkv.operations.update import next_positions, update
 from jkv.paging.moving import export_pages, import_pages
 from jkv.paging.pool import PagePool
 from jkv.paging.pools import PagePools
 from jkv.paging.store import PageStore
 from jkv.paging.tables import copy_pages, init_paged, set_pages
-from jkv.placement import Placement
 from jkv.planning import MemoryPlan, kv_bytes_for, plan
-from jkv.retention import Chunked, Full, Window
 from jkv.saving.checkpoints import load_sharded, save_sharded
 from jkv.saving.files import load, restore, save, to_payload
 from jkv.saving.flax_state import register_with_flax
 from jkv.saving.limits import Limits
 from jkv.saving.registry import register_encoding
-from jkv.spec import PRESETS, CacheSpec, Exact
-from jkv.state.cache import KVCache
+from jkv.spec.basis import roundtrip
+from jkv.spec.calibration import Calibration, calibrate
+from jkv.spec.format import Format
+from jkv.spec.layer import PRESETS, CacheSpec, Exact
+from jkv.spec.placement import Placement
+from jkv.spec.retention import Chunked, Full, Window
+from jkv.step.attend import attend
+from jkv.step.packed import attend_packed
+from jkv.step.read import read
+from jkv.step.update import next_positions, update
 
 __all__ = [
     "PRESETS",

@@ -47,6 +47,11 @@ def pick(x: Array, index: Array) -> Array:
     return jax.vmap(lambda row, i: row.at[i].get(mode="clip", wrap_negative_indices=False))(x, index)
 
 
+def where(condition: Any, chosen: Any, other: Any) -> Any:
+    """For rules that serve the host too, where nothing may be compiled."""
+    return (jnp if isinstance(condition, Array) else np).where(condition, chosen, other)
+
+
 def where_rows(rows: Array, chosen: ArrayLike, other: Array) -> Array:
     """`jnp.where` with a condition for each entry of the leading axes."""
     return jnp.where(rows.reshape(rows.shape + (1,) * (other.ndim - rows.ndim)), chosen, other)

@@ -49,6 +49,7 @@ class Fault(enum.IntEnum):
     VALUE_RANGE = enum.auto()
     BAD_LAYER = enum.auto()
     BAD_STARTS = enum.auto()
+    TOO_FEW_TOKENS = enum.auto()
 
     def error(self, where: str = "") -> KVCacheError:
         field, cause = _CAUSES[self]
@@ -85,6 +86,11 @@ _CAUSES = {
     Fault.BAD_STARTS: (
         "query_starts",
         "query_starts must not be negative, decrease, or pass the last token; see jkv.resume",
+    ),
+    Fault.TOO_FEW_TOKENS: (
+        "q",
+        "the row holds too few tokens for queries without k and v; update it first, or for cross-attention pass "
+        "causal=False; mark an idle row's queries as not valid",
     ),
 }
 

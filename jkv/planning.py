@@ -11,16 +11,16 @@ from typing import Any
 import jax
 
 from jkv.arrays import ceil_div
+from jkv.cache.kvcache import KVCache, is_cache, layout_of
+from jkv.cache.layout import Layout
+from jkv.cache.leaves import blueprint, page_counts, shardings_of, stack_shape
+from jkv.cache.trees import is_state, tree_of
+from jkv.create.empty import choose_layout, divisible
 from jkv.errors import MAX_LENGTH, KVCacheError, expect_type, integer
-from jkv.format import Format, vector_bytes
-from jkv.operations.create import checked_layout, divisible
-from jkv.operations.trees import is_state, tree_of
-from jkv.placement import Placement, batch_shards, head_axes, shards
-from jkv.retention import Full
-from jkv.spec import CacheSpec
-from jkv.state.cache import KVCache, is_cache
-from jkv.state.description import describe, page_counts, shardings_of, stack_shape
-from jkv.state.layout import Layout
+from jkv.spec.format import Format, vector_bytes
+from jkv.spec.layer import CacheSpec
+from jkv.spec.placement import Placement, batch_shards, head_axes, shards
+from jkv.spec.retention import Full
 from jkv.units import parse_bytes, size_text, table_html, table_text
 
 
@@ -50,7 +50,7 @@ class _Layer:
         return batch_shards(self.layout.placement)
 
     def nbytes(self, *, per_device: bool = False) -> int:
-        description = describe(self.layout, self.batch, self.pages, self.row_pages)
+        description = blueprint(self.layout, self.batch, self.pages, self.row_pages)
         if not (per_device and self.layout.placement):
             return description.nbytes
         pairs = zip(jax.tree.leaves(description), jax.tree.leaves(shardings_of(description)))
@@ -216,14 +216,14 @@ def plan(
 def _of_spec(spec: Any, batch_size: int | None, backend: str, placement: Placement | None) -> list[_Layer]:
     if batch_size is None:
         raise KVCacheError("planning a CacheSpec needs a batch_size", "batch_size")
-    return [_Layer(checked_layout(spec, backend, placement), divisible("batch_size", batch_size, placement))]
+    return [_Layer(choose_layout(spec, backend, placement), divisible("batch_size", batch_size, placement))]
 
 
 def _of_cache(cache: Any, batch_size: int | None, backend: str, placement: Placement | None) -> list[_Layer]:
-    stack, layout, (pages, row_pages) = stack_shape(cache), cache._layout, page_counts(cache)
+    stack, layout, (pages, row_pages) = stack_shape(cache), layout_of(cache), page_counts(cache)
     if backend != "auto" or placement is not None:
         chosen = layout.asked_for if backend == "auto" else backend
-        layout = checked_layout(cache.spec, chosen, placement or cache.placement, layout.page_size)
+        layout = choose_layout(cache.spec, chosen, placement or cache.placement, layout.page_size)
     batch = divisible("batch_size", cache.lengths.shape[-1] if batch_size is None else batch_size, layout.placement)
     return [_Layer(layout, batch, pages and divisible("num_pages", pages, layout.placement), row_pages)] * math.prod(
         stack

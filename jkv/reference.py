@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jkv.arrays import standard_promotion
-from jkv.basis import roundtrip
-from jkv.spec import CacheSpec
-from jkv.state.reach import Reach
+from jkv.spec.basis import roundtrip
+from jkv.spec.layer import CacheSpec
+from jkv.spec.reach import Reach
 
 
 def positions_of(valid: Array) -> Array:

@@ -1,6 +1,6 @@
 """The contract in float64 NumPy, one token at a time, sharing no logic with jkv.
 
-Only the codec is borrowed, through `jkv.roundtrip`; test_encodings.py checks that on its own.
+Only the codec is borrowed, through `jkv.roundtrip`; encodings/test_codecs.py checks that on its own.
 """
 
 import copy

@@ -3,6 +3,7 @@ import importlib.util
 import json
 import os
 import zlib
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ import pytest
 
 import jkv
 
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests/data"
 HAS_GPU_KERNELS = jax.__version_info__ >= (0, 11, 2)
 COLLECTIVES = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
 
@@ -74,13 +77,15 @@ def tolerance(spec):
     ]
 
 
-def assert_close(actual, expected, spec, flips=0.0):
-    """`flips` is the share of vectors allowed to be further off, up to a 4-bit code's error: a rounding may tip one."""
+def assert_close(actual, expected, spec, tipped=0.0):
+    """`tipped` is the share of vectors that may be off by a code's own error, since a rounding may tip either way."""
     actual, expected = np.asarray(actual).astype(np.float64), np.asarray(expected).astype(np.float64)
     assert actual.shape == expected.shape
     errors = (np.abs(actual - expected) / (1 + np.abs(expected))).max(-1, initial=0)
-    assert (errors < 0.6).all(), errors.max()
-    assert (errors > tolerance(spec)).mean() <= flips if errors.size else True, errors.max()
+    lossy = [each for each in (spec.key_format, spec.value_format) if type(each.encoding) is not jkv.Dense]
+    of_codes = max((each.encoding.relative_error(each.dtype) for each in lossy), default=0)
+    assert errors.max(initial=0) <= tolerance(spec) + 3 * of_codes
+    assert (errors > tolerance(spec)).sum() <= tipped * errors.size, errors.max()
 
 
 def assert_reads_like(cache, model):
@@ -92,8 +97,8 @@ def assert_reads_like(cache, model):
         assert positions[b].tolist() == seen + [-1] * (positions.shape[1] - n)
         assert not keys[b, n:].any() and not values[b, n:].any()
         if n:
-            assert_close(keys[b, :n], expected_keys, cache.spec, flips=0.01)
-            assert_close(values[b, :n], expected_values, cache.spec, flips=0.01)
+            assert_close(keys[b, :n], expected_keys, cache.spec, tipped=0.01)
+            assert_close(values[b, :n], expected_values, cache.spec, tipped=0.01)
 
 
 def assert_same(first, second):

@@ -3,7 +3,6 @@
 import importlib.util
 import inspect
 import re
-from pathlib import Path
 
 import pytest
 
@@ -11,9 +10,8 @@ import jkv
 from jkv.backends.cpu import library
 from jkv.encodings import Encoding
 from jkv.encodings.base import divide, peak, stored_gain
-from tests.support import HAS_GPU_KERNELS, make_spec, needs
+from tests.support import HAS_GPU_KERNELS, ROOT, make_spec, needs
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -87,15 +85,6 @@ def test_public_names_and_signatures():
     assert list(public_signatures()) == (ROOT / "tests/data/public_api.txt").read_text().splitlines()
 
 
-def outputs_of(notebook):
-    return [out for cell in notebook.cells for out in cell.get("outputs", ())]
-
-
-def all_passed(outputs):
-    text = "".join(out.get("text", "") for out in outputs)
-    return set(re.findall(r"\b[1-9]\d* passed, (\d+) failed", text)) == {"0"}
-
-
 @pytest.mark.notebooks
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebooks_run_and_are_committed_with_their_outputs(path, tmp_path, monkeypatch):
@@ -105,10 +94,5 @@ def test_notebooks_run_and_are_committed_with_their_outputs(path, tmp_path, monk
 
     monkeypatch.delenv("XLA_FLAGS", raising=False)
     notebook = nbformat.read(path, as_version=4)
-    outputs = outputs_of(notebook)
-    if path.stem == "4-your-accelerator":  # it prints a report, and draws nothing
-        assert all_passed(outputs)
-    else:
-        assert any("image/png" in out.get("data", ()) for out in outputs)
+    assert any("image/png" in out.get("data", ()) for cell in notebook.cells for out in cell.get("outputs", ()))
     nbclient.execute(notebook, cwd=tmp_path, timeout=900)
-    assert path.stem != "4-your-accelerator" or all_passed(outputs_of(notebook))

@@ -6,15 +6,13 @@ import subprocess
 import sys
 import sysconfig
 import tomllib
-from pathlib import Path
 from unittest import mock
 
 import pytest
 from packaging.requirements import Requirement
 
-from tests.support import needs, refused
+from tests.support import ROOT, needs, refused
 
-ROOT = Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 
 

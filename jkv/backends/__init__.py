@@ -9,11 +9,11 @@ import jax
 from jkv.backends.base import Backend
 from jkv.backends.fallback import KernelsOrXla, warn_once
 from jkv.backends.pallas import GPU_JAX, interpreted
+from jkv.cache.layout import Layout
 from jkv.errors import KVCacheError, one_of
-from jkv.placement import Placement, first_device
-from jkv.spec import CacheSpec
-from jkv.state.layout import Layout
-from jkv.state.reach import Reach
+from jkv.spec.layer import CacheSpec
+from jkv.spec.placement import Placement, first_device
+from jkv.spec.reach import Reach
 
 __all__ = ["BACKENDS", "PALLAS", "backend_of", "interpreted", "layout_for", "warn_once"]
 

@@ -10,15 +10,12 @@ from jax import Array
 
 from jkv.arrays import standard_promotion
 from jkv.backends.interface import Partial, Queries, Unquantized
-from jkv.calibration import Calibration
+from jkv.cache.layout import Layout
+from jkv.cache.record import Part, Parts
+from jkv.cache.storage import Storage
 from jkv.encodings import Encoded
-from jkv.state import exact
-from jkv.state.addressing import with_codes
-from jkv.state.cache import KVCache
-from jkv.state.counters import counters_of, with_counters
-from jkv.state.layout import Layout
-from jkv.state.reach import Reach
-from jkv.state.record import Part, Parts
+from jkv.spec.calibration import Calibration
+from jkv.spec.reach import Reach
 
 Result = TypeVar("Result")
 
@@ -39,10 +36,10 @@ class Backend(abc.ABC):
         return part.basis(calibration).encode(x)
 
     @abc.abstractmethod
-    def write(self, cache: KVCache, tokens: Parts, positions: Array) -> KVCache:
-        """Rounds tokens `[batch, tokens, heads, dim]`, stores their codes and exact copies, and counts them.
+    def write(self, storage: Storage, tokens: Parts, slots: Array) -> Storage:
+        """Rounds tokens `[batch, tokens, heads, dim]`, writes their codes and exact copies, and counts them.
 
-        A row's positions are consecutive from its length on, and then -1 for padding.
+        A row's slots are consecutive from its next one on, and then -1 for padding.
         """
 
     @abc.abstractmethod
@@ -50,22 +47,16 @@ class Backend(abc.ABC):
         """Decodes the listed tiles to `[tiles, heads, tile, dim]`, in the basis of the codes."""
 
     @abc.abstractmethod
-    def attend(self, cache: KVCache, queries: Queries, own: Sequence[Unquantized]) -> Partial:
+    def attend(self, storage: Storage, queries: Queries, own: Sequence[Unquantized]) -> Partial:
         """Attention over the codes, the exact tokens, the call's `own` tokens and the sinks."""
 
     def decodes_in_kernels(self, layout: Layout) -> bool:
         """Whether a step of one token is a `write` and then `attend_newest`."""
         return False
 
-    def attend_newest(self, cache: KVCache, queries: Queries) -> tuple[Partial, KVCache]:
-        """For the token that each row has just stored, perhaps with padding after its queries. Samples the noise."""
+    def attend_newest(self, storage: Storage, queries: Queries) -> tuple[Partial, Storage]:
+        """For the token that each row has just written, perhaps with padding after its queries. Samples the noise."""
         raise NotImplementedError
-
-
-def written(cache: KVCache, codes: Array, tokens: Parts, positions: Array) -> KVCache:
-    """The rest of a write, in XLA, for a back end that has made the `codes` of some rounded tokens."""
-    cache = exact.with_tokens(with_codes(cache, codes), tokens, positions)
-    return with_counters(cache, counters_of(cache).after(cache._layout, positions.max(1)))
 
 
 def one_by_one(kernel: Callable[..., Result]) -> Callable[..., Result]:

@@ -13,11 +13,11 @@ from jkv.backends.base import Backend
 from jkv.backends.interface import Partial, Queries, Unquantized
 from jkv.backends.lowering import Target, native_or_portable
 from jkv.backends.pallas import is_interpreted
+from jkv.cache.layout import Layout
+from jkv.cache.record import Parts
+from jkv.cache.storage import Storage
 from jkv.errors import KVCacheError
-from jkv.state.cache import KVCache
-from jkv.state.layout import Layout
-from jkv.state.reach import Reach
-from jkv.state.record import Parts
+from jkv.spec.reach import Reach
 
 _PARTITIONED = (
     "the program spans several devices, and its kernels cannot be partitioned automatically; "
@@ -45,21 +45,21 @@ class KernelsOrXla(Backend):
     def decodes_in_kernels(self, layout: Layout) -> bool:
         return self.kernels.decodes_in_kernels(layout)
 
-    def write(self, cache: KVCache, tokens: Parts, positions: Array) -> KVCache:
-        return self._run(cache._layout, lambda backend, *given: backend.write(*given), cache, tokens, positions)
+    def write(self, storage: Storage, tokens: Parts, slots: Array) -> Storage:
+        return self._run(storage.layout, lambda backend, *given: backend.write(*given), storage, tokens, slots)
 
     def read(self, layout: Layout, codes: Array, tiles: Array) -> Parts:
         return self._run(layout, lambda backend, *given: backend.read(layout, *given), codes, tiles)
 
-    def attend(self, cache: KVCache, queries: Queries, own: Sequence[Unquantized]) -> Partial:
-        return self._run(cache._layout, lambda backend, *given: backend.attend(*given), cache, queries, own)
+    def attend(self, storage: Storage, queries: Queries, own: Sequence[Unquantized]) -> Partial:
+        return self._run(storage.layout, lambda backend, *given: backend.attend(*given), storage, queries, own)
 
-    def attend_newest(self, cache: KVCache, queries: Queries) -> tuple[Partial, KVCache]:
-        def unpadded(backend: Backend, cache: KVCache, queries: Queries) -> tuple[Partial, KVCache]:
-            whole, cache = backend.attend_newest(cache, queries)
-            return queries.unpadded(whole), cache
+    def attend_newest(self, storage: Storage, queries: Queries) -> tuple[Partial, Storage]:
+        def unpadded(backend: Backend, storage: Storage, queries: Queries) -> tuple[Partial, Storage]:
+            whole, storage = backend.attend_newest(storage, queries)
+            return queries.unpadded(whole), storage
 
-        return self._run(cache._layout, unpadded, cache, queries)
+        return self._run(storage.layout, unpadded, storage, queries)
 
     def _run(self, layout: Layout, operation: Callable[..., Any], *arguments: Any) -> Any:
         if is_interpreted():  # on any device

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jkv.arrays import largest_divisor
-from jkv.backends.interface import Partial, Queries, Unquantized
+from jkv.backends.interface import Partial, Queries, Sight, Unquantized
 from jkv.backends.scores import final_scores, weights_of
-from jkv.basis import Basis
-from jkv.calibration import Calibration
-from jkv.state import exact
-from jkv.state.cache import KVCache
-from jkv.state.layout import Layout
+from jkv.cache import exact
+from jkv.cache.layout import Layout
+from jkv.cache.storage import Storage
+from jkv.spec.basis import Basis
+from jkv.spec.calibration import Calibration
 
 _SCORES = 2**22  # computed at once, so that a prefill's temporaries stay small beside the cache
 
@@ -25,17 +25,20 @@ class Floats(NamedTuple):
     seen: Array  # [batch, queries, tokens]
 
 
-def floats_of(cache: KVCache, queries: Queries, own: Sequence[Unquantized]) -> Floats:
-    layout, positions = cache._layout, queries.positions[:, :, None]
-    held = [Unquantized(tokens, layout.sees_exact(positions, at[:, None])) for tokens, at in exact.held(cache)]
-    return joined(layout, queries, [*held, *own])
+def floats_of(storage: Storage, queries: Queries, own: Sequence[Unquantized]) -> Floats:
+    sight, copies = (
+        Sight(*(x[..., None] for x in queries.sight)),
+        (exact.read(storage.rows, x) for x in storage.buffers),
+    )
+    held = [Unquantized(tokens, sight.sees_copy(storage.layout, slots[:, None])) for tokens, slots in copies]
+    return join_floats(storage.layout, queries, [*held, *own])
 
 
-def joined(layout: Layout, queries: Queries, groups: Sequence[Unquantized]) -> Floats:
+def join_floats(layout: Layout, queries: Queries, groups: Sequence[Unquantized]) -> Floats:
     if not groups:  # one token that no query sees, so that back ends need no special case
         batch, heads = queries.vectors.shape[:2]
         nothing = tuple(jnp.zeros((batch, 1, heads, part.dim), jnp.float32) for part in layout.record.parts)
-        groups = [Unquantized(nothing, jnp.zeros((*queries.positions.shape, 1), bool))]
+        groups = [Unquantized(nothing, jnp.zeros((batch, queries.tokens, 1), bool))]
     keys, values = layout.record.join([jnp.concatenate(xs, 1) for xs in zip(*(group.tokens for group in groups))])
     seen = jnp.concatenate([group.seen for group in groups], 2)
     # A stale NaN would survive a weight of zero.
@@ -43,7 +46,7 @@ def joined(layout: Layout, queries: Queries, groups: Sequence[Unquantized]) -> F
     return Floats(keys.swapaxes(1, 2), values.swapaxes(1, 2), queries.for_each(seen))
 
 
-def with_floats(so_far: Partial, queries: Queries, floats: Floats, basis: Basis | None = None) -> Partial:
+def add_floats(so_far: Partial, queries: Queries, floats: Floats, basis: Basis | None = None) -> Partial:
     """`so_far`, joined by the floats and the sinks. If it is attention over codes, it comes with their `basis`."""
     sinks = queries.sinks
 
@@ -70,7 +73,7 @@ def with_floats(so_far: Partial, queries: Queries, floats: Floats, basis: Basis 
     return jax.vmap(add)(so_far, *others) if size == batch else lax.fori_loop(0, batch // size, turn, so_far)
 
 
-def completed(cache: KVCache, coded: Partial, queries: Queries, own: Sequence[Unquantized]) -> Partial:
+def complete(storage: Storage, coded: Partial, queries: Queries, own: Sequence[Unquantized]) -> Partial:
     """Whole attention, from that over the codes."""
-    basis = cache._layout.record.values.basis(jax.tree.map(lambda x: x[:, :, None], cache._calibration))
-    return with_floats(coded, queries, floats_of(cache, queries, own), basis)
+    basis = storage.layout.record.values.basis(jax.tree.map(lambda x: x[:, :, None], storage.calibration))
+    return add_floats(coded, queries, floats_of(storage, queries, own), basis)

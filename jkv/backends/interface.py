@@ -1,12 +1,13 @@
-"""What the operations and the back ends hand each other. The vectors that cross over are in the true basis."""
+"""What a step and the back ends hand each other. The vectors that cross over are in the true basis."""
 
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
+from jkv.cache.layout import Layout
+from jkv.cache.record import Parts
 from jkv.errors import MAX_LENGTH
-from jkv.state.record import Parts
 
 # The most tokens of a row that a back end gets at once; longer calls run in chunks.
 CHUNK = 128
@@ -20,11 +21,27 @@ class Partial(NamedTuple):
     peak: Any
 
 
+class Sight(NamedTuple):
+    """Which of a cache's slots some queries see: those below `end` that are kept or at least `low`.
+
+    They see exact copies from `high` on, and of the first tokens. All else they see as codes.
+    """
+
+    low: Any
+    high: Any
+    end: Any
+
+    def sees_copy(self, layout: Layout, slots: Any) -> Any:
+        """An empty cell has the slot -1."""
+        is_exact = (slots < layout.exact.first) | (slots >= self.high)
+        return (slots >= 0) & layout.in_range(slots, self.low, self.end) & is_exact
+
+
 class Queries(NamedTuple):
     """The queries of each KV head lie side by side, token after token."""
 
     vectors: Array  # [batch, heads, tokens * group, dim], in the caller's dtype and not yet scaled
-    positions: Array  # [batch, tokens]; -1 for padding
+    sight: Sight  # [batch, tokens]; padding sees nothing
     scale: Array
     softcap: Array | None
     sinks: Array | None  # [heads, tokens * group]
@@ -34,11 +51,21 @@ class Queries(NamedTuple):
         return self.vectors.astype(jnp.float32) * self.scale
 
     @property
-    def ends(self) -> tuple[Array, Array]:
-        """Each row's earliest and latest position."""
-        if self.positions.shape[1] == 1:
-            return self.positions[:, 0], self.positions[:, 0]
-        return jnp.where(self.positions >= 0, self.positions, MAX_LENGTH).min(1), self.positions.max(1)
+    def tokens(self) -> int:
+        return self.sight.low.shape[1]
+
+    @property
+    def of_rows(self) -> Sight:
+        """`[batch]`: what any of a row's queries sees."""
+        if self.tokens == 1:
+            return Sight(*(x[:, 0] for x in self.sight))
+        low, high, end = self.sight
+        return Sight(jnp.where(end > 0, low, MAX_LENGTH).min(1), high.max(1), end.max(1))
+
+    @property
+    def coded_ranges(self) -> tuple[Array, Array]:
+        """`low` and `high`, for each query."""
+        return self.for_each(self.sight.low), self.for_each(self.sight.high)
 
     def unpadded(self, result: Partial) -> Partial:
         """Without the rows that a kernel has added after the queries."""
@@ -46,7 +73,7 @@ class Queries(NamedTuple):
 
     def for_each(self, per_token: Array) -> Array:
         """From `[batch, tokens, ...]` to `[batch, queries, ...]`."""
-        return per_token.repeat(self.vectors.shape[2] // self.positions.shape[1], 1)
+        return per_token.repeat(self.vectors.shape[2] // self.tokens, 1)
 
 
 class Unquantized(NamedTuple):

@@ -9,8 +9,8 @@ from jax._src import config
 
 from jkv.backends.base import Backend
 from jkv.backends.interface import CHUNK
-from jkv.state.layout import Layout
-from jkv.state.reach import Reach
+from jkv.cache.layout import Layout
+from jkv.spec.reach import Reach
 
 # A TPU's lanes. A chunk of new tokens lands in two tiles at most.
 KERNEL_TILE = CHUNK
@@ -37,8 +37,8 @@ class PallasBackend(Backend):
 
 
 def holds_exact_tokens(layout: Layout) -> bool:
-    """Whether a kernel reads the exact stores itself."""
-    return layout.exact_slots <= _MOST_EXACT
+    """Whether a kernel reads the exact buffers itself."""
+    return layout.exact_cells <= _MOST_EXACT
 
 
 def terms(x: Array, count: int) -> list[Array]:

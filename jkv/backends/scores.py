@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jkv.backends.interface import Partial
-from jkv.state.layout import Layout
-from jkv.state.record import Part
+from jkv.cache.layout import Layout
+from jkv.cache.record import Part
 
 # The score of a masked token. Finite, so that a query that sees nothing computes no NaN.
 MASKED = -1e38
@@ -26,10 +26,10 @@ class Product(NamedTuple):
     gain: Array | None
 
 
-def is_coded(layout: Layout, positions: Any, low: Any, high: Any) -> Any:
-    """Whether each position is seen, and seen as a code."""
-    seen = layout.in_range(positions, low, high)
-    return seen & (positions >= layout.exact.first) if layout.exact.first else seen
+def is_coded(layout: Layout, slots: Any, low: Any, high: Any) -> Any:
+    """Whether each slot is seen, and seen as a code."""
+    seen = layout.in_range(slots, low, high)
+    return seen & (slots >= layout.exact.first) if layout.exact.first else seen
 
 
 def with_offset(part: Part, with_levels: Array, sums: Array) -> Array:
@@ -61,7 +61,7 @@ def weights_of(scores: Array, peak: Array, seen: Array) -> Array:
     return jnp.where(seen, jnp.exp(scores - peak), 0.0)
 
 
-def merged(splits: Partial, axis: int) -> Partial:
+def merge(splits: Partial, axis: int) -> Partial:
     """In XLA, joins the attention over runs of the tokens that lie along `axis`."""
     peak = splits.peak.max(axis, keepdims=True)
     share = jnp.exp(splits.peak - peak)

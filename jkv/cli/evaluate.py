@@ -12,8 +12,8 @@ from jkv.cli import common, paths
 from jkv.cli.calibrations import calibration_for, fitted_for
 from jkv.cli.terminal import printable, say
 from jkv.errors import KVCacheError
-from jkv.format import DTYPES
 from jkv.saving.container import replacing
+from jkv.spec.format import DTYPES
 from jkv.units import table_text
 
 _LEAST_TOKENS = 32

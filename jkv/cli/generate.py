@@ -12,7 +12,7 @@ from jkv.cli import common, paths, prompt_cache
 from jkv.cli.calibrations import calibration_for, fitted_for
 from jkv.cli.terminal import say, write_generated
 from jkv.errors import KVCacheError
-from jkv.format import DTYPES
+from jkv.spec.format import DTYPES
 from jkv.units import parse_count, size_text
 
 if TYPE_CHECKING:

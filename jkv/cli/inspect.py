@@ -10,7 +10,7 @@ from jkv.saving import files
 from jkv.saving.container import Reader
 from jkv.saving.description import Layer, State
 from jkv.saving.limits import Limits
-from jkv.spec import value_dim_of
+from jkv.spec.layer import value_dim_of
 from jkv.units import size_text, table_text
 
 

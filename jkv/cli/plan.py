@@ -9,7 +9,7 @@ import jkv
 from jkv import backends
 from jkv.cli import common
 from jkv.errors import MAX_LENGTH, KVCacheError
-from jkv.format import DTYPES
+from jkv.spec.format import DTYPES
 from jkv.units import parse_bytes, size_text, table_text
 
 if TYPE_CHECKING:

@@ -19,8 +19,8 @@ from jkv import reference
 from jkv.arrays import ceil_div
 from jkv.backends.cpu import library
 from jkv.cli import common
+from jkv.create.first_use import TOLERANCE
 from jkv.errors import KVCacheError
-from jkv.operations.first_use import TOLERANCE
 
 _PACKAGES = ("jkv", "jax", "jaxlib", "libtpu", "jax-cuda12-plugin", "jax-cuda13-plugin")
 _PREFILL = 136

@@ -2,21 +2,20 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jkv.arrays import is_traced, on_host
-from jkv.calibration import Calibration
+from jkv.cache import views
+from jkv.cache.kvcache import KVCache, layout_of, table_of
+from jkv.cache.leaves import blueprint, page_counts
+from jkv.cache.trees import Tree, tree_of
+from jkv.create.empty import choose_layout, create
 from jkv.errors import KVCacheError
-from jkv.operations.create import checked_layout, create
-from jkv.operations.trees import Tree, tree_of
 from jkv.paging.tables import set_pages
-from jkv.spec import CacheSpec
-from jkv.state.cache import KVCache
-from jkv.state.description import describe, page_counts
+from jkv.spec.calibration import Calibration
+from jkv.spec.layer import CacheSpec
 
 
 def empty_tree(caches: object) -> Tree:
@@ -36,20 +35,16 @@ def emptied_like(
 
     It keeps the back end where that can run the spec. An `abstract` one has only the shapes of its arrays.
     """
-    old, (*stack, batch) = cache._layout, cache.lengths.shape
-    layout = checked_layout(spec, "xla", old.placement, old.page_size)
+    old, (*stack, batch) = layout_of(cache), cache.lengths.shape
+    layout = choose_layout(spec, "xla", old.placement, old.page_size)
     with contextlib.suppress(KVCacheError):
-        layout = checked_layout(spec, old.asked_for, old.placement, old.page_size)
-    description = describe(layout, batch, *page_counts(cache))
+        layout = choose_layout(spec, old.asked_for, old.placement, old.page_size)
+    leaves = blueprint(layout, batch, *page_counts(cache))
     if abstract:
-        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((*stack, *leaf.shape), leaf.dtype), description)
+        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((*stack, *leaf.shape), leaf.dtype), leaves)
     layers = []
     for place, calibration in zip(np.ndindex(*stack), [*calibrations] or [None] * int(np.prod(stack))):
-        layers.append(create(description, calibration))
-        if cache._pages is not None and isinstance(cache._pages.table, jax.Array):
-            layers[-1] = set_pages(layers[-1], cache._pages.table[place])
-    return stacked(layers, tuple(stack))
-
-
-def stacked(layers: list[Any], stack: tuple[int, ...]) -> Any:
-    return jax.tree.map(lambda *xs: jnp.stack(xs).reshape(*stack, *xs[0].shape), *layers) if stack else layers[0]
+        layers.append(create(leaves, calibration))
+        if isinstance(table := table_of(cache), jax.Array):
+            layers[-1] = set_pages(layers[-1], table[place])
+    return views.stack(layers, tuple(stack))

@@ -11,17 +11,17 @@ import numpy as np
 from jax import Array
 
 from jkv.arrays import on_host, standard_promotion
+from jkv.cache.faults import raise_faults
+from jkv.cache.kvcache import KVCache, is_cache
+from jkv.cache.probes import attach, probe_of
+from jkv.cache.trees import Tree
 from jkv.encodings import Dense
 from jkv.errors import KVCacheError
 from jkv.fitting.empty import emptied_like, empty_tree
 from jkv.inputs import Numbers, binary, floating
-from jkv.operations.faults import raise_faults
-from jkv.operations.probes import probe_of
-from jkv.operations.trees import Tree
 from jkv.planning import plan
-from jkv.spec import CacheSpec
-from jkv.state.cache import KVCache, is_cache, with_probe
-from jkv.state.reach import Reach
+from jkv.spec.layer import CacheSpec
+from jkv.spec.reach import Reach
 
 # The caller's model on a sample text: from caches to logits `[batch, tokens, vocabulary]` and the new caches.
 Forward = Callable[[Any], tuple[Array, Any]]
@@ -127,7 +127,7 @@ def run(forward: Forward, tree: Tree, caches: Iterable[KVCache]) -> tuple[Array,
     filled = list(filter(is_cache, jax.tree.leaves(result[1], is_leaf=is_cache)))
     if len(filled) != len(given):
         raise KVCacheError(f"forward must return the {len(given)} caches that it filled", "forward")
-    raise_faults({name: with_probe(cache, None) for name, cache in zip(tree.caches, filled)})
+    raise_faults({name: attach(cache, None) for name, cache in zip(tree.caches, filled)})
     for name, before, after in zip(tree.caches, given, filled):
         if _marks(after) != _marks(before):
             raise KVCacheError(f"forward replaced layer {name}; it must use the caches that it is given", "forward")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jkv.calibration import Calibration
+from jkv.cache.kvcache import KVCache, is_cache
 from jkv.errors import KVCacheError, one_of
 from jkv.fitting import budget
 from jkv.fitting.empty import emptied_like, empty_tree
@@ -14,9 +14,9 @@ from jkv.fitting.fidelity import Forward, Reference, bits_per_element, elements_
 from jkv.fitting.fitted import Fitted, FittedLayer
 from jkv.fitting.survey import DENSE, SMALLEST, TRIALS, Survey, sampled
 from jkv.inputs import Numbers
-from jkv.saving.pairing import slots_of
-from jkv.spec import PRESETS, Preset
-from jkv.state.cache import KVCache, is_cache
+from jkv.saving.pairing import spots_of
+from jkv.spec.calibration import Calibration
+from jkv.spec.layer import PRESETS, Preset
 
 _ATTEMPTS = 4  # at a target for the divergence
 _MARGIN = 0.9  # an attempt aims a little below it
@@ -102,7 +102,7 @@ def _calibrated(forward: Forward, caches: object, preset: str) -> Fitted:
 
 
 def _layers(caches: object, fitted: list[KVCache], calibrations: list[list[Calibration]]) -> tuple[FittedLayer, ...]:
-    names = (slot.name for slot in slots_of(caches) if is_cache(slot.node))
+    names = (spot.name for spot in spots_of(caches) if is_cache(spot.node))
     return tuple(
         FittedLayer(next(names), cache.spec, calibration, bits_per_element([cache]))
         for cache, own in zip(fitted, calibrations)

@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jkv.calibration import Calibration
+from jkv.cache.kvcache import is_cache
+from jkv.cache.trees import Caches
+from jkv.create.empty import init
 from jkv.encodings import Dense
 from jkv.errors import KVCacheError
 from jkv.fitting.empty import emptied_like, empty_tree
 from jkv.fitting.fidelity import Fidelity
-from jkv.operations.create import init
-from jkv.operations.trees import Caches
-from jkv.retention import Full
 from jkv.saving import files
 from jkv.saving.container import FilePath
 from jkv.saving.pairing import paired
-from jkv.spec import SHAPE_FIELDS, CacheSpec, Preset
-from jkv.state.cache import is_cache
+from jkv.spec.calibration import Calibration
+from jkv.spec.layer import SHAPE_FIELDS, CacheSpec, Preset
+from jkv.spec.retention import Full
 from jkv.units import table_html, table_text
 
 

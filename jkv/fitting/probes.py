@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jkv.arrays import standard_promotion
-from jkv.calibration import Moments
-from jkv.operations.probes import Attend, Change, Tokens
-from jkv.operations.update import next_positions
-from jkv.state.cache import KVCache
+from jkv.cache.kvcache import KVCache
+from jkv.cache.probes import Attend, Change, Tokens
+from jkv.spec.calibration import Moments
+from jkv.step.update import next_positions
 
 
 def _of_layer(arrays: Any, layer: Array | None) -> Any:

@@ -11,18 +11,19 @@ import numpy as np
 from jax import Array
 
 from jkv.arrays import on_host
-from jkv.calibration import Calibration, checked_calibration, from_moments
+from jkv.cache import noise
+from jkv.cache.faults import raise_faults
+from jkv.cache.kvcache import KVCache
+from jkv.cache.probes import attach, probe_of
+from jkv.cache.trees import Tree
 from jkv.encodings import Dense, RotatedInt
 from jkv.errors import KVCacheError
 from jkv.fitting.empty import emptied_like
 from jkv.fitting.fidelity import Forward, Reference, run, unquantized
 from jkv.fitting.probes import Sampler, Trial
-from jkv.operations.faults import raise_faults
-from jkv.operations.trees import Tree
-from jkv.spec import Exact, Preset
-from jkv.state import noise
-from jkv.state.cache import KVCache, with_probe
-from jkv.state.reach import Reach
+from jkv.spec.calibration import Calibration, check_calibration, from_moments
+from jkv.spec.layer import Exact, Preset
+from jkv.spec.reach import Reach
 
 # Each gets a pass: bits, and exact recent tokens.
 TRIALS = ((3, 16), (4, 16), (5, 16), (6, 16), (4, 8), (4, 4))
@@ -46,17 +47,17 @@ class Sample(NamedTuple):
 
 
 def sampled(forward: Forward, tree: Tree) -> Sample:
-    logits, filled = run(forward, tree, (with_probe(unquantized(c), Sampler.empty(c)) for c in tree.caches.values()))
+    logits, filled = run(forward, tree, (attach(unquantized(c), Sampler.empty(c)) for c in tree.caches.values()))
     calibrations, takes_exact = [], []
     for name, cache in zip(tree.caches, filled):
-        sampler: Sampler = jax.tree.map(on_host, cache._probe)
+        sampler: Sampler = jax.tree.map(on_host, probe_of(cache))
         if not sampler.keys.size.any(-1).all():
             raise KVCacheError(f"the sample gives layer {name} fewer than 2 tokens", "forward")
         if not sampler.queries.size.any(-1).all():
             raise KVCacheError(f"no query reached layer {name}; its attention must call jkv.attend", "forward")
         layers = (jax.tree.map(operator.itemgetter(i), sampler) for i in np.ndindex(cache.lengths.shape[:-1]))
         found = (from_moments(each.queries, each.keys) for each in layers)
-        calibrations.append([checked_calibration(each, *each.key_mean.shape) for each in found])
+        calibrations.append([check_calibration(each, *each.key_mean.shape) for each in found])
         takes_exact.append(not sampler.looks_back.any())
     return Sample(logits, filled, calibrations, takes_exact)
 
@@ -86,18 +87,18 @@ class Survey:
         owners = np.random.default_rng(len(self._errors)).permutation(tokens) % (layers + math.ceil(layers / 4))
         gain = 2.0 ** (bits - _LOUDNESS)
         caches = [
-            with_probe(unquantized(cache), self._trial(i, cache, bits, recent, owners, gain))
+            attach(unquantized(cache), self._trial(i, cache, bits, recent, owners, gain))
             for i, cache in enumerate(self._tree.caches.values())
         ]
         logits, filled = run(self._forward, self._tree, caches)
         errors = []
         for name, cache in zip(self._tree.caches, filled):
-            for shadow in cache._probe.shadows:
+            for shadow in probe_of(cache).shadows:
                 raise_faults({name: shadow})
-            own = on_host(cache._probe.errors).astype(np.float64).sum(-2).reshape(-1, len(cache._probe.shadows))
+            own = on_host(probe_of(cache).errors).astype(np.float64).sum(-2).reshape(-1, len(probe_of(cache).shadows))
             errors.append(np.pad(own, ((0, 0), (0, 2 - own.shape[1]))))
         self._errors[bits, recent] = np.concatenate(errors)
-        self._noise[bits] = [noise.level(cache._probe.shadows[0]).max() for cache in filled]
+        self._noise[bits] = [noise.level(probe_of(cache).shadows[0]).max() for cache in filled]
         kl = self._reference.scores(logits)[0]
         blamed = np.minimum(owners[self._reference.scored.nonzero()[1]], layers)
         self._tokens.append((kl, blamed, np.append(self._errors[bits, recent].sum(1) * gain**2, 0)[blamed]))

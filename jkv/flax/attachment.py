@@ -13,7 +13,7 @@ from jkv.errors import KVCacheError, expect_type
 from jkv.flax.cached import CachedAttentionFn, CachedMultiHeadAttention, cached_class, rope_of
 from jkv.flax.library import nnx
 from jkv.inputs import Numbers, binary
-from jkv.retention import Retention
+from jkv.spec.retention import Retention
 
 
 def attach(
@@ -65,7 +65,7 @@ def attach(
         except KVCacheError as error:
             raise KVCacheError(f"{path or 'the model'}: {error}", error.field) from None
         name = None if assume_causal else path or "the model"
-        functions.append(CachedAttentionFn(_stacked(cache, kernel.shape[:-3]), original, name))
+        functions.append(CachedAttentionFn(_repeated(cache, kernel.shape[:-3]), original, name))
     for module, function in zip(chosen.values(), functions):
         module.attention_fn = nnx.data(function)
         if not isinstance(module, CachedMultiHeadAttention):
@@ -109,7 +109,7 @@ def padding(model: nnx.Module, valid: Numbers) -> Iterator[None]:
     previous = [module.attention_fn.valid for module in modules]
     for module in modules:
         # A copy each, since a donated step cannot take one array twice.
-        module.attention_fn.valid = nnx.Cache(_stacked(jnp.copy(valid), module.key.kernel.shape[:-3]))
+        module.attention_fn.valid = nnx.Cache(_repeated(jnp.copy(valid), module.key.kernel.shape[:-3]))
     try:
         yield
     finally:
@@ -117,7 +117,7 @@ def padding(model: nnx.Module, valid: Numbers) -> Iterator[None]:
             module.attention_fn.valid = outer
 
 
-def _stacked(tree: Any, stack: tuple[int, ...]) -> Any:
+def _repeated(tree: Any, stack: tuple[int, ...]) -> Any:
     return jax.tree.map(lambda x: jnp.broadcast_to(x, (*stack, *x.shape)), tree) if stack else tree
 
 

@@ -11,10 +11,11 @@ from jax import Array
 import jkv
 from jkv import reference
 from jkv.arrays import standard_promotion
+from jkv.cache.counters import flag
+from jkv.cache.faults import raise_if_concrete
+from jkv.cache.kvcache import layout_of
 from jkv.errors import Fault, KVCacheError
 from jkv.flax.library import nnx
-from jkv.operations.faults import raise_if_concrete
-from jkv.state.counters import flag
 
 
 def rope_of(attention_fn: Any) -> Any:
@@ -139,7 +140,7 @@ class CachedMultiHeadAttention(nnx.MultiHeadAttention):
 def _emptied(cache: jkv.KVCache, batch_size: int) -> jkv.KVCache:
     if batch_size == len(cache.lengths):
         return jkv.reset(cache, np.ones(batch_size, bool))
-    backend = cache._layout.asked_for
+    backend = layout_of(cache).asked_for
     return jkv.init(cache.spec, batch_size, backend=backend, calibration=cache.calibration, placement=cache.placement)
 
 

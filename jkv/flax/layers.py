@@ -12,7 +12,7 @@ from jkv.arrays import standard_promotion, where_rows
 from jkv.errors import KVCacheError, expect_type, integer
 from jkv.flax.library import linen, nnx
 from jkv.inputs import Numbers, binary, floating, not_binary
-from jkv.spec import value_dim_of
+from jkv.spec.layer import value_dim_of
 
 
 def _head_shapes(spec: jkv.CacheSpec, num_heads: int, rope_theta: float | None) -> dict[str, tuple[int, int]]:

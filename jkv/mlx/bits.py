@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from jkv.cache.record import Part
 from jkv.encodings import Affine
-from jkv.state.record import Part
 
 
 def _stream_to_codes(words: np.ndarray, bits: int) -> np.ndarray:

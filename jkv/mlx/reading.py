@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 
 from jkv.arrays import ceil_div
+from jkv.cache.kvcache import KVCache, is_cache
 from jkv.encodings import Affine, Dense
 from jkv.errors import KVCacheError, integer
-from jkv.format import Format
 from jkv.mlx import bits, layouts
 from jkv.mlx.layouts import CHUNKED, QUANTIZED, ROTATING, Entry
-from jkv.retention import Chunked, Full, Retention, Window
 from jkv.saving import host, validation
 from jkv.saving.container import FilePath, Reader, Tensor
 from jkv.saving.description import Layer
 from jkv.saving.limits import Limits
-from jkv.saving.pairing import Slot, paired
-from jkv.spec import CacheSpec
-from jkv.state.cache import KVCache, is_cache
+from jkv.saving.pairing import Spot, paired
+from jkv.spec.format import Format
+from jkv.spec.layer import CacheSpec
+from jkv.spec.retention import Chunked, Full, Retention, Window
 
 _ROOM = 1024
 
@@ -42,27 +42,27 @@ def load(
     with open(path, "rb") as file:
         reader = Reader(file, limits)
         entries, metadata = layouts.parse(reader, limits)
-        slots = [] if like is None else paired(list(map(str, range(len(entries)))), like)
-        found = examine(reader, entries, capacity, slots)
+        spots = [] if like is None else paired(list(map(str, range(len(entries)))), like)
+        found = examine(reader, entries, capacity, spots)
         layers = [layer for layer, _ in found.values()]
         own = (
-            validation.layouts_like(layers, slots, "auto") if slots else validation.own_layouts(layers, "auto", limits)
+            validation.layouts_like(layers, spots, "auto") if spots else validation.own_layouts(layers, "auto", limits)
         )
         hosts = list(map(host.blank, layers, own))
         for target, (index, (_, rows)) in zip(hosts, found.items()):
             _fill(target, reader, entries[index].tensors, rows)
-    if slots:
-        return host.upload_like(hosts, slots, like), metadata
+    if spots:
+        return host.upload_like(hosts, spots, like), metadata
     caches = dict(zip(found, host.upload(hosts)))
     return [caches.get(i) for i in range(len(entries))], metadata
 
 
 def examine(
-    reader: Reader, entries: list[Entry], capacity: int | None = None, slots: Sequence[Slot] = ()
+    reader: Reader, entries: list[Entry], capacity: int | None = None, spots: Sequence[Spot] = ()
 ) -> dict[int, tuple[Layer, list[range]]]:
     """Each layer that has a shape, by index, with the runs of the file's rows that hold its tokens."""
-    models = [slot.node for slot in slots] or [None] * len(entries)
-    if slots and not all(map(is_cache, models)):
+    models = [spot.node for spot in spots] or [None] * len(entries)
+    if spots and not all(map(is_cache, models)):
         raise KVCacheError("like must hold caches alone; jkv reads no recurrent state from MLX", "like")
     found = {}
     for index, (entry, model) in enumerate(zip(entries, models)):

@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from jkv.cache.faults import check
+from jkv.cache.kvcache import KVCache, layout_of
+from jkv.cache.trees import batch_size
+from jkv.edit.convert import convert
 from jkv.encodings import Affine
 from jkv.errors import KVCacheError, expect_type
 from jkv.mlx import bits
 from jkv.mlx.layouts import CHUNKED, NESTED_TRIPLES, PLAIN, QUANTIZED, ROTATING, TENSOR_COUNTERS
-from jkv.operations.convert import convert
-from jkv.operations.faults import check
-from jkv.operations.trees import batch_size
-from jkv.retention import Chunked, Full, Window
 from jkv.saving import host
 from jkv.saving.container import FilePath, Tensor, Writer, replacing
 from jkv.saving.validation import within
-from jkv.state.cache import KVCache
+from jkv.spec.retention import Chunked, Full, Window
 
 
 def save(path: FilePath, caches: KVCache | Sequence[KVCache | None], *, metadata: dict[str, str] | None = None) -> None:
@@ -73,7 +73,7 @@ def _layer(cache: KVCache) -> tuple[str, dict[str, int], list[np.ndarray]]:
     spec, encoding = cache.spec, cache.key_format.encoding
     if spec.latent:
         raise KVCacheError("MLX has no class for a latent cache; use jkv.save", "latent")
-    keeps_codes = type(encoding) is Affine and spec.key_format == spec.value_format and not cache._layout.is_ring
+    keeps_codes = type(encoding) is Affine and spec.key_format == spec.value_format and not layout_of(cache).is_ring
     wanted = dataclasses.replace(spec, exact=None) if keeps_codes else spec.with_preset("dense")
     (source,) = host.fetch(cache if wanted == spec else convert(cache, wanted))
     assert isinstance(source, host.HostLayer)

@@ -14,11 +14,11 @@ from jax.typing import DTypeLike
 
 from jkv.errors import KVCacheError
 from jkv.flax.library import nnx
-from jkv.format import Format
 from jkv.models import fingerprints
 from jkv.models.config import Config
 from jkv.models.decoder import Decoder
 from jkv.models.files import TOKENIZER_FILES, ModelFiles, Source, refusing
+from jkv.spec.format import Format
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 _INDEX = "model.safetensors.index.json"

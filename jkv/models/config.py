@@ -11,7 +11,7 @@ from jkv import rope
 from jkv.errors import KVCacheError, expect_type, one_of
 from jkv.models.fields import first_of
 from jkv.models.shapes import architecture
-from jkv.retention import Retention
+from jkv.spec.retention import Retention
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 # Options that change the arithmetic, with the values of each that the decoder implements.

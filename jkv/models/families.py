@@ -1,6 +1,6 @@
 """The families whose caches jkv understands, by the `model_type` of their text decoder.
 
-tests/test_families.py runs transformers' model of each, and compares what it caches with `cache_specs`.
+tests/models/test_families.py runs transformers' model of each, and compares what it caches with `cache_specs`.
 """
 
 _CHECKED = """

@@ -11,7 +11,7 @@ import numpy as np
 
 from jkv.models.config import Config
 from jkv.models.fields import Fields
-from jkv.retention import Chunked, Window
+from jkv.spec.retention import Chunked, Window
 
 Weights = Iterable[tuple[str, np.ndarray]]
 

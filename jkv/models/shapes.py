@@ -9,8 +9,8 @@ from jkv.errors import KVCacheError, expect_type, integer
 from jkv.models import families
 from jkv.models.fields import Fields, Reading, first_of, read
 from jkv.models.files import Source, read_config
-from jkv.retention import Chunked, Full, Retention, Window
-from jkv.spec import CacheSpec
+from jkv.spec.layer import CacheSpec
+from jkv.spec.retention import Chunked, Full, Retention, Window
 
 _GLOBAL = ("full_attention", "attention", "hybrid", "indexed_attention")
 _SLIDING = ("sliding_attention", "hybrid_sliding")

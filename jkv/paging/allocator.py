@@ -2,7 +2,7 @@
 
 import collections
 
-from jkv.state.contents import Contents
+from jkv.cache.remap import Contents
 
 
 class Allocator:

@@ -7,11 +7,11 @@ from typing import Any
 from jax import Array
 
 from jkv.arrays import is_traced
+from jkv.cache.kvcache import KVCache, table_of
+from jkv.cache.trees import Tree, tree_of
 from jkv.errors import KVCacheError
 from jkv.inputs import Numbers
-from jkv.operations.trees import Tree, tree_of
-from jkv.retention import Retention
-from jkv.state.cache import KVCache
+from jkv.spec.retention import Retention
 
 # One array for all the layers, or one for each retention.
 ByRetention = Numbers | Mapping[Retention, Numbers]
@@ -22,7 +22,7 @@ def paged_tree(caches: object) -> Tree:
     if not tree.caches:
         raise KVCacheError("this needs caches with pages; make them with init_paged", "caches")
     for name, cache in tree.caches.items():
-        if cache._pages is None:
+        if table_of(cache) is None:
             raise KVCacheError(f"layer {name} has no pages; make it with init_paged, or leave it out", "caches")
     return tree
 

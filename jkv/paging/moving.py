@@ -10,19 +10,19 @@ import numpy as np
 from jax import Array, lax
 
 from jkv.arrays import standard_promotion
+from jkv.cache import remap
+from jkv.cache.kvcache import KVCache, layout_of
+from jkv.cache.leaves import axes_of, page_counts
+from jkv.cache.remap import Contents
+from jkv.cache.sharding import batch_axes, per_shard
+from jkv.cache.trees import Caches
+from jkv.cache.views import each_layer
 from jkv.errors import KVCacheError, expect_type, integer
 from jkv.inputs import integers
-from jkv.operations.sharded import batch_axes, per_shard
-from jkv.operations.trees import Caches
 from jkv.paging.layers import ByRetention, by_retention, of_retention, paged_tree
-from jkv.retention import Retention
 from jkv.saving.pages import PageFormat
 from jkv.saving.validation import within
-from jkv.state import contents
-from jkv.state.cache import KVCache
-from jkv.state.contents import Contents
-from jkv.state.description import axes_of, page_counts
-from jkv.state.views import each_layer
+from jkv.spec.retention import Retention
 
 Payloads = Sequence[bytes] | Mapping[Retention, Sequence[bytes]]
 
@@ -68,7 +68,7 @@ def import_pages(caches: Caches, pages: ByRetention, payloads: Payloads, *, labe
         for index, (page, payload) in enumerate(zip(ids, own)):
             with within(f"payload {index}"):
                 validated[page] = format.read(payload, label)
-        filled |= with_pages({name: jax.tree.map(jnp.copy, cache) for name, cache in layers.items()}, validated)
+        filled |= assign_pages({name: jax.tree.map(jnp.copy, cache) for name, cache in layers.items()}, validated)
     return tree.rebuilt(filled[name] for name in tree.caches)
 
 
@@ -83,13 +83,13 @@ def _selected(caches: object, pages: ByRetention) -> Iterator[tuple[Retention, d
         yield retention, layers, [integer("pages", page, 0, count - 1) for page in ids]
 
 
-def with_pages(layers: dict[str, KVCache], pages: dict[int, list[Contents]]) -> dict[str, KVCache]:
+def assign_pages(layers: dict[str, KVCache], pages: dict[int, list[Contents]]) -> dict[str, KVCache]:
     """It donates the layers."""
     # A list such as `[cache] * 2` holds one cache twice, which can be donated only once.
     owners = {id(cache): name for name, cache in layers.items()}
     caches = [cache if owners[id(cache)] == name else jax.tree.map(jnp.copy, cache) for name, cache in layers.items()]
     for page, each in pages.items():
-        caches = [_with_page(cache, np.int32(page), own) for cache, own in zip(caches, each)]
+        caches = [_write_page(cache, np.int32(page), own) for cache, own in zip(caches, each)]
     return dict(zip(layers, caches))
 
 
@@ -100,26 +100,26 @@ _AXES = Contents._make(["h", ".h", ""])
 @standard_promotion
 def page_of(cache: KVCache, page: int) -> Contents:
     def local(cache: KVCache, page: Array) -> Contents:
-        found, axes = contents.of_page(cache, _own(cache, page)), batch_axes(cache._layout)
+        found, axes = remap.read_page(cache, _own(cache, page)), batch_axes(layout_of(cache))
         return lax.psum(found, axes) if axes else found
 
-    return each_layer(cache, lambda one: per_shard(one._layout, local, (axes_of(one), ""), _AXES)(one, page))
+    return each_layer(cache, lambda one: per_shard(layout_of(one), local, (axes_of(one), ""), _AXES)(one, page))
 
 
 @functools.partial(jax.jit, donate_argnums=0)
 @standard_promotion
-def _with_page(cache: KVCache, page: Array, new: Contents) -> KVCache:
+def _write_page(cache: KVCache, page: Array, new: Contents) -> KVCache:
     def local(cache: KVCache, page: Array, new: Contents) -> KVCache:
-        return contents.with_page(cache, _own(cache, page), new)
+        return remap.write_page(cache, _own(cache, page), new)
 
     def put(one: KVCache, new: Contents) -> KVCache:
-        return per_shard(one._layout, local, (axes_of(one), "", _AXES), axes_of(one))(one, page, new)
+        return per_shard(layout_of(one), local, (axes_of(one), "", _AXES), axes_of(one))(one, page, new)
 
     return each_layer(cache, put, new)
 
 
 def _own(cache: KVCache, page: Array) -> Array:
     """The id within this batch shard, or -1."""
-    count, axes = page_counts(cache)[0], batch_axes(cache._layout)
+    count, axes = page_counts(cache)[0], batch_axes(layout_of(cache))
     page = page - (lax.axis_index(axes) * count if axes else 0)
     return jnp.where((page >= 0) & (page < count), page, -1).astype(jnp.int32)

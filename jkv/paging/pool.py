@@ -6,13 +6,13 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from jkv.arrays import ceil_div
+from jkv.cache.trees import Caches
 from jkv.errors import KVCacheError, expect_type, integer
-from jkv.operations.trees import Caches
 from jkv.paging.allocator import Allocator
 from jkv.paging.prefixes import Search, chain, checked_tokens, longest, root_digest
 from jkv.paging.store import PageStore
-from jkv.spec import CacheSpec, Exact
-from jkv.state.reach import Reach
+from jkv.spec.layer import CacheSpec, Exact
+from jkv.spec.reach import Reach
 
 
 @dataclasses.dataclass
@@ -53,7 +53,7 @@ class PagePool:
         expect_type("spec", spec, CacheSpec | None if store is None else CacheSpec, "a CacheSpec")
         self._reach, self._shard = None if spec is None else Reach(spec), integer("shard", shard)
         self._shelf = None if store is None or spec is None else store._shelf(spec.retention, self.page_size)
-        self._recomputed = max(1, self._reach.recent_slots if self._reach else Exact().recent)
+        self._recomputed = max(1, self._reach.recent_cells if self._reach else Exact().recent)
         self._requests: dict[Hashable, _Request] = {}
         self._pages = Allocator(self.num_pages, spills=store is not None)
 

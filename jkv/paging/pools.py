@@ -5,13 +5,14 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from jkv.arrays import ceil_div
+from jkv.cache.kvcache import layout_of
+from jkv.cache.trees import Caches
 from jkv.errors import KVCacheError
-from jkv.operations.trees import Caches
 from jkv.paging.layers import by_retention, paged_tree
 from jkv.paging.pool import PagePool
 from jkv.paging.prefixes import checked_tokens, longest
 from jkv.paging.store import PageStore, shard_pages
-from jkv.retention import Retention
+from jkv.spec.retention import Retention
 
 
 class PagePools:
@@ -33,10 +34,10 @@ class PagePools:
         self._is_hybrid = bool(paged_tree(caches).arrays)
         self.pools: dict[Retention, PagePool] = {}
         for retention, layers in by_retention(caches).items():
-            sizes = {(shard_pages(cache), cache._layout.page_size) for cache in layers.values()}
+            sizes = {(shard_pages(cache), layout_of(cache).page_size) for cache in layers.values()}
             if len(sizes) > 1 or len({cache.spec.rollback for cache in layers.values()}) > 1:
                 raise KVCacheError(f"the layers with {retention} differ in num_pages, page_size or rollback", "caches")
-            spec = max(layers.values(), key=lambda cache: cache._layout.recent_slots).spec
+            spec = max(layers.values(), key=lambda cache: layout_of(cache).recent_cells).spec
             self.pools[retention] = PagePool(*sizes.pop(), spec=spec, store=store, shard=shard)
 
     def length(self, request: Hashable) -> int:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from jkv.arrays import ceil_div
+from jkv.cache.remap import Contents
 from jkv.errors import KVCacheError, expect_type, integer
 from jkv.paging.allocator import Allocator
 from jkv.paging.store import Shelf
-from jkv.state.contents import Contents
-from jkv.state.reach import Reach
+from jkv.spec.reach import Reach
 
 
 def checked_tokens(tokens: Any) -> list[int]:

@@ -11,17 +11,17 @@ from pathlib import Path
 import numpy as np
 
 from jkv.arrays import on_host
+from jkv.cache.kvcache import KVCache, layout_of
+from jkv.cache.leaves import page_counts
+from jkv.cache.remap import Contents
+from jkv.cache.trees import Caches
 from jkv.errors import KVCacheError, expect_type, integer
-from jkv.operations.trees import Caches
 from jkv.paging.layers import by_retention, paged_tree
-from jkv.paging.moving import page_of, with_pages
-from jkv.placement import batch_shards
-from jkv.retention import Retention
+from jkv.paging.moving import assign_pages, page_of
 from jkv.saving.container import FilePath, replacing
 from jkv.saving.pages import PageFormat
-from jkv.state.cache import KVCache
-from jkv.state.contents import Contents
-from jkv.state.description import page_counts
+from jkv.spec.placement import batch_shards
+from jkv.spec.retention import Retention
 from jkv.units import parse_bytes
 
 _SUFFIX = ".jkv-page"
@@ -118,7 +118,7 @@ class Shelf:
             next(iter(layers.values())).spec.retention,
         )
         self._identity = hashlib.sha256(json.dumps([model, self._format.layers]).encode()).digest()
-        self.page_size = next(iter(layers.values()))._layout.page_size
+        self.page_size = layout_of(next(iter(layers.values()))).page_size
 
     def __contains__(self, digest: bytes) -> bool:
         return self._key(digest) in self._store._sizes
@@ -152,7 +152,7 @@ class Shelf:
         """Fills some pages of a batch shard in place."""
         tree, layers = paged_tree(caches), by_retention(caches)[self._retention]
         first = shard * shard_pages(next(iter(layers.values())))
-        filled = with_pages(layers, {first + page: own for page, own in pages.items()})
+        filled = assign_pages(layers, {first + page: own for page, own in pages.items()})
         return tree.rebuilt((tree.caches | filled).values())
 
     def _keep(self, digest: bytes, contents: list[Contents]) -> None:

@@ -4,21 +4,20 @@ import jax
 from jax import Array
 
 from jkv.arrays import ceil_div, standard_promotion
-from jkv.calibration import Calibration
+from jkv.cache import probes, remap
+from jkv.cache.faults import raise_if_concrete
+from jkv.cache.kvcache import KVCache, layout_of
+from jkv.cache.leaves import axes_of, blueprint, blueprint_of
+from jkv.cache.sharding import per_shard
+from jkv.cache.trees import Caches, Tree
+from jkv.cache.views import each_layer
+from jkv.create.empty import choose_layout, create, divisible
 from jkv.errors import integer
 from jkv.inputs import Numbers, Shape, integers
-from jkv.operations import probes
-from jkv.operations.create import checked_layout, create, divisible
-from jkv.operations.faults import raise_if_concrete
-from jkv.operations.sharded import per_shard
-from jkv.operations.trees import Caches, Tree
 from jkv.paging.layers import ByRetention, of_retention, paged_tree
-from jkv.placement import Placement, batch_shards
-from jkv.spec import CacheSpec
-from jkv.state import remap
-from jkv.state.cache import KVCache
-from jkv.state.description import axes_of, describe, description_of
-from jkv.state.views import each_layer
+from jkv.spec.calibration import Calibration
+from jkv.spec.layer import CacheSpec
+from jkv.spec.placement import Placement, batch_shards
 
 
 def init_paged(
@@ -49,13 +48,13 @@ def init_paged(
         The cache.
     """
     page_size = integer("page_size", page_size, 1)
-    layout = checked_layout(spec, backend, placement, page_size)
+    layout = choose_layout(spec, backend, placement, page_size)
     pages = divisible("num_pages", num_pages, placement)
     longest = (
         pages // batch_shards(placement) * page_size if max_length is None else integer("max_length", max_length, 1)
     )
     row_pages = ceil_div(longest if layout.is_ring else layout.span, page_size)
-    return create(describe(layout, divisible("batch_size", batch_size, placement), pages, row_pages), calibration)
+    return create(blueprint(layout, divisible("batch_size", batch_size, placement), pages, row_pages), calibration)
 
 
 def _per_layer(field: str, value: ByRetention, tree: Tree, shape: Shape) -> list[Array]:
@@ -88,8 +87,8 @@ def set_pages(caches: Caches, table: ByRetention, lengths: Numbers | None = None
 
 @jax.jit
 def _set_pages(cache: KVCache, table: Array, lengths: Array | None) -> tuple[KVCache, Array]:
-    axes = axes_of(description_of(cache))
-    run = per_shard(cache._layout, remap.with_pages, (axes, "b", "b"), (axes, "b"))
+    axes = axes_of(blueprint_of(cache))
+    run = per_shard(layout_of(cache), remap.assign_pages, (axes, "b", "b"), (axes, "b"))
     return each_layer(cache, lambda one: run(one, table, one.lengths if lengths is None else lengths))
 
 
@@ -117,4 +116,4 @@ def copy_pages(caches: Caches, pages: ByRetention) -> Caches:
 @jax.jit
 def _copy_pages(cache: KVCache, targets: Array) -> tuple[KVCache, Array]:
     axes = axes_of(cache)
-    return per_shard(cache._layout, remap.with_copied_pages, (axes, "b"), (axes, axes.lengths))(cache, targets)
+    return per_shard(layout_of(cache), remap.copy_last_pages, (axes, "b"), (axes, axes.lengths))(cache, targets)

@@ -10,15 +10,15 @@ import jax
 import numpy as np
 from jax import Array
 
+from jkv.cache.trees import Caches, Tree, tree_of
 from jkv.errors import KVCacheError
-from jkv.operations.trees import Caches, Tree, tree_of
-from jkv.placement import Placement
 from jkv.saving import host, shards, validation
 from jkv.saving.container import FilePath, Tensor, parse_json
 from jkv.saving.description import CHECKSUMS, Description, Layer
 from jkv.saving.files import description_checksum, header_of
 from jkv.saving.limits import Limits, enforce
-from jkv.saving.pairing import paired, slots_of, stack_of
+from jkv.saving.pairing import paired, spots_of, stack_of
+from jkv.spec.placement import Placement
 
 
 def save_sharded(directory: FilePath, caches: object, *, metadata: dict[str, Any] | None = None) -> None:
@@ -35,8 +35,8 @@ def save_sharded(directory: FilePath, caches: object, *, metadata: dict[str, Any
     _, header = header_of(layers, caches, metadata)
     _, placement = _placed(caches)
     arrays: dict[str, Array] = {}
-    for index, (layer, slot) in enumerate(zip(layers, slots_of(caches))):
-        own = shards.export(layer, slot) if isinstance(layer, Layer) else shards.export_state(slot.node, placement)
+    for index, (layer, spot) in enumerate(zip(layers, spots_of(caches))):
+        own = shards.export(layer, spot) if isinstance(layer, Layer) else shards.export_state(spot.node, placement)
         arrays |= {f"{index}.{name}": array for name, array in own.items()}
     items = {
         "header": ocp.args.JsonSave({**header, CHECKSUMS: description_checksum(header)}),
@@ -63,16 +63,16 @@ def load_sharded(directory: FilePath, *, like: Caches, limits: Limits = Limits()
 
     root, (tree, placement) = _location(directory), _placed(like)
     description = _description(root, limits)
-    slots = paired([layer.name for layer in description.layers], like)
-    layouts = validation.layouts_like(description.layers, slots, "auto")
+    spots = paired([layer.name for layer in description.layers], like)
+    layouts = validation.layouts_like(description.layers, spots, "auto")
 
     expected, arguments = {}, {}
-    for index, (layer, layout, slot) in enumerate(zip(description.layers, layouts, slots)):
+    for index, (layer, layout, spot) in enumerate(zip(description.layers, layouts, spots)):
         for name, tensor in shards.tensors_of(layer).items():
             placed = (
                 shards.tensor_sharding(layout)
                 if layout
-                else shards.state_sharding(slot.node if name == "state" else None, placement)
+                else shards.state_sharding(spot.node if name == "state" else None, placement)
             )
             expected[f"{index}.{name}"], arguments[f"{index}.{name}"] = tensor, ocp.ArrayRestoreArgs(sharding=placed)
     with ocp.PyTreeCheckpointer() as checkpointer:
@@ -81,13 +81,13 @@ def load_sharded(directory: FilePath, *, like: Caches, limits: Limits = Limits()
         validation.check_tensors(expected, actual)
         arrays = _guarded(lambda: checkpointer.restore(root / "tensors", restore_args=arguments))
     values = {
-        (slot.leaf, slot.place): shards.restored(i, layer, slot.node, arrays)
+        (spot.leaf, spot.place): shards.restored(i, layer, spot.node, arrays)
         if isinstance(layer, Layer)
         else shards.restored_state(i, arrays)
-        for i, (layer, slot) in enumerate(zip(description.layers, slots))
+        for i, (layer, spot) in enumerate(zip(description.layers, spots))
     }
     nodes = [
-        shards.stacked([values.pop((name, place)) for place in np.ndindex(stack_of(node))], node)
+        shards.join_like([values.pop((name, place)) for place in np.ndindex(stack_of(node))], node)
         for name, node in tree.nodes.items()
     ]
     return jax.tree.unflatten(tree.structure, nodes), description.metadata

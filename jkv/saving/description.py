@@ -8,19 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jkv.calibration import Calibration, statistics
+from jkv.cache.kvcache import is_cache
+from jkv.cache.record import Part, record_of
+from jkv.cache.trees import is_state
 from jkv.encodings import ENCODINGS, RotatedInt
 from jkv.errors import KVCacheError, one_of
-from jkv.format import Format
-from jkv.operations.trees import is_state
-from jkv.retention import RETENTIONS
 from jkv.saving.container import DTYPES, Tensor
 from jkv.saving.registry import encoding_json
-from jkv.spec import CacheSpec, value_dim_of
-from jkv.state.cache import is_cache
-from jkv.state.record import Part, record_of
+from jkv.spec.calibration import Calibration, statistics
+from jkv.spec.format import Format
+from jkv.spec.layer import CacheSpec, value_dim_of
+from jkv.spec.retention import RETENTIONS
 
-VERSIONS = (1, 2)
+VERSIONS = (1, 2, 3)
+# Of a layer, with their values in the files that lack them.
+LATER_FIELDS = {"query_axes": 0, "row_calibrations": False}
 CHECKSUMS = "checksums"
 _NEW_ENCODINGS = (RotatedInt(5), RotatedInt(6))
 
@@ -35,6 +37,7 @@ class Layer:
     oldest: list[int]
     oldest_exact: list[int]
     query_axes: int = 0  # how many its calibration has
+    row_calibrations: bool = False  # whether each row has its own
 
     @property
     def parts(self) -> dict[str, Part]:
@@ -49,14 +52,14 @@ class Layer:
         """The oldest file version that can hold it."""
         encodings = [part.format.encoding for part in self.parts.values()]
         is_new = any(type(each) not in ENCODINGS.values() or each in _NEW_ENCODINGS for each in encodings)
-        return 2 if is_new or self.spec.latent or self.query_axes else 1
+        return 3 if self.row_calibrations else 2 if is_new or self.spec.latent or self.query_axes else 1
 
     def to_json(self) -> dict[str, Any]:
         members = vars(self) | {"spec": spec_json(self.spec)}
-        return {name: x for name, x in members.items() if name != "query_axes" or x}  # version 1 has no such field
+        return {name: x for name, x in members.items() if x or name not in LATER_FIELDS}
 
     def coded(self, row: int) -> tuple[range, range]:
-        """The positions that a row holds: kept ones, and the others."""
+        """The slots that a row holds: kept ones, and the others."""
         keep, length = self.spec.retention.keep, self.lengths[row]
         return range(min(keep, length)), range(max(keep, self.oldest[row]), length)
 
@@ -80,7 +83,7 @@ class Layer:
             if self.spec.exact:
                 tensors[f"{side}.exact"] = Tensor(part.format.dtype, (heads, exact, part.dim))
         if self.spec.key_format.encoding.rotated:
-            each: Any = Tensor(np.dtype("float32"), (heads, self.spec.head_dim))
+            each: Any = Tensor(np.dtype("float32"), (heads, *[len(rows)] * self.row_calibrations, self.spec.head_dim))
             named = statistics(Calibration(each, each, each, (each,) * self.query_axes))
             tensors |= {f"calibration.{name}": each for name in named}
         return tensors

@@ -135,13 +135,13 @@ def _read(file: BinaryIO, like: Any, backend: str, limits: Limits) -> tuple[Any,
     reader = Reader(file, limits)
     description = examine(reader, limits)
     layers, names = description.layers, [layer.name for layer in description.layers]
-    slots = [] if like is None else paired(names, like)
+    spots = [] if like is None else paired(names, like)
     layouts = (
-        validation.layouts_like(layers, slots, backend) if slots else validation.own_layouts(layers, backend, limits)
+        validation.layouts_like(layers, spots, backend) if spots else validation.own_layouts(layers, backend, limits)
     )
     verify(reader, hosts := list(map(host.blank, layers, layouts)))
-    if slots:
-        return host.upload_like(hosts, slots, like), description.metadata
+    if spots:
+        return host.upload_like(hosts, spots, like), description.metadata
     tree = description.tree
     if tree is None:
         tree = numbered_order(names) or list(range(len(layers)))

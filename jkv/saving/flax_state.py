@@ -10,29 +10,29 @@ import numpy as np
 import wrapt
 
 from jkv.arrays import on_host
+from jkv.cache.host import blank, oldest_with_pages
+from jkv.cache.kvcache import KVCache, layout_of, table_of
+from jkv.cache.leaves import page_counts
 from jkv.errors import Fault, KVCacheError
 from jkv.inputs import integers
-from jkv.placement import batch_shards
 from jkv.saving import files, host, validation
 from jkv.saving.container import Reader
 from jkv.saving.limits import Limits
 from jkv.saving.pairing import paired
-from jkv.state import blank
-from jkv.state.cache import KVCache
-from jkv.state.description import page_counts
+from jkv.spec.placement import batch_shards
 
 
 def to_state(cache: KVCache) -> dict[str, np.ndarray]:
     state = {"payload": np.frombuffer(files.to_payload(cache), np.uint8)}
-    return state if cache._pages is None else state | {"table": on_host(cache._pages.table)}
+    return state if table_of(cache) is None else state | {"table": on_host(table_of(cache))}
 
 
 def from_state(like: KVCache, state: Any) -> KVCache:
-    expected = ["payload"] if like._pages is None else ["payload", "table"]
+    expected = ["payload"] if table_of(like) is None else ["payload", "table"]
     if not isinstance(state, dict) or sorted(state) != expected:
         raise KVCacheError(f"the state of this cache must hold {expected}, got {state!r:.80}", "state")
     payload = np.asarray(state["payload"]).tobytes()
-    if like._pages is None:
+    if table_of(like) is None:
         return files.restore(payload, like=like)[0]
 
     num_pages, hosts = page_counts(like)[0], []
@@ -41,15 +41,14 @@ def from_state(like: KVCache, state: Any) -> KVCache:
         raise Fault.BAD_PAGE.error()
     reader = Reader(io.BytesIO(payload), Limits())
     layers: Any = files.examine(reader, Limits()).layers
-    for layer, slot in zip(layers, slots := paired([layer.name for layer in layers], like)):
+    for layer, spot in zip(layers, spots := paired([layer.name for layer in layers], like)):
         validation.check_like(layer, like)
-        table, lengths = tables[slot.place], np.array(layer.lengths)
-        if (host.oldest_with_pages(layer.name, like._layout, table, lengths, layer.oldest) != layer.oldest).any():
+        table, lengths = tables[spot.place], np.array(layer.lengths)
+        if (oldest_with_pages(layer.name, layout_of(like), table, lengths, layer.oldest) != layer.oldest).any():
             raise Fault.NO_PAGE.error(f"layer {layer.name}")
-        empty = blank.blank(like._layout, layer.counters, pool=(num_pages, table.shape[1]))
-        hosts.append(host.HostLayer(layer, blank.with_rows_on(empty, table)))
+        hosts.append(host.HostLayer(layer, blank(layout_of(like), layer.counters, pool=(table, num_pages))))
     files.verify(reader, hosts)
-    return host.upload_like(hosts, slots, like)
+    return host.upload_like(hosts, spots, like)
 
 
 def register_with_flax() -> None:

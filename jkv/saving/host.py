@@ -7,72 +7,49 @@ from typing import Any
 import jax
 import numpy as np
 
-from jkv.arrays import ceil_div, on_host
-from jkv.calibration import QUERY_AXES, statistics
-from jkv.errors import Fault, KVCacheError
-from jkv.operations.faults import raise_faults
-from jkv.operations.trees import tree_of
+from jkv.arrays import on_host
+from jkv.cache import host as cache_host
+from jkv.cache.faults import raise_faults
+from jkv.cache.host import Cells, held_by
+from jkv.cache.kvcache import KVCache, calibrations_of, is_cache
+from jkv.cache.layout import Layout
+from jkv.cache.leaves import shardings_of
+from jkv.cache.trees import tree_of
+from jkv.cache.views import stack
+from jkv.errors import KVCacheError
 from jkv.saving.description import Layer, State
-from jkv.saving.pairing import Slot, slots_of, stack_of
-from jkv.state import blank as blanks
-from jkv.state.cache import KVCache, is_cache
-from jkv.state.description import shardings_of
-from jkv.state.layout import Layout
-from jkv.state.pages import oldest_listed
+from jkv.saving.pairing import Spot, spots_of, stack_of
+from jkv.spec.calibration import QUERY_AXES
 
 
 class HostLayer:
-    """A cache whose arrays are NumPy's, seen as the tensors of a `Layer`.
-
-    It may be one device's shard, with fewer heads than the spec has. Its page ids then count within its own pool.
-    """
+    """A cache whose arrays are NumPy's, seen as the tensors of a `Layer`. It may be one device's shard."""
 
     def __init__(self, layer: Layer, cache: KVCache, *, is_shard: bool = False) -> None:
-        self.layer, self.value = layer, cache
-        table: Any = cache._pages and cache._pages.table
-        self._table = table if is_shard or table is None else blanks.pool_ids(cache, table)
-        self._runs = list(self._tile_runs())
-
-    def _tile_runs(self) -> Iterator[tuple[tuple[int, int], slice, slice]]:
-        """A tile, some of its lanes, and where those tokens lie in a tensor. `Row.tile` is the device's rule."""
-        layout, done = self.value._layout, 0
-        width = layout.tile
-        for row in range(len(self.layer.lengths)):
-            for run in filter(None, self.layer.coded(row)):
-                for logical in range(run.start // width, ceil_div(run.stop, width)):
-                    if self._table is None:
-                        tile = row, layout.tile_in_row(logical)
-                    else:
-                        column, part = divmod(logical, layout.page_tiles)
-                        tile = 0, self._table[row, column] * layout.page_tiles + part
-                    low, high = max(run.start - logical * width, 0), min(run.stop - logical * width, width)
-                    yield tile, slice(low, high), slice(done, done := done + high - low)
+        self.layer, self.value, self._cells = layer, cache, Cells(cache, is_shard=is_shard)
+        runs = ((row, run) for row in range(len(layer.lengths)) for run in layer.coded(row) if run)
+        self._records = [tile for row, run in runs for tile in self._cells.records(row, run)]
 
     def windows(self, name: str, heads: slice) -> Iterator[tuple[np.ndarray, Any]]:
         """Views of the cache, each with its index in those heads of the tensor."""
         side, kind = name.split(".")
-        cache: Any = self.value
         if side == "calibration":
-            yield from ((of_row[heads], ...) for of_row in statistics(cache._calibration)[kind])
+            for row, own in enumerate(self._cells.statistic(kind)):
+                yield own[heads], (slice(None), row) if self.layer.row_calibrations else ...
             return
-        part, words = self.layer.parts[side], cache._codes[:, :, heads, :, 0].view(np.uint32)
-        if kind == "codes":
-            for tile, lanes, tokens in self._runs:
-                yield words[*tile, :, part.rows, lanes], (..., tokens)
-        elif kind == "scales":
-            for i, half in enumerate(part.scales):
-                halves = words[:, :, :, half // 2].view(np.uint16)[..., half % 2 :: 2]
-                for tile, lanes, tokens in self._runs:
-                    yield halves[*tile, :, lanes], (slice(None), i, tokens)
-        else:
-            layout, which = cache._layout, list(self.layer.parts).index(side)
-            exact = ((row, t) for row in range(len(cache.lengths)) for run in self.layer.exact(row) for t in run)
-            for i, (row, t) in enumerate(exact):
-                if t >= layout.exact.first:
-                    bits = cache._recent[which][row, layout.recent_slot(t)]
-                else:
-                    bits = cache._first[which][(row, t) if self._table is None else (0, self._table[row, 0], t)]
+        part, which, done = self.layer.parts[side], list(self.layer.parts).index(side), 0
+        if kind == "exact":
+            runs = ((row, run) for row in range(len(self.layer.lengths)) for run in self.layer.exact(row) if run)
+            for i, bits in enumerate(x for row, run in runs for x in self._cells.exact_copies(row, run, which)):
                 yield bits.view(part.format.dtype).reshape(-1, part.dim)[heads], (slice(None), i)
+            return
+        for words in self._records:
+            tokens = slice(done, done := done + words.shape[2])
+            if kind == "codes":
+                yield words[heads, part.rows], (..., tokens)
+                continue
+            for i, half in enumerate(part.scales):
+                yield words[heads, half // 2].view(np.uint16)[:, half % 2 :: 2], (slice(None), i, tokens)
 
     def get(self, name: str, heads: slice, out: np.ndarray) -> np.ndarray:
         for window, index in self.windows(name, heads):
@@ -104,38 +81,22 @@ Host = HostLayer | HostState
 def saved_layers(caches: object) -> list[Layer | State]:
     """What a file will say of each layer. A cache with a fault raises."""
     raise_faults(tree_of(caches).caches)
-    return [_saved_layer(slot) if is_cache(slot.node) else State.of(slot.name, slot.node) for slot in slots_of(caches)]
+    return [_saved_layer(spot) if is_cache(spot.node) else State.of(spot.name, spot.node) for spot in spots_of(caches)]
 
 
-def _saved_layer(slot: Slot) -> Layer:
-    cache = slot.node
-    lengths, oldest, oldest_exact = (
-        on_host(x)[slot.place] for x in (cache.lengths, cache._oldest, cache._oldest_exact)
-    )
-    for statistic in (on_host(x)[slot.place] for x in jax.tree.leaves(cache._calibration)):
-        if (statistic != statistic[0]).any():
-            raise KVCacheError(f"layer {slot.name}: its rows have different calibrations; save them apart", "caches")
-    if cache._pages is not None:
-        oldest = oldest_with_pages(slot.name, cache._layout, on_host(cache._pages.table)[slot.place], lengths, oldest)
-    has_axes = cache._calibration and any(on_host(x)[slot.place].any() for x in cache._calibration.query_axes)
-    axes = QUERY_AXES if has_axes else 0
-    return Layer(slot.name, cache.spec, lengths.tolist(), oldest.tolist(), oldest_exact.tolist(), axes)
-
-
-def oldest_with_pages(name: str, layout: Layout, table: np.ndarray, lengths: np.ndarray, oldest: Any) -> np.ndarray:
-    """A row may have given up the pages of its rollback slack, but none that its next query needs."""
-    oldest = oldest_listed(layout, table, lengths, oldest)
-    kept = np.arange(table.shape[1]) * layout.page_size < np.minimum(lengths, layout.keep)[:, None]
-    lacking = (oldest > layout.oldest_needed(lengths)) | (kept & (table < 0)).any(1)
-    if (lacking := lacking | (lengths > table.shape[1] * layout.page_size)).any():
-        raise Fault.NO_PAGE.error(f"layer {name}, row {lacking.argmax()}")
-    return oldest
+def _saved_layer(spot: Spot) -> Layer:
+    held = held_by(spot.node, spot.place, spot.name)
+    calibration = jax.tree.map(lambda x: on_host(x)[spot.place], calibrations_of(spot.node))
+    axes = QUERY_AXES if calibration and np.any(calibration.query_axes) else 0
+    differs = any((x != x[0]).any() for x in jax.tree.leaves(calibration))
+    counters = (x.tolist() for x in (held.lengths, held.oldest, held.oldest_exact))
+    return Layer(spot.name, spot.node.spec, *counters, query_axes=axes, row_calibrations=differs)  # type: ignore[misc]
 
 
 def fetch(caches: object) -> list[Host]:
     layers = saved_layers(caches)
-    slots = slots_of(jax.tree.map(lambda x: np.ascontiguousarray(on_host(x)), caches))
-    values = (jax.tree.map(lambda x, i=slot.place: x[i], slot.node) for slot in slots)
+    spots = spots_of(jax.tree.map(lambda x: np.ascontiguousarray(on_host(x)), caches))
+    values = (jax.tree.map(lambda x, i=spot.place: x[i], spot.node) for spot in spots)
     return [HostLayer(each, x) if isinstance(each, Layer) else HostState(each, x) for each, x in zip(layers, values)]
 
 
@@ -155,7 +116,7 @@ def blank(layer: Layer | State, layout: Layout | None) -> Any:
         if isinstance(layer, State):
             return HostState(layer, np.zeros(layer.shape, layer.dtype))
         assert layout is not None
-        return HostLayer(layer, blanks.blank(layout, layer.counters))
+        return HostLayer(layer, cache_host.blank(layout, layer.counters))
 
 
 def upload(hosts: list[Any]) -> list[Any]:
@@ -164,19 +125,14 @@ def upload(hosts: list[Any]) -> list[Any]:
         return [jax.device_put(hosts.pop(0).value, _ambient()) for _ in range(len(hosts))]
 
 
-def upload_like(hosts: list[Any], slots: list[Slot], like: object) -> Any:
-    """The same, with each in its slot of `like`."""
-    tree, values, nodes = tree_of(like), {(slot.leaf, slot.place): hosts.pop(0).value for slot in slots}, []
+def upload_like(hosts: list[Any], spots: list[Spot], like: object) -> Any:
+    """The same, with each in its spot of `like`."""
+    tree, values, nodes = tree_of(like), {(spot.leaf, spot.place): hosts.pop(0).value for spot in spots}, []
     for name, model in tree.nodes.items():
-        stack = stack_of(model)
-        layers = [values.pop((name, index)) for index in np.ndindex(stack)]
+        layers = [values.pop((name, index)) for index in np.ndindex(stack_of(model))]
         with allocating():
-            nodes.append(_placed(_stacked(layers, stack), model))
+            nodes.append(_placed(stack(layers, stack_of(model)), model))
     return jax.tree.unflatten(tree.structure, nodes)
-
-
-def _stacked(layers: list[Any], stack: tuple[int, ...]) -> Any:
-    return jax.tree.map(lambda *xs: np.stack(xs).reshape(*stack, *xs[0].shape), *layers) if stack else layers[0]
 
 
 def _ambient() -> Any:

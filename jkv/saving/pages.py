@@ -11,15 +11,16 @@ import jax
 import numpy as np
 
 from jkv.arrays import on_host
+from jkv.cache import exact
+from jkv.cache.kvcache import KVCache, calibrations_of, layout_of
+from jkv.cache.remap import Contents
 from jkv.errors import MAX_LENGTH, KVCacheError, expect_type
-from jkv.retention import Full
 from jkv.saving import validation
 from jkv.saving.container import Reader, Tensor, Writer, parse_json, raw
 from jkv.saving.description import CHECKSUMS, spec_json
 from jkv.saving.files import description_checksum, with_checksums
 from jkv.saving.limits import Limits
-from jkv.state.cache import KVCache
-from jkv.state.contents import Contents
+from jkv.spec.retention import Full
 
 _HEADER = {"format": "jkv-page", "version": "1"}
 
@@ -30,7 +31,7 @@ class PageFormat:
     def __init__(self, layers: dict[str, KVCache]) -> None:
         self.layers = {name: _layer_json(cache) for name, cache in layers.items()}
         self._shapes = [_shapes(cache) for cache in layers.values()]
-        self._page_sizes = [cache._layout.page_size for cache in layers.values()]
+        self._page_sizes = [layout_of(cache).page_size for cache in layers.values()]
         self._tensors = {
             f"{i}.{jax.tree_util.keystr(path, simple=True, separator='.')}": Tensor(x.dtype, x.shape)
             for i, shapes in enumerate(self._shapes)
@@ -80,18 +81,19 @@ class PageFormat:
 
 def _layer_json(cache: KVCache) -> dict[str, Any]:
     # Neither capacity nor rollback changes what a page holds.
-    retention = cache.spec.retention if cache._layout.is_ring else Full(1)
+    retention = cache.spec.retention if layout_of(cache).is_ring else Full(1)
     spec = spec_json(dataclasses.replace(cache.spec, retention=retention, rollback=0))
-    statistics = (on_host(x)[..., 0, :, :].tobytes() for x in jax.tree.leaves(cache._calibration))
+    statistics = (on_host(x)[..., 0, :, :].tobytes() for x in jax.tree.leaves(calibrations_of(cache)))
     digest = hashlib.sha256(b"".join(statistics)).hexdigest()
-    return json.loads(json.dumps(spec | {"page_size": cache._layout.page_size, "calibration": digest}))
+    return json.loads(json.dumps(spec | {"page_size": layout_of(cache).page_size, "calibration": digest}))
 
 
 def _shapes(cache: KVCache) -> Contents:
-    layout, stack = cache._layout, cache.lengths.shape[:-1]
+    layout, stack = layout_of(cache), cache.lengths.shape[:-1]
 
     def array(dtype: Any, *shape: int) -> Any:
         return jax.ShapeDtypeStruct((*stack, *shape), dtype)
 
+    first = next((buffer.bits for buffer in exact.buffers_of(cache) if isinstance(buffer, exact.First)), None)
     records = array("int32", layout.spec.num_kv_heads, layout.record.words, layout.page_size)
-    return Contents(records, jax.tree.map(lambda x: array(x.dtype, *x.shape[-2:]), cache._first), array("int32", 2))
+    return Contents(records, jax.tree.map(lambda x: array(x.dtype, *x.shape[-2:]), first), array("int32", 2))

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jkv.cache.kvcache import is_cache
+from jkv.cache.trees import tree_of
 from jkv.errors import KVCacheError
-from jkv.operations.trees import tree_of
-from jkv.state.cache import is_cache
 
 
-class Slot(NamedTuple):
+class Spot(NamedTuple):
     """One layer of a pytree: a cache, a layer of a stack, or a plain array."""
 
     leaf: str
@@ -27,28 +27,28 @@ def stack_of(node: Any) -> tuple[int, ...]:
     return node.lengths.shape[:-1] if is_cache(node) else ()
 
 
-def slots_of(caches: object) -> list[Slot]:
+def spots_of(caches: object) -> list[Spot]:
     nodes = tree_of(caches).nodes
-    return [Slot(name, node, index) for name, node in nodes.items() for index in np.ndindex(stack_of(node))]
+    return [Spot(name, node, index) for name, node in nodes.items() for index in np.ndindex(stack_of(node))]
 
 
-def paired(saved: list[str], like: object) -> list[Slot]:
-    """The slot of `like` for each saved name: that of the same name, or of the same place in an order beyond doubt."""
-    slots = slots_of(like)
-    wanted = [slot.name for slot in slots]
+def paired(saved: list[str], like: object) -> list[Spot]:
+    """The spot of `like` for each saved name: that of the same name, or of the same place in an order beyond doubt."""
+    spots = spots_of(like)
+    wanted = [spot.name for spot in spots]
     if len(saved) != len(wanted):
         raise KVCacheError(f"the file has {len(saved)} layers, and like has {len(wanted)}", "layers")
     if saved == wanted:
-        return slots
+        return spots
     if sorted(saved) == sorted(wanted) and len(set(saved)) == len(saved):
-        return [slots[wanted.index(name)] for name in saved]
+        return [spots[wanted.index(name)] for name in saved]
     # JAX sorts a dict's keys, which loses the order that its author meant. Fields and items keep theirs.
     paths = (path for path, _ in jax.tree.leaves_with_path(like, is_leaf=is_cache))
     has_dict = any(isinstance(key, jax.tree_util.DictKey) for path in paths for key in path)
     saved_order = numbered_order(saved)
     wanted_order = numbered_order(wanted) or (None if has_dict else list(range(len(wanted))))
     if saved_order and wanted_order and (_is_list(saved) or _is_list(wanted)):
-        return [slots[place] for _, place in sorted(zip(saved_order, wanted_order))]
+        return [spots[place] for _, place in sorted(zip(saved_order, wanted_order))]
     found, expected = next(pair for pair in zip(saved, wanted) if pair[0] != pair[1])
     raise KVCacheError(
         f"the file has layer {found!r:.80} where like has {expected!r}; arrange like as the saved caches were", "tree"

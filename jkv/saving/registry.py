@@ -10,15 +10,15 @@ import jax
 import numpy as np
 
 from jkv import reference
-from jkv.basis import roundtrip
+from jkv.create.empty import init
 from jkv.encodings import ENCODINGS, Encoding
 from jkv.errors import KVCacheError, expect_type
-from jkv.format import Format
-from jkv.operations.attend import attend
-from jkv.operations.create import init
-from jkv.operations.read import read
-from jkv.retention import Full
-from jkv.spec import CacheSpec
+from jkv.spec.basis import roundtrip
+from jkv.spec.format import Format
+from jkv.spec.layer import CacheSpec
+from jkv.spec.retention import Full
+from jkv.step.attend import attend
+from jkv.step.read import read
 
 Kind = TypeVar("Kind", bound=type[Encoding])
 

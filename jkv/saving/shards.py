@@ -10,20 +10,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jkv.arrays import on_host
-from jkv.placement import Placement, sharding
+from jkv.cache.host import blank
+from jkv.cache.kvcache import KVCache, layout_of
+from jkv.cache.layout import Layout
+from jkv.cache.leaves import blueprint_of, shardings_of
+from jkv.cache.views import stack
 from jkv.saving import host, validation
 from jkv.saving.container import Tensor, raw
 from jkv.saving.description import CHECKSUMS, Layer, State
-from jkv.saving.pairing import Slot, stack_of
-from jkv.state.blank import blank
-from jkv.state.cache import KVCache
-from jkv.state.description import description_of, shardings_of
-from jkv.state.layout import Layout
+from jkv.saving.pairing import Spot, stack_of
+from jkv.spec.placement import Placement, sharding
 
 
 def tensor_sharding(layout: Layout) -> Any:
@@ -32,8 +32,14 @@ def tensor_sharding(layout: Layout) -> Any:
 
 
 def _rows(layer: Layer, rows: slice) -> Layer:
+    """Here every row has its calibration, whether or not they differ."""
     counters = ("lengths", "oldest", "oldest_exact")
-    return dataclasses.replace(layer, **{name: getattr(layer, name)[rows] for name in counters})
+    own = {name: getattr(layer, name)[rows] for name in counters}
+    return dataclasses.replace(layer, **own, row_calibrations=True)
+
+
+def _without_rows(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape[::2] if name.startswith("calibration") else shape
 
 
 def tensors_of(layer: Layer | State) -> dict[str, Tensor]:
@@ -43,13 +49,15 @@ def tensors_of(layer: Layer | State) -> dict[str, Tensor]:
     batch, tensors = len(layer.lengths), {}
     each_row = [_rows(layer, slice(row, row + 1)).tensors() for row in range(batch)]
     for name, tensor in each_row[0].items():
-        sizes = zip(*(row[name].shape for row in each_row))
+        sizes = zip(*(_without_rows(name, row[name].shape) for row in each_row))
         tensors[name] = Tensor(tensor.dtype, (batch, *(max(1, *size) for size in sizes)))
     return tensors | {CHECKSUMS: Tensor(np.dtype("uint32"), (batch, layer.spec.num_kv_heads, len(tensors)))}
 
 
 def _row_pieces(layer: Layer, name: str, padded: np.ndarray) -> tuple[list[np.ndarray], int]:
-    """Views of each row's own tokens in a padded tensor, and the token axis of a view."""
+    """Views of each row's own part of a padded tensor, and the axis along which a file joins them."""
+    if name.startswith("calibration"):
+        return list(padded[:, :, None]), 1
     shapes = (_rows(layer, slice(row, row + 1)).tensors()[name].shape for row in range(len(layer.lengths)))
     views = [row[(slice(None), *map(slice, shape[1:]))] for row, shape in zip(padded, shapes)]
     return views, 1 if name.endswith("exact") else -1
@@ -78,11 +86,11 @@ def _assemble(shape: tuple[int, ...], placed: Any, pieces: dict[Any, np.ndarray]
     return jax.make_array_from_single_device_arrays(shape, placed, [jax.device_put(x, d) for d, x in pieces.items()])
 
 
-def export(layer: Layer, slot: Slot) -> dict[str, Array]:
+def export(layer: Layer, spot: Spot) -> dict[str, Array]:
     tensors, local = tensors_of(layer), {}
-    cache = jax.device_put(slot.node, shardings_of(slot.node))
-    for device, rows, heads in _shards(layer, cache._layout):
-        shard = jax.tree.map(lambda x, d=device: _on(d, x, slot.place), cache)
+    cache = jax.device_put(spot.node, shardings_of(spot.node))
+    for device, rows, heads in _shards(layer, layout_of(cache)):
+        shard = jax.tree.map(lambda x, d=device: _on(d, x, spot.place), cache)
         source = host.HostLayer(rows, shard, is_shard=True)
         arrays = {}
         for name, tensor in rows.tensors().items():
@@ -90,23 +98,22 @@ def export(layer: Layer, slot: Slot) -> dict[str, Array]:
             arrays[name] = np.zeros((len(rows.lengths), heads, *tensors[name].shape[2:]), tensor.dtype)
             views, axis = _row_pieces(rows, name, arrays[name])
             ends = np.cumsum([view.shape[axis] for view in views])
-            pieces = [joined] * len(views) if name.startswith("calibration") else np.split(joined, ends, axis)
-            for view, piece in zip(views, pieces):
+            for view, piece in zip(views, np.split(joined, ends, axis)):
                 view[...] = piece
         local[device] = arrays | {CHECKSUMS: _checksums(arrays)}
-    placed = tensor_sharding(cache._layout)
+    placed = tensor_sharding(layout_of(cache))
     return {name: _assemble(t.shape, placed, {d: a[name] for d, a in local.items()}) for name, t in tensors.items()}
 
 
 def restored(index: int, layer: Layer, model: KVCache, arrays: dict[str, Array]) -> KVCache:
-    layout, names, local, damage = model._layout, sorted(layer.tensors()), {}, {}
+    layout, names, local, damage = layout_of(model), sorted(layer.tensors()), {}, {}
     for device, rows, heads in _shards(layer, layout):
         own = {name: _on(device, arrays[f"{index}.{name}"]) for name in names}
         damage[device] = _checksums(own) != _on(device, arrays[f"{index}.{CHECKSUMS}"])
         target = host.HostLayer(rows, blank(layout, rows.counters, heads))
         for name in names:
             views, axis = _row_pieces(rows, name, own[name])
-            target.set(name, slice(None), views[0] if name.startswith("calibration") else np.concatenate(views, axis))
+            target.set(name, slice(None), np.concatenate(views, axis))
         local[device] = target.value
     # Every process sees every shard's verdict, so that all raise together.
     damaged = on_host(_assemble(arrays[f"{index}.{CHECKSUMS}"].shape, tensor_sharding(layout), damage)).any((0, 1))
@@ -118,19 +125,15 @@ def restored(index: int, layer: Layer, model: KVCache, arrays: dict[str, Array])
     def assemble(leaf: Any, placed: Any, *pieces: np.ndarray) -> Array:
         return _assemble(leaf.shape, placed, dict(zip(local, pieces)))
 
-    description = description_of(model)
-    return jax.tree.map(assemble, description, shardings_of(description), *local.values())
+    leaves = blueprint_of(model)
+    return jax.tree.map(assemble, leaves, shardings_of(leaves), *local.values())
 
 
-def stacked(layers: list[Any], like: Any) -> Any:
+def join_like(layers: list[Any], like: Any) -> Any:
     """The restored layers of one node of `like`, joined if that is a stack."""
-    if not (stack := stack_of(like)):
+    if not stack_of(like):
         return layers[0]
-
-    def join(layers: list[KVCache]) -> KVCache:
-        return jax.tree.map(lambda *xs: jnp.stack(xs).reshape(*stack, *xs[0].shape), *layers)
-
-    return jax.jit(join, out_shardings=shardings_of(like))(layers)
+    return jax.jit(stack, static_argnums=1, out_shardings=shardings_of(like))(layers, stack_of(like))
 
 
 def state_sharding(like: Any, placement: Placement) -> Any:

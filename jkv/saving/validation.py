@@ -13,21 +13,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jkv.calibration import QUERY_AXES
+from jkv.cache.kvcache import is_cache, layout_of, table_of
+from jkv.cache.layout import Layout
+from jkv.cache.leaves import blueprint
+from jkv.create.empty import choose_layout
 from jkv.errors import MAX_LENGTH, KVCacheError, expect_type, integer, one_of
-from jkv.format import DTYPES, Format
-from jkv.operations.create import checked_layout
-from jkv.retention import RETENTIONS, Full
 from jkv.saving import container, registry
 from jkv.saving.container import Tensor, parse_json
-from jkv.saving.description import VERSIONS, Description, Layer, State
+from jkv.saving.description import LATER_FIELDS, VERSIONS, Description, Layer, State
 from jkv.saving.limits import Limits, enforce
-from jkv.saving.pairing import Slot
-from jkv.spec import CacheSpec, Exact
-from jkv.state.cache import is_cache
-from jkv.state.description import describe
-from jkv.state.layout import Layout
-from jkv.state.reach import Reach
+from jkv.saving.pairing import Spot
+from jkv.spec.calibration import QUERY_AXES
+from jkv.spec.format import DTYPES, Format
+from jkv.spec.layer import CacheSpec, Exact
+from jkv.spec.reach import Reach
+from jkv.spec.retention import RETENTIONS, Full
 
 
 @contextlib.contextmanager
@@ -129,7 +129,7 @@ def _state(value: Any) -> State:
 
 def _layer(value: Any) -> Layer:
     expect_type("layer", value, dict, "an object")
-    members = _members("layer", {"query_axes": 0} | value, _field_names(Layer))
+    members = _members("layer", LATER_FIELDS | value, _field_names(Layer))
     expect_type("name", members["name"], str, "a string")
     expect_type("spec", members["spec"], dict, "an object")
     spec = _members("spec", {"latent": False} | members["spec"], _field_names(CacheSpec))
@@ -142,6 +142,9 @@ def _layer(value: Any) -> Layer:
             spec[field] = _format(field, spec[field])
     layer = Layer(**members | {"spec": CacheSpec(**spec)})
     integer("query_axes", layer.query_axes, 0, QUERY_AXES * layer.spec.key_format.encoding.rotated)
+    expect_type("row_calibrations", layer.row_calibrations, bool, "true or false")
+    if layer.row_calibrations and not layer.spec.key_format.encoding.rotated:
+        raise KVCacheError("row_calibrations needs keys that are rotated", "row_calibrations")
     check_counters(layer)
     return layer
 
@@ -149,7 +152,7 @@ def _layer(value: Any) -> Layer:
 def check_counters(layer: Layer) -> None:
     """Lengths against the capacity, and what each row holds against what its next query needs."""
     reach = Reach(layer.spec)
-    integer("retention", reach.keep + reach.span + reach.recent_slots, 1, MAX_LENGTH)
+    integer("retention", reach.keep + reach.span + reach.recent_cells, 1, MAX_LENGTH)
     for field in ("lengths", "oldest", "oldest_exact"):
         values = getattr(layer, field)
         if not isinstance(values, list) or not values or len(values) != len(layer.lengths):
@@ -195,22 +198,22 @@ def own_layouts(layers: Sequence[Layer | State], backend: str, limits: Limits) -
             needed += layer.tensors()["state"].nbytes
             continue
         with within(f"layer {index}"):
-            layouts.append(layout := checked_layout(layer.spec, backend, None))
-        needed += describe(layout, len(layer.lengths)).nbytes
+            layouts.append(layout := choose_layout(layer.spec, backend, None))
+        needed += blueprint(layout, len(layer.lengths)).nbytes
     enforce(limits, "memory_bytes", needed)
     return layouts
 
 
-def layouts_like(layers: Sequence[Layer | State], slots: list[Slot], backend: str) -> list[Layout | None]:
-    """The layout of each layer's slot, if the two agree."""
-    for layer, slot in zip(layers, slots):
-        with within(f"layer {slot.name}"):
-            check_like(layer, slot.node)
-            if is_cache(cache := slot.node):
-                if cache._pages is not None:
+def layouts_like(layers: Sequence[Layer | State], spots: list[Spot], backend: str) -> list[Layout | None]:
+    """The layout of each layer's spot, if the two agree."""
+    for layer, spot in zip(layers, spots):
+        with within(f"layer {spot.name}"):
+            check_like(layer, spot.node)
+            if is_cache(cache := spot.node):
+                if table_of(cache) is not None:
                     raise KVCacheError("like is paged; load without it, and insert the rows into their pages", "like")
                 one_of("backend", backend, ("auto", cache.backend))
-    return [slot.node._layout if is_cache(slot.node) else None for slot in slots]
+    return [layout_of(spot.node) if is_cache(spot.node) else None for spot in spots]
 
 
 def check_like(layer: Layer | State, cache: Any) -> None:

@@ -9,20 +9,20 @@ from jkv.backends.cpu import jobs, library
 from jkv.backends.cpu.geometry import KINDS
 from jkv.backends.interface import Partial, Queries, Unquantized
 from jkv.backends.lowering import Target, native_or_portable
-from jkv.calibration import Calibration
+from jkv.cache.layout import Layout
+from jkv.cache.record import Part
+from jkv.cache.storage import Storage
 from jkv.encodings import Encoded, RotatedInt
-from jkv.state.cache import KVCache
-from jkv.state.layout import Layout
-from jkv.state.record import Part
+from jkv.spec.calibration import Calibration
 
 
-def _attend_in_xla(layout: Layout, cache: KVCache, queries: Queries, own: Sequence[Unquantized]) -> Partial:
-    return xla.BACKEND.attend(cache, queries, own)
+def _attend_in_xla(layout: Layout, storage: Storage, queries: Queries, own: Sequence[Unquantized]) -> Partial:
+    return xla.BACKEND.attend(storage, queries, own)
 
 
 def _is_native(target: Target) -> bool:
-    """An export takes XLA, since it must run anywhere."""
-    return target.platform == "cpu" and not target.is_export
+    """An export takes XLA, since it must run anywhere. So does a process that got the cache but lacks the kernel."""
+    return target.platform == "cpu" and not target.is_export and not library.missing()
 
 
 _attend = native_or_portable(jobs.attend, _attend_in_xla, _is_native)
@@ -41,8 +41,8 @@ class Cpu(xla.Xla):
         is_native = isinstance(part.format.encoding, RotatedInt) and part.format.dtype.itemsize == 2
         return (_encode if is_native else super().encode)(part, x, calibration)
 
-    def attend(self, cache: KVCache, queries: Queries, own: Sequence[Unquantized]) -> Partial:
-        return _attend(cache._layout, cache, queries, own)
+    def attend(self, storage: Storage, queries: Queries, own: Sequence[Unquantized]) -> Partial:
+        return _attend(storage.layout, storage, queries, own)
 
 
 BACKEND = Cpu()

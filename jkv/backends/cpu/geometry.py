@@ -8,11 +8,11 @@ import math
 import jax
 import numpy as np
 
+from jkv.cache import record
+from jkv.cache.layout import Layout
 from jkv.encodings import Affine, Dense, Encoded, Fp8, RotatedInt, TurboQuantPolar
 from jkv.encodings.rotated_int import ROUNDS, TRIALS
-from jkv.format import Format
-from jkv.state import record
-from jkv.state.layout import Layout
+from jkv.spec.format import Format
 
 
 class Kind(enum.IntEnum):

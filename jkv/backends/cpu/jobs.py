@@ -14,14 +14,13 @@ from jkv.arrays import ceil_div
 from jkv.backends.cpu.geometry import geometry, grid
 from jkv.backends.floats import floats_of
 from jkv.backends.interface import Partial, Queries, Unquantized
-from jkv.backends.scores import merged
-from jkv.calibration import Calibration
+from jkv.backends.scores import merge
+from jkv.cache.layout import Layout
+from jkv.cache.record import Part
+from jkv.cache.storage import Storage
 from jkv.encodings import Encoded, RotatedInt
 from jkv.encodings.rotation import signs
-from jkv.state.addressing import rows_of
-from jkv.state.cache import KVCache
-from jkv.state.layout import Layout
-from jkv.state.record import Part
+from jkv.spec.calibration import Calibration
 
 _ITEMS_A_THREAD = 4  # so that threads finish together though rows differ
 _ITEM_QUERIES = 64  # kItemQueries in native/job.h
@@ -40,16 +39,16 @@ class Job(NamedTuple):
         return jax.ffi.ffi_call(self.target, self.results)(*self.inputs, description=description)
 
 
-def attend(layout: Layout, cache: KVCache, queries: Queries, own: Sequence[Unquantized]) -> Partial:
+def attend(layout: Layout, storage: Storage, queries: Queries, own: Sequence[Unquantized]) -> Partial:
     (blocks, heads, count, key_dim), value_dim = queries.vectors.shape, layout.record.values.dim
     wanted = ceil_div(_ITEMS_A_THREAD * (os.cpu_count() or 1), blocks * heads * ceil_div(count, _ITEM_QUERIES))
-    splits, calibration = max(1, min(wanted, layout.span // _LEAST_SPLIT)), cache._calibration
-    codes, row, floats = cache._codes, rows_of(cache).all(), floats_of(cache, queries, own)
-    skip = row.visits(*(x[:, None] for x in queries.ends)).skip
+    splits, calibration = max(1, min(wanted, layout.span // _LEAST_SPLIT)), storage.calibration
+    codes, row, floats = storage.codes, storage.rows.all(), floats_of(storage, queries, own)
+    skip = row.visits(*(x[:, None] for x in queries.of_rows[:2])).skip
     tiles = jnp.maximum(row.visited(jnp.arange(layout.most_visits, dtype=jnp.int32), skip), 0)
     sizes = {"blocks": blocks, "queries": count, "visits": layout.most_visits, "floats": floats.seen.shape[2]}
     inputs = [
-        *(codes, tiles, skip, queries.scaled, *row.coded_range(queries.for_each(queries.positions))),
+        *(codes, tiles, skip, queries.scaled, *queries.coded_ranges),
         jnp.float32(0 if queries.softcap is None else queries.softcap),
         signs(max(key_dim, value_dim)),
         *((_NOTHING, _NOTHING) if calibration is None else (calibration.key_mean, calibration.key_scale)),
@@ -60,7 +59,7 @@ def attend(layout: Layout, cache: KVCache, queries: Queries, own: Sequence[Unqua
         jax.ShapeDtypeStruct((splits, blocks, heads, count, *rest), jnp.float32) for rest in ([value_dim], [], [])
     ]
     each = Partial(*Job("jkv_attend", geometry(layout, codes.shape, splits=splits, **sizes), inputs, results).run())
-    return merged(each, 0) if splits > 1 else Partial(*(x[0] for x in each))
+    return merge(each, 0) if splits > 1 else Partial(*(x[0] for x in each))
 
 
 def encode(part: Part, x: Array, calibration: Calibration | None) -> Encoded:

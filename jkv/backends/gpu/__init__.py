@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from jax import Array
 
 from jkv.backends import xla
-from jkv.backends.floats import completed
+from jkv.backends.floats import complete
 from jkv.backends.gpu import attend, chip, finish, read, write
 from jkv.backends.interface import Partial, Queries, Unquantized
 from jkv.backends.pallas import PallasBackend
-from jkv.backends.scores import merged
-from jkv.state.cache import KVCache
-from jkv.state.layout import Layout
-from jkv.state.record import Parts
+from jkv.backends.scores import merge
+from jkv.cache.layout import Layout
+from jkv.cache.record import Parts
+from jkv.cache.storage import Storage
 
 _WIDEST = 256  # the dim of 64 decoded vectors that fit the registers
 
@@ -34,16 +34,16 @@ class Gpu(PallasBackend):
         fits = all(part.dim <= _WIDEST for part in layout.record.parts)
         return (read.read if fits else xla.BACKEND.read)(layout, codes, tiles)
 
-    def attend(self, cache: KVCache, queries: Queries, own: Sequence[Unquantized]) -> Partial:
-        splits = attend.attend(cache, queries, attend.splits_for(cache._layout, queries, even=True))
-        by_row = Partial(*(x.reshape(len(cache.lengths), -1, *x.shape[1:]) for x in splits))
-        coded = queries.unpadded(merged(by_row, 1))
-        coded = coded._replace(weighted=coded.weighted[..., : cache._layout.record.values.dim])
-        return completed(cache, coded, queries, own)
+    def attend(self, storage: Storage, queries: Queries, own: Sequence[Unquantized]) -> Partial:
+        splits = attend.attend(storage, queries, attend.splits_for(storage.layout, queries, even=True))
+        by_row = Partial(*(x.reshape(len(queries.vectors), -1, *x.shape[1:]) for x in splits))
+        coded = queries.unpadded(merge(by_row, 1))
+        coded = coded._replace(weighted=coded.weighted[..., : storage.layout.record.values.dim])
+        return complete(storage, coded, queries, own)
 
-    def attend_newest(self, cache: KVCache, queries: Queries) -> tuple[Partial, KVCache]:
-        splits = attend.splits_for(cache._layout, queries, even=False)
-        return finish.finish(cache, queries, splits, attend.attend(cache, queries, splits))
+    def attend_newest(self, storage: Storage, queries: Queries) -> tuple[Partial, Storage]:
+        splits = attend.splits_for(storage.layout, queries, even=False)
+        return finish.finish(storage, queries, splits, attend.attend(storage, queries, splits))
 
 
 BACKEND = Gpu()

@@ -1,5 +1,6 @@
 """Launches attention over the codes, split over the KV length so that a short batch fills the GPU."""
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -15,13 +16,11 @@ from jkv.backends.gpu.splits import Splits
 from jkv.backends.gpu.tiles import as_rows
 from jkv.backends.gpu.vectors import loadable, signs_for
 from jkv.backends.interface import Partial, Queries
-from jkv.state.addressing import rows_of
-from jkv.state.cache import KVCache
-from jkv.state.layout import Layout
-from jkv.state.record import Record
+from jkv.cache.layout import Layout
+from jkv.cache.record import Record
+from jkv.cache.storage import Storage
 
 _STAGE_BYTES = 32 * 2**10  # of tiles in flight
-_MOST_BLOCKS = 4  # that a multiprocessor has registers for
 
 
 class Blocking(NamedTuple):
@@ -36,8 +35,16 @@ def blocking(record: Record, queries: int) -> Blocking:
     widths = [width for width in (32, 16)[not is_light :] if width < 2 * queries]  # as far as the registers go
     depths = [max(2, min(6, _STAGE_BYTES // (4 * record.words * ROWS))), 1] if gpu.has_tma else []
     choices = [(width, stages) for stages in (*depths, 0) for width in (*widths, COLUMNS)]
-    options = [Blocking(*each, min(_MOST_BLOCKS, gpu.blocks_with(shared_memory(record, *each)))) for each in choices]
+    most = _blocks_with_registers(record)
+    options = [Blocking(*each, min(most, gpu.blocks_with(shared_memory(record, *each)))) for each in choices]
     return next((each for each in options if each.together), options[-1])
+
+
+def _blocks_with_registers(record: Record) -> int:
+    """How many a multiprocessor has registers for in a decode step. `benchmarks.compilers` compares it with ptxas."""
+    if any(part.dim > 128 for part in record.parts) or record.values.format.dtype != jnp.bfloat16:
+        return 2
+    return 4 if all(len(part.fields) == 1 for part in record.parts) else 3
 
 
 def splits_for(layout: Layout, queries: Queries, *, even: bool) -> Splits:
@@ -47,22 +54,20 @@ def splits_for(layout: Layout, queries: Queries, *, even: bool) -> Splits:
     return Splits.of(layout, batch, room, even=even)
 
 
-def attend(cache: KVCache, queries: Queries, splits: Splits) -> Partial:
+def attend(storage: Storage, queries: Queries, splits: Splits) -> Partial:
     """`[splits, heads, queries, ...]` in the basis of the codes, with the queries and the dim padded."""
-    rows, several = rows_of(cache), queries.positions.shape[1] > 1
-    ranges = rows.all().coded_range(queries.for_each(queries.positions)) if several else None
     inputs = Inputs(
-        rows=rows,
-        codes=as_rows(cache._codes),
+        rows=dataclasses.replace(storage.rows, counters=None),
+        codes=as_rows(storage.codes),
         vectors=loadable(queries.vectors),
-        ends=queries.ends,
-        ranges=ranges,
+        sight=queries.of_rows._replace(end=None),
+        ranges=queries.coded_ranges if queries.tokens > 1 else None,
         scale=queries.scale.reshape(1),
         softcap=None if queries.softcap is None else queries.softcap.reshape(1),
-        calibration=cache._calibration,
-        signs=signs_for(cache._layout.record),
+        calibration=storage.calibration,
+        signs=signs_for(storage.layout.record),
     )
-    return _launch((cache._layout, splits), inputs)
+    return _launch((storage.layout, splits), inputs)
 
 
 @one_by_one
@@ -71,10 +76,10 @@ def _launch(static: tuple[Layout, Splits], inputs: Inputs) -> Partial:
     width, stages, _ = blocking(layout.record, count)
     groups = ceil_div(count, width)
     ranges = jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, -count % width))), inputs.ranges)
-    shapes = ((splits.count, heads, groups * width, *rest) for rest in ([padded(layout.record.values)], [], []))
+    shapes = ((splits.size, heads, groups * width, *rest) for rest in ([padded(layout.record.values)], [], []))
     return chip.launch(
         "jkv_attend",
-        {"group": groups, "head": heads, "split": splits.count},
+        {"group": groups, "head": heads, "split": splits.size},
         functools.partial(Split.run, splits),
         inputs._replace(ranges=ranges),
         Partial(*(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)),

@@ -17,15 +17,15 @@ from jkv.backends.base import one_by_one
 from jkv.backends.gpu import chip, compat
 from jkv.backends.gpu.splits import Run, Splits
 from jkv.backends.gpu.vectors import Vectors, loadable, signs_for
-from jkv.backends.interface import Partial, Queries
+from jkv.backends.interface import Partial, Queries, Sight
 from jkv.backends.scores import MASKED, final_scores, weights_of
-from jkv.basis import Basis
+from jkv.cache import exact, noise
+from jkv.cache.addressing import Row, Rows
+from jkv.cache.layout import Layout
+from jkv.cache.storage import Storage
 from jkv.encodings import floats
 from jkv.encodings.base import spread
-from jkv.state import exact, noise
-from jkv.state.addressing import Row, Rows, rows_of
-from jkv.state.cache import KVCache
-from jkv.state.layout import Layout
+from jkv.spec.basis import Basis
 
 _UNROLL = 4  # so that a loop's loads overlap
 
@@ -34,17 +34,19 @@ class _Inputs(NamedTuple):
     rows: Rows
     coded: Partial  # of each split
     queries: Queries
-    stores: list[exact.Store]
+    buffers: list[exact.Buffer]
     calibration: Any
     signs: Any
 
 
-def finish(cache: KVCache, queries: Queries, splits: Splits, coded: Partial) -> tuple[Partial, KVCache]:
-    queries = queries._replace(vectors=loadable(queries.vectors), positions=queries.positions[:, 0])
-    stores, signs = exact.by_owner(exact.stores(cache)), signs_for(cache._layout.record)
-    inputs = _Inputs(rows_of(cache), coded, jax.tree.map(jnp.atleast_1d, queries), stores, cache._calibration, signs)
-    whole, estimate = _launch((cache._layout, splits), inputs, cache._noise if noise.samples_the_ring(cache) else None)
-    return whole, cache if estimate is None else noise.with_noise(cache, estimate)
+def finish(storage: Storage, queries: Queries, splits: Splits, coded: Partial) -> tuple[Partial, Storage]:
+    queries = queries._replace(vectors=loadable(queries.vectors), sight=queries.of_rows)
+    buffers, signs = exact.by_owner(storage.buffers), signs_for(storage.layout.record)
+    inputs = _Inputs(storage.rows, coded, jax.tree.map(jnp.atleast_1d, queries), buffers, storage.calibration, signs)
+    whole, estimate = _launch(
+        (storage.layout, splits), inputs, storage.noise if noise.samples_the_ring(storage) else None
+    )
+    return whole, storage if estimate is None else storage._replace(noise=estimate)
 
 
 @one_by_one
@@ -55,18 +57,18 @@ def _launch(static: tuple[Layout, Splits], inputs: _Inputs, estimate: Array | No
 
     def body(inputs: _Inputs, outputs: Partial, _: tuple) -> None:
         index, head, offset = lax.axis_index("row"), lax.axis_index("head"), lax.axis_index("group") * vectors.count
-        row, position = inputs.rows.at(index), inputs.queries.positions[index]
+        row, sight = inputs.rows.at(index), Sight(*(ref[index] for ref in inputs.queries.sight))
         q = vectors.load_from(inputs.queries.vectors.at[index, head], offset).astype(jnp.float32)
         block = _Block(inputs, vectors, row, head, offset, q * inputs.queries.scale[0])
-        products = [block.products(store) for store in inputs.stores]
-        whole = block.coded(splits.of_row(layout, inputs.queries.positions, index))
-        for store, own in zip(inputs.stores, products):
-            whole = block.with_exact(whole, store, own, position)
+        products = [block.products(buffer) for buffer in inputs.buffers]
+        whole = block.coded(splits.of_row(layout, inputs.queries.sight, index))
+        for buffer, own in zip(inputs.buffers, products):
+            whole = block.with_exact(whole, buffer, own, sight)
         for ref, x in zip(outputs, block.with_sinks(whole)):
             compat.store(ref.at[index, head, pl.ds(offset, vectors.count)], x)
         if estimate_ref is not None:
-            is_due = (offset == 0) & noise.is_due(row, jnp.where(position >= 0, 1, 0))
-            pl.when(is_due)(lambda: block.sample_noise(estimate_ref, inputs.stores[0], products[0]))
+            is_due = (offset == 0) & noise.is_due(row, jnp.where(sight.end > 0, 1, 0))
+            pl.when(is_due)(lambda: block.sample_noise(estimate_ref, inputs.buffers[0], products[0]))
 
     shapes = ((batch, heads, groups * vectors.count, *rest) for rest in ([layout.record.values.dim], [], []))
     outputs = Partial(*(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes))
@@ -76,7 +78,7 @@ def _launch(static: tuple[Layout, Splits], inputs: _Inputs, estimate: Array | No
 
 @dataclasses.dataclass
 class _Block:
-    """A store's slots lie along the elements of a vector, so that one softmax serves them all."""
+    """A buffer's cells lie along the elements of a vector, so that one softmax serves them all."""
 
     inputs: _Inputs
     vectors: Vectors
@@ -97,37 +99,37 @@ class _Block:
 
         whole = lax.fori_loop(
             0,
-            run.count,
+            run.size,
             add,
             Partial(self.vectors.zeros(values.dim), self.vectors.zeros(), self.vectors.zeros() + MASKED),
         )
         basis = self.vectors.basis(values, inputs.calibration, inputs.signs, self.row.index, self.head)
         return whole._replace(weighted=basis.leave(whole.weighted, spread(whole.total, whole.weighted)))
 
-    def products(self, store: exact.Store) -> Array:
-        """Of the queries with the key in each slot."""
-        slots = self._slots(store)
+    def products(self, buffer: exact.Buffer) -> Array:
+        """Of the queries with the key in each cell."""
+        cells = self._cells(buffer)
 
-        def add(slot: Array, products: Array) -> Array:
-            key, _ = self._tokens(store, lambda ref: self.vectors.repeated(ref.at[slot]))
-            return jnp.where(slots == slot, spread((self.q * key).sum(1), slots), products)
+        def add(cell: Array, products: Array) -> Array:
+            key, _ = self._tokens(buffer, lambda ref: self.vectors.repeated(ref.at[cell]))
+            return jnp.where(cells == cell, spread((self.q * key).sum(1), cells), products)
 
-        return _over_slots(store, add, self.vectors.zeros(slots.shape[1]))
+        return _over_cells(buffer, add, self.vectors.zeros(cells.shape[1]))
 
-    def with_exact(self, so_far: Partial, store: exact.Store, products: Array, position: Array) -> Partial:
-        softcap, slots = self.inputs.queries.softcap, self._slots(store)
-        seen = self.row.layout.sees_exact(position, self._positions(store, slots))
+    def with_exact(self, so_far: Partial, buffer: exact.Buffer, products: Array, sight: Sight) -> Partial:
+        softcap, cells = self.inputs.queries.softcap, self._cells(buffer)
+        seen = sight.sees_copy(self.row.layout, self._slots(buffer, cells))
         scores = final_scores(products, None if softcap is None else softcap[0], seen)
         peak = jnp.maximum(so_far.peak, scores.max(1))
-        decay, weights = jnp.exp(so_far.peak - peak), weights_of(scores, spread(peak, slots), seen)
+        decay, weights = jnp.exp(so_far.peak - peak), weights_of(scores, spread(peak, cells), seen)
 
-        def add(slot: Array, weighted: Array) -> Array:
-            _, value = self._tokens(store, lambda ref: self.vectors.repeated(ref.at[slot]))
-            weight = spread(jnp.where(slots == slot, weights, 0.0).sum(1), value)
+        def add(cell: Array, weighted: Array) -> Array:
+            _, value = self._tokens(buffer, lambda ref: self.vectors.repeated(ref.at[cell]))
+            weight = spread(jnp.where(cells == cell, weights, 0.0).sum(1), value)
             # A stale NaN would survive a weight of zero.
             return jnp.where(weight == 0, weighted, weighted + weight * value)
 
-        weighted = _over_slots(store, add, so_far.weighted * spread(decay, so_far.weighted))
+        weighted = _over_cells(buffer, add, so_far.weighted * spread(decay, so_far.weighted))
         return Partial(weighted, so_far.total * decay + weights.sum(1), peak)
 
     def with_sinks(self, so_far: Partial) -> Partial:
@@ -138,16 +140,16 @@ class _Block:
         )
         return _merged(so_far, Partial(self.vectors.zeros(so_far.weighted.shape[1]), self.vectors.zeros() + 1, logits))
 
-    def sample_noise(self, estimate: Any, ring: exact.Store, products: Array) -> None:
-        layout, index, slots = self.row.layout, self.row.index, exact.slot_count(ring)
+    def sample_noise(self, estimate: Any, ring: exact.Buffer, products: Array) -> None:
+        layout, index, cells = self.row.layout, self.row.index, exact.cell_count(ring)
         count = min(self.inputs.queries.vectors.shape[2], noise.QUERY_HEADS)
         before = estimate[index, self.head]  # the sums over the queries keep every warp from writing it too early
         calibration = jax.tree.map(lambda ref: self.vectors.repeated(ref.at[index, self.head]), self.inputs.calibration)
         basis = Basis(layout.spec.key_format, calibration)
 
-        def if_sampled(slot: Array, x: Array) -> Array:
-            is_new = exact.newest_in_slot(layout, self.row.length, slot) >= self.row.length - noise.RUN
-            return jnp.where(is_new & (slot < slots), x * (1 / noise.RUN), 0.0)
+        def if_sampled(cell: Array, x: Array) -> Array:
+            is_new = exact.newest_in_cell(layout, self.row.end, cell) >= self.row.end - noise.RUN
+            return jnp.where(is_new & (cell < cells), x * (1 / noise.RUN), 0.0)
 
         def add_sizes(i: Array, total: Array) -> Array:
             """Of a few keys, which take the queries' places."""
@@ -156,33 +158,33 @@ class _Block:
                 self.vectors.places() + i * self.vectors.count, jnp.square(basis.calibrated(keys)).sum(1)
             )
 
-        key_size = lax.fori_loop(0, ceil_div(slots, self.vectors.count), add_sizes, self.vectors.zeros()).sum() * (
+        key_size = lax.fori_loop(0, ceil_div(cells, self.vectors.count), add_sizes, self.vectors.zeros()).sum() * (
             1 / layout.spec.head_dim
         )
-        mean = spread(if_sampled(self._slots(ring), products).sum(1), products)
-        variance = if_sampled(self._slots(ring), jnp.square(products - mean)).sum(1)
+        mean = spread(if_sampled(self._cells(ring), products).sum(1), products)
+        variance = if_sampled(self._cells(ring), jnp.square(products - mean)).sum(1)
         found = noise.sample(
             basis, self.q, variance, key_size, lambda x: jnp.where(self.vectors.places() < count, x, 0.0).sum() / count
         )
-        estimate[index, self.head] = noise.blended(before, found, 1)
+        estimate[index, self.head] = noise.blend(before, found, 1)
 
-    def _slots(self, store: exact.Store) -> Array:
-        return self.vectors.iota(self.vectors.padded(exact.slot_count(store)), 1)
+    def _cells(self, buffer: exact.Buffer) -> Array:
+        return self.vectors.iota(self.vectors.padded(exact.cell_count(buffer)), 1)
 
-    def _positions(self, store: exact.Store, slots: Array) -> Array:
-        return jnp.where(slots < exact.slot_count(store), store.position(self.row, slots), -1)
+    def _slots(self, buffer: exact.Buffer, cells: Array) -> Array:
+        return jnp.where(cells < exact.cell_count(buffer), buffer.slot(self.row, cells), -1)
 
-    def _tokens(self, store: exact.Store, load: Callable[[Any], Array]) -> tuple[Array, Array]:
-        """Keys and values, which `load` takes from a reference to this head's `[slots, dim]`."""
+    def _tokens(self, buffer: exact.Buffer, load: Callable[[Any], Array]) -> tuple[Array, Array]:
+        """Keys and values, which `load` takes from a reference to this head's `[cells, dim]`."""
         record, parts = self.row.layout.record, []
-        for part, ref in zip(record.parts, store.bits):
-            bits = load(ref.at[store.owner(self.row), :, pl.ds(self.head * part.dim, part.dim)])
+        for part, ref in zip(record.parts, buffer.bits):
+            bits = load(ref.at[buffer.owner(self.row), :, pl.ds(self.head * part.dim, part.dim)])
             parts.append(floats.from_bits(bits.astype(jnp.int32), part.format.dtype))
         return record.join(parts)
 
 
-def _over_slots(store: exact.Store, add: Callable[[Array, Array], Array], total: Array) -> Array:
-    count = exact.slot_count(store)
+def _over_cells(buffer: exact.Buffer, add: Callable[[Array, Array], Array], total: Array) -> Array:
+    count = exact.cell_count(buffer)
     unrolled = count - count % _UNROLL  # Mosaic unrolls only by a divisor of the loop's length
     for start, stop, unroll in ((0, unrolled, _UNROLL), (unrolled, count, 1)):
         if start < stop:

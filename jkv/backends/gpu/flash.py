@@ -32,18 +32,18 @@ from jkv.backends.gpu.matrices import (
 from jkv.backends.gpu.splits import Splits
 from jkv.backends.gpu.tiles import HalfTile, Stream
 from jkv.backends.gpu.vectors import Vectors
-from jkv.backends.interface import Partial
+from jkv.backends.interface import Partial, Sight
 from jkv.backends.pallas import KERNEL_TILE, terms
 from jkv.backends.scores import MASKED, Product, coded_scores, is_coded, weights_of, with_gain, with_offset
-from jkv.state.addressing import Row, Rows, Visits
-from jkv.state.record import Part, Record
+from jkv.cache.addressing import Row, Rows, Visits
+from jkv.cache.record import Part, Record
 
 
 class Inputs(NamedTuple):
     rows: Rows
     codes: Any
     vectors: Any
-    ends: tuple[Any, Any]
+    sight: Sight  # of each row
     ranges: tuple[Any, Any] | None  # of each query; None if a row's queries share theirs
     scale: Any
     softcap: Any
@@ -116,13 +116,13 @@ class Split:
     def run(cls, splits: Splits, inputs: Inputs, outputs: Partial, shared: _Shared) -> None:
         head, group, split = map(lax.axis_index, ("head", "group", "split"))
         layout, width = inputs.rows.layout, shared.bias.shape[0]
-        run = splits.around(layout, inputs.ends[1], split)
+        run = splits.around(layout, inputs.sight, split)
 
-        @pl.when(split < run.first + run.count)
+        @pl.when(split < run.first + run.size)
         def _() -> None:
             row = inputs.rows.at(run.row)
-            visits = row.visits(*(ref[run.row] for ref in inputs.ends))
-            sums = cls(inputs, shared, row, head, group * width).sweep(visits, split - run.first, run.count)
+            visits = row.visits(inputs.sight.low[run.row], inputs.sight.high[run.row])
+            sums = cls(inputs, shared, row, head, group * width).sweep(visits, split - run.first, run.size)
             weighted = with_offset(layout.record.values, sums.weighted, down(sums.scaled.sum(0), len(sums.weighted)))
             own = Partial(*(ref.at[split, head, pl.ds(group * width, width)] for ref in outputs))
             compat.store(own.weighted.transpose((1, 0)), plgpu.layout_cast(weighted, TRANSPOSED))
@@ -146,9 +146,9 @@ class Split:
         per_query, lanes = self._per_query(visits), iota((ROWS, COLUMNS), 0).max(1)
 
         def step(i: Array, tile: HalfTile, so_far: _Sums) -> _Sums:
-            positions = layout.visited_positions(lanes + (first + i) * ROWS, visits.skip)
-            live = layout.in_range(positions, visits.low, visits.high).astype(jnp.int32)
-            return self._accumulate(tile, positions, live, per_query, so_far)
+            slots = layout.visited_slots(lanes + (first + i) * ROWS, visits.skip)
+            live = layout.in_range(slots, visits.low, visits.high).astype(jnp.int32)
+            return self._accumulate(tile, slots, live, per_query, so_far)
 
         zeros, weighted = filled((ROWS, width), 0), filled((padded(layout.record.values), width), 0)
         return stream.fold(layout.record, step, _Sums(weighted, zeros, zeros, filled((width,), MASKED, PER_COLUMN)))
@@ -179,13 +179,13 @@ class Split:
             low, high = (load(ref.at[self.row.index, own]) for ref in self.inputs.ranges)
         return _PerQuery(low, high, load(self.shared.bias), list(map(load, self.shared.sums)))
 
-    def _accumulate(self, tile: HalfTile, positions: Array, live: Array, per_query: _PerQuery, so_far: _Sums) -> _Sums:
+    def _accumulate(self, tile: HalfTile, slots: Array, live: Array, per_query: _PerQuery, so_far: _Sums) -> _Sums:
         layout, shared, softcap, width = self.row.layout, self.shared, self.inputs.softcap, len(so_far.peak)
         values, products = layout.record.values, []
         for part, queries, sums in zip(layout.record.scored, shared.queries, per_query.sums):
             levels, gain = _operand(tile, part, width)
             products.append(Product(_scores(levels, queries), sums, gain))
-        seen = is_coded(layout, across(positions, width), per_query.low, per_query.high)
+        seen = is_coded(layout, across(slots, width), per_query.low, per_query.high)
         scores = coded_scores(layout, products, per_query.bias, None if softcap is None else softcap[0], seen)
         peak = jnp.maximum(so_far.peak, scores.max(0))
         decay, weights = jnp.exp(so_far.peak - peak), weights_of(scores, down(peak, ROWS), seen)

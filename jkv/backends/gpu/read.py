@@ -11,9 +11,9 @@ from jkv.backends.base import one_by_one
 from jkv.backends.gpu import chip, compat
 from jkv.backends.gpu.matrices import ROWS
 from jkv.backends.gpu.tiles import HalfTile, as_rows
-from jkv.format import decode
-from jkv.state.layout import Layout
-from jkv.state.record import Parts
+from jkv.cache.layout import Layout
+from jkv.cache.record import Parts
+from jkv.spec.format import decode
 
 
 @one_by_one

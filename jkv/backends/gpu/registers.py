@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
@@ -18,7 +18,7 @@ from jkv.backends.pallas import is_interpreted
 def shuffled(x: Array, source: Array, lanes: int, layout: Any) -> Array:
     """In each run of elements that lies across `lanes` lanes, element `i` becomes element `source[i] % lanes`."""
     if is_interpreted():
-        return jnp.take_along_axis(x, source % lanes + (np.arange(x.shape[1]) & -lanes), 1)
+        return jnp.take_along_axis(x, source % lanes + (lax.broadcasted_iota(jnp.int32, x.shape, 1) & -lanes), 1)
     code = f"shfl.sync.idx.b32 $0, $1, $2, {(32 - lanes) << 8 | 31}, -1;"
     return _instructions(code, layout, x, source, joins_threads=True)
 

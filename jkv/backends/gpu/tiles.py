@@ -12,8 +12,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jkv.backends.gpu import registers
 from jkv.backends.gpu.matrices import COLUMNS, MATRIX, PER_ROW, ROWS, SINGLES, across, iota, join
+from jkv.cache.record import Field, Part, Record
 from jkv.encodings import Dense, Encoded, RotatedInt
-from jkv.state.record import Field, Part, Record
 
 _128 = 0x4300  # in bfloat16
 

@@ -14,11 +14,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jkv.arrays import ceil_div, div
 from jkv.backends.gpu import compat, registers
 from jkv.backends.gpu.matrices import join
-from jkv.basis import Basis
-from jkv.calibration import Calibration
+from jkv.cache.record import Part, Record
 from jkv.encodings.rotation import Rotation, factors, signs
-from jkv.format import DTYPES
-from jkv.state.record import Part, Record
+from jkv.spec.basis import Basis
+from jkv.spec.calibration import Calibration
+from jkv.spec.format import DTYPES
 
 WARP, WARPS = 32, 4
 

@@ -17,23 +17,23 @@ from jkv.backends.gpu import chip, compat
 from jkv.backends.gpu.matrices import join
 from jkv.backends.gpu.tiles import as_rows
 from jkv.backends.gpu.vectors import Vectors, copy_line, loadable, signs_for
-from jkv.basis import Basis
+from jkv.cache import exact
+from jkv.cache.addressing import Row, Rows
+from jkv.cache.kvcache import Counters
+from jkv.cache.layout import Layout
+from jkv.cache.record import Field, Part, Parts
+from jkv.cache.storage import Storage
 from jkv.encodings import Encoded, RotatedInt, floats
 from jkv.encodings.rotated_int import TRIALS, Cost
-from jkv.format import encode, rounded
-from jkv.state import exact
-from jkv.state.addressing import Row, Rows, rows_of, with_codes
-from jkv.state.cache import KVCache
-from jkv.state.counters import Counters, counters_of, with_counters
-from jkv.state.layout import Layout
-from jkv.state.record import Field, Part, Parts
+from jkv.spec.basis import Basis
+from jkv.spec.format import encode, rounded
 
 
 class _Inputs(NamedTuple):
     rows: Rows
     tokens: Parts  # [batch, heads, tokens, dim]
-    positions: Any
-    last: Any  # of each row's positions
+    slots: Any
+    last: Any  # of each row's slots
     calibration: Any
     signs: Any
 
@@ -42,7 +42,7 @@ class _Targets(NamedTuple):
     """What is written in place. For a batch of one, XLA would take a launch for each counter."""
 
     codes: Any
-    stores: list[exact.Store]
+    buffers: list[exact.Buffer]
     counters: Counters
 
 
@@ -54,31 +54,29 @@ class _Shared(NamedTuple):
     records: Any
 
 
-def write(cache: KVCache, tokens: Parts, positions: Array) -> KVCache:
+def write(storage: Storage, tokens: Parts, slots: Array) -> Storage:
     inputs = _Inputs(
-        rows=dataclasses.replace(rows_of(cache), lengths=None, oldest_exact=None),
+        rows=dataclasses.replace(storage.rows, counters=None),
         tokens=tuple(loadable(x.swapaxes(1, 2)) for x in tokens),
-        positions=positions,
-        last=positions.max(1),
-        calibration=cache._calibration,
-        signs=signs_for(cache._layout.record),
+        slots=slots,
+        last=slots.max(1),
+        calibration=storage.calibration,
+        signs=signs_for(storage.layout.record),
     )
-    new = _launch(cache._layout, inputs, _Targets(cache._codes, exact.stores(cache), counters_of(cache)))
-    return with_counters(exact.with_stores(with_codes(cache, new.codes), new.stores), new.counters)
+    new = _launch(storage.layout, inputs, _Targets(storage.codes, storage.buffers, storage.rows.counters))
+    return storage.after_write(*new)
 
 
 @one_by_one
 def _launch(layout: Layout, inputs: _Inputs, old: _Targets) -> _Targets:
     batch, heads, tokens, _ = inputs.tokens[0].shape
     vectors = Vectors.for_record(layout.record, tokens)
-    targets = jax.tree.map(jax.new_ref, _Targets(as_rows(old.codes), exact.by_owner(old.stores), old.counters))
+    targets = jax.tree.map(jax.new_ref, _Targets(as_rows(old.codes), exact.by_owner(old.buffers), old.counters))
 
     def body(inputs: _Inputs, _: tuple, shared: _Shared) -> None:
         row, head, offset = lax.axis_index("row"), lax.axis_index("head"), lax.axis_index("run") * vectors.count
-        position, last = inputs.positions[row, offset], inputs.last[row]
-        pl.when(position >= 0)(
-            _Run(inputs, targets, shared, vectors, inputs.rows.at(row), head, offset, position, last).write
-        )
+        slot, last = inputs.slots[row, offset], inputs.last[row]
+        pl.when(slot >= 0)(_Run(inputs, targets, shared, vectors, inputs.rows.at(row), head, offset, slot, last).write)
 
         @pl.when((head == 0) & (offset == 0))
         def count() -> None:
@@ -106,7 +104,7 @@ class _Run:
     row: Row
     head: Array
     offset: Array  # of its first token, in the call
-    position: Array  # of that token
+    slot: Array  # of that token
     last: Array
 
     def write(self) -> None:
@@ -114,12 +112,12 @@ class _Run:
         for i, (part, ref) in enumerate(zip(record.parts, inputs.tokens)):
             x = vectors.load_from(ref.at[self.row.index, self.head], self.offset)
             x = x.astype(jnp.float32) if x.dtype == part.format.dtype else rounded(x, part.format)
-            if self.targets.stores:
-                self._store_exact(i, floats.to_bits(x, part.format.dtype))
+            if self.targets.buffers:
+                self._write_exact(i, floats.to_bits(x, part.format.dtype))
             basis = vectors.basis(part, inputs.calibration, inputs.signs, self.row.index, self.head)
             directions = _directions(vectors, basis, self.shared.directions[i])
             encoded.append(self._encoded(part, basis.enter(x), directions))
-        self._store_records(encoded)
+        self._write_records(encoded)
 
     def _encoded(self, part: Part, x: Array, directions: list[Array]) -> Encoded:
         encoding, is_lone = part.format.encoding, self.inputs.tokens[0].shape[2] == 1
@@ -132,34 +130,30 @@ class _Run:
 
     def _for_each_token(self, action: Callable[[Array, Array], None]) -> None:
         count = min(self.vectors.count, self.inputs.tokens[0].shape[2])
-        pl.loop(0, 1 if count == 1 else jnp.minimum(self.last + 1 - self.position, count))(
-            lambda i: action(i, self.position + i)
+        pl.loop(0, 1 if count == 1 else jnp.minimum(self.last + 1 - self.slot, count))(
+            lambda i: action(i, self.slot + i)
         )
 
-    def _store_exact(self, part: int, bits: Array) -> None:
+    def _write_exact(self, part: int, bits: Array) -> None:
         shared, own = self.shared.bits[part], pl.ds(self.head * bits.shape[1], bits.shape[1])
         compat.store(shared, bits)
 
         @self._for_each_token
-        def _(i: Array, position: Array) -> None:
-            for store in self.targets.stores:
-                slot = store.slot(self.row, position, self.last)
-                _copy_if(slot >= 0, shared.at[i], store.bits[part].at[store.owner(self.row), slot, own])
+        def _(i: Array, slot: Array) -> None:
+            for buffer in self.targets.buffers:
+                cell = buffer.cell(self.row, slot, self.last)
+                _copy_if(cell >= 0, shared.at[i], buffer.bits[part].at[buffer.owner(self.row), cell, own])
 
-    def _store_records(self, encoded: list[Encoded]) -> None:
+    def _write_records(self, encoded: list[Encoded]) -> None:
         layout, vectors, records = self.row.layout, self.vectors, self.shared.records
         pieces = [(field.row, _packed(vectors, field, codes)) for field, codes in layout.record.fields(encoded)]
         pieces += [(word, vectors.across(words, vectors.lanes)) for word, words in layout.record.scale_words(encoded)]
         compat.store(records, _laid_out(vectors, pieces)[:, : records.shape[1]])
 
         @self._for_each_token
-        def _(i: Array, position: Array) -> None:
-            tile, words, heads = (
-                self.row.target(position, self.last),
-                layout.record.words,
-                self.inputs.tokens[0].shape[1],
-            )
-            column = self.targets.codes.at[pl.ds((tile * heads + self.head) * words, words), position % layout.tile]
+        def _(i: Array, slot: Array) -> None:
+            tile, words, heads = (self.row.target(slot, self.last), layout.record.words, self.inputs.tokens[0].shape[1])
+            column = self.targets.codes.at[pl.ds((tile * heads + self.head) * words, words), slot % layout.tile]
             _copy_if(tile >= 0, records.at[i, pl.ds(0, words)], column)
 
 

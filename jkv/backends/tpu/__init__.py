@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from jkv.backends.floats import floats_of, with_floats
+from jkv.backends.floats import add_floats, floats_of
 from jkv.backends.interface import Partial, Queries, Unquantized
 from jkv.backends.pallas import PallasBackend, holds_exact_tokens
 from jkv.backends.tpu import attend, grid, memory, read, write
-from jkv.state import noise
-from jkv.state.cache import KVCache
-from jkv.state.layout import Layout
+from jkv.cache import noise
+from jkv.cache.layout import Layout
+from jkv.cache.storage import Storage
 
 
 class Tpu(PallasBackend):
@@ -24,15 +24,15 @@ class Tpu(PallasBackend):
             return f"its kernels would need more than {memory.vmem_limit() // 2**20} MiB of VMEM for vectors this long"
         return None
 
-    def attend(self, cache: KVCache, queries: Queries, own: Sequence[Unquantized]) -> Partial:
-        if holds_exact_tokens(cache._layout):
-            return queries.unpadded(attend.attend(cache._layout, cache, queries, list(own)))
-        coded = attend.attend(cache._layout, cache, queries._replace(sinks=None), None)
-        return with_floats(queries.unpadded(coded), queries, floats_of(cache, queries, own))
+    def attend(self, storage: Storage, queries: Queries, own: Sequence[Unquantized]) -> Partial:
+        if holds_exact_tokens(storage.layout):
+            return queries.unpadded(attend.attend(storage.layout, storage, queries, list(own)))
+        coded = attend.attend(storage.layout, storage, queries._replace(sinks=None), None)
+        return add_floats(queries.unpadded(coded), queries, floats_of(storage, queries, own))
 
-    def attend_newest(self, cache: KVCache, queries: Queries) -> tuple[Partial, KVCache]:
-        whole = attend.attend(cache._layout, cache, queries, [])
-        return whole, noise.observed(cache, queries.vectors, None, queries.positions, queries.scale)
+    def attend_newest(self, storage: Storage, queries: Queries) -> tuple[Partial, Storage]:
+        whole = attend.attend(storage.layout, storage, queries, [])
+        return whole, noise.observe(storage, queries.vectors, None, queries.sight.end > 0, queries.scale)
 
 
 BACKEND = Tpu()

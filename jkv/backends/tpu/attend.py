@@ -20,44 +20,43 @@ from jkv.backends.tpu.grid import Grid, Place, grid_for
 from jkv.backends.tpu.operands import order_matrix
 from jkv.backends.tpu.products import rotation_matrix
 from jkv.backends.tpu.tiles import as_tiles
-from jkv.calibration import without_queries
-from jkv.state import exact
-from jkv.state.addressing import rows_of
-from jkv.state.cache import KVCache
-from jkv.state.layout import Layout
+from jkv.cache import exact
+from jkv.cache.layout import Layout
+from jkv.cache.storage import Storage
+from jkv.spec.calibration import without_queries
 
 
 @one_by_one
-def attend(layout: Layout, cache: KVCache, queries: Queries, own: list[Unquantized] | None) -> Partial:
+def attend(layout: Layout, storage: Storage, queries: Queries, own: list[Unquantized] | None) -> Partial:
     """With padding after the queries. If `own` is None, the exact tokens are left out too."""
-    (batch, heads, count, _), record, rows = queries.vectors.shape, layout.record, rows_of(cache)
-    float_count = 0 if own is None else layout.exact_slots + sum(group.seen.shape[2] for group in own)
-    grid, is_single = grid_for(layout, batch, heads, count, float_count), queries.positions.shape[1] == 1
-    # A block of an exact store must be whole vector registers wide.
+    (batch, heads, count, _), record, rows = queries.vectors.shape, layout.record, storage.rows
+    float_count = 0 if own is None else layout.exact_cells + sum(group.seen.shape[2] for group in own)
+    grid, is_single = grid_for(layout, batch, heads, count, float_count), queries.tokens == 1
+    # A block of an exact buffer must be whole vector registers wide.
     is_aligned = grid.heads == heads or all(grid.heads * part.dim % KERNEL_TILE == 0 for part in record.parts)
-    reads_stores = own == [] and is_single and is_aligned
+    reads_buffers = own == [] and is_single and is_aligned
 
     def padded(x: Array) -> Array:
         return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -count % grid.queries), (0, 0)])
 
-    floats = None if reads_stores or own is None else floats_of(cache, queries, own)
-    ranges = None if is_single else rows.all().coded_range(queries.for_each(queries.positions))
-    calibration, tables = cache._calibration and without_queries(cache._calibration), None
+    floats = None if reads_buffers or own is None else floats_of(storage, queries, own)
+    ranges = None if is_single else queries.coded_ranges
+    calibration, tables = storage.calibration and without_queries(storage.calibration), None
     if rows.table is not None:
-        skip = rows.all().visits(*(end[:, None] for end in queries.ends)).skip
+        skip = rows.all().visits(*(x[:, None] for x in queries.of_rows[:2])).skip
         tables = (memory.visited_columns(rows.table, rows.all(), skip)[:, None],) * 2
     scalars = Scalars(
         rows=dataclasses.replace(rows, table=None),
-        ends=queries.ends,
+        sight=queries.of_rows,
         softcap=None if queries.softcap is None else queries.softcap.reshape(1),
     )
     inputs = Inputs(
-        codes=as_tiles(cache._codes),
+        codes=as_tiles(storage.codes),
         tables=tables,
         queries=padded(queries.scaled),
         ranges=jax.tree.map(lambda x: padded(x[..., None]), ranges),
         sinks=None if queries.sinks is None else padded(queries.sinks[..., None]),
-        stores=[exact.of_rows(cache, store) for store in exact.stores(cache) if reads_stores],
+        buffers=[exact.by_row(rows, buffer) for buffer in storage.buffers if reads_buffers],
         floats=floats and floats._replace(seen=padded(floats.seen.astype(jnp.int32))),
         # Cut here: inside the kernel, Mosaic finds no layout for a piece of a row that begins after its first lanes.
         calibrations={part.name: part.calibration(calibration, part.of_key) for part in record.parts},
@@ -106,7 +105,7 @@ def _blocks(grid: Grid, inputs: Inputs) -> Inputs:
     def whole(x: Array) -> pl.BlockSpec:
         return _block(grid, x.shape, lambda _: (0, 0))
 
-    def of_store(x: Array) -> pl.BlockSpec:
+    def of_buffer(x: Array) -> pl.BlockSpec:
         return _block(grid, (None, x.shape[1], x.shape[2] // grid.places.heads), lambda at: (at.row, 0, at.heads))
 
     floats, tables = inputs.floats, inputs.tables
@@ -118,7 +117,7 @@ def _blocks(grid: Grid, inputs: Inputs) -> Inputs:
         sinks=jax.tree.map(
             lambda _: _block(grid, (grid.heads, grid.queries, 1), lambda at: (*at[1:], 0)), inputs.sinks
         ),
-        stores=jax.tree.map(of_store, inputs.stores),
+        buffers=jax.tree.map(of_buffer, inputs.buffers),
         floats=floats and Floats._make([per_head(floats.keys), per_head(floats.values), shared_by_heads(floats.seen)]),
         calibrations=jax.tree.map(per_row, inputs.calibrations),
         rotations=jax.tree.map(whole, inputs.rotations),

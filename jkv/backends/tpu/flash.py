@@ -17,27 +17,27 @@ from jax.experimental.pallas import tpu as pltpu
 
 from jkv.backends import scores
 from jkv.backends.floats import Floats
-from jkv.backends.interface import Partial
+from jkv.backends.interface import Partial, Sight
 from jkv.backends.pallas import KERNEL_TILE
 from jkv.backends.tpu.grid import Grid, Place
 from jkv.backends.tpu.memory import among_visited
 from jkv.backends.tpu.operands import operand
 from jkv.backends.tpu.products import EXACT, product, rotation
 from jkv.backends.tpu.tiles import words_at
-from jkv.basis import Basis
+from jkv.cache import exact
+from jkv.cache.addressing import Row, Rows, Visits
+from jkv.cache.layout import Layout
+from jkv.cache.record import Part
 from jkv.encodings.base import spread
 from jkv.encodings.floats import from_bits
-from jkv.state import exact
-from jkv.state.addressing import Row, Rows, Visits
-from jkv.state.layout import Layout
-from jkv.state.record import Part
+from jkv.spec.basis import Basis
 
 _SHORT = 4  # tiles; the last block of a row is computed in such pieces
 
 
 class Scalars(NamedTuple):
     rows: Rows  # without the table, which may be too large for SMEM
-    ends: tuple[Any, Any]
+    sight: Sight  # of each row
     softcap: Any
 
 
@@ -47,7 +47,7 @@ class Inputs(NamedTuple):
     queries: Any  # scaled
     ranges: Any  # of each query; None if a row's queries share theirs
     sinks: Any
-    stores: list[Any]  # the exact tokens as the cache holds them, unless they are among the floats
+    buffers: list[Any]  # the exact tokens as the cache holds them, unless they are among the floats
     floats: Floats | None
     calibrations: dict[str, Any]  # for each part
     rotations: dict[str, Any]
@@ -118,7 +118,7 @@ class Step:
     def _work(self, ahead: int) -> _Work:
         at, tables = self.grid.place(pl.program_id(0), pl.program_id(1) + ahead), self.inputs.tables
         row = self.scalars.rows.at(at.row)
-        visits = row.visits(*(ref[at.row] for ref in self.scalars.ends))
+        visits = row.visits(self.scalars.sight.low[at.row], self.scalars.sight.high[at.row])
 
         def page(column: Array) -> Array:
             # Only a row with a fault could ask for a column that is not there.
@@ -155,10 +155,10 @@ class Step:
     def _accumulate(self, work: _Work, start: Array, side: Array, first: Any, count: int, head: Array) -> None:
         """Over `count` tiles from the `first` of a block, which begins at the visit `start`."""
         layout, visits, scratch = work.row.layout, work.visits, self.scratch
-        slots = lax.broadcasted_iota(jnp.int32, (1, count * KERNEL_TILE), 1) + (start + first) * KERNEL_TILE
-        positions, ranges = layout.visited_positions(slots, visits.skip), self.inputs.ranges
+        cells = lax.broadcasted_iota(jnp.int32, (1, count * KERNEL_TILE), 1) + (start + first) * KERNEL_TILE
+        slots, ranges = layout.visited_slots(cells, visits.skip), self.inputs.ranges
         low, high = (visits.low, visits.high) if ranges is None else (ref[...] for ref in ranges)
-        seen = scores.is_coded(layout, positions, low, high)
+        seen = scores.is_coded(layout, slots, low, high)
 
         def words(rows: slice) -> Array:
             return jnp.concatenate([words_at(scratch.tiles, side, first + i, head, rows)[...] for i in range(count)], 1)
@@ -171,7 +171,7 @@ class Step:
         weights, decay = self._softmax(head, found, seen)
 
         # A stale NaN would survive a weight of zero.
-        values, live = layout.record.values, layout.in_range(positions, visits.low, visits.high)
+        values, live = layout.record.values, layout.in_range(slots, visits.low, visits.high)
         levels, gain = operand(values, lambda rows: jnp.where(live, words(rows), 0))
         weighted = scores.with_offset(values, *_with_levels(values, scores.with_gain(weights, gain), levels, 1))
         self.sums.weighted[head] = self.sums.weighted[head] * decay + weighted
@@ -206,21 +206,21 @@ class Step:
         sums.weighted[head] = weighted
 
     def _floats(self, work: _Work, head: int) -> Floats | None:
-        row, stores, given = work.row, self.inputs.stores, self.inputs.floats
-        if not stores:
+        row, buffers, given = work.row, self.inputs.buffers, self.inputs.floats
+        if not buffers:
             return given and Floats(given.keys[head], given.values[head], given.seen[...] != 0)
 
         def tokens(i: int, part: Part) -> Array:
-            bits = (store.bits[i][:, head * part.dim : (head + 1) * part.dim].astype(jnp.int32) for store in stores)
+            bits = (buffer.bits[i][:, head * part.dim : (head + 1) * part.dim].astype(jnp.int32) for buffer in buffers)
             return from_bits(jnp.concatenate(list(bits)), part.format.dtype)
 
         def seen(shape: tuple[int, ...], axis: int) -> Array:
-            slots = lax.broadcasted_iota(jnp.int32, shape, axis)
-            positions, start = slots, 0
-            for store in stores:
-                positions = jnp.where(slots >= start, store.position(row, slots - start), positions)
-                start += exact.slot_count(store)
-            return row.layout.sees_exact(self.scalars.ends[1][row.index], positions)
+            cells = lax.broadcasted_iota(jnp.int32, shape, axis)
+            slots, start = cells, 0
+            for buffer in buffers:
+                slots = jnp.where(cells >= start, buffer.slot(row, cells - start), slots)
+                start += exact.cell_count(buffer)
+            return Sight(*(ref[row.index] for ref in self.scalars.sight)).sees_copy(row.layout, slots)
 
         keys, values = row.layout.record.join([tokens(i, part) for i, part in enumerate(row.layout.record.parts)])
         return Floats(keys, jnp.where(seen(values.shape, 0), values, 0), seen((self.grid.queries, len(keys)), 1))

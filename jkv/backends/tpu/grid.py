@@ -10,8 +10,8 @@ from jkv.backends.interface import CHUNK
 from jkv.backends.pallas import KERNEL_TILE, holds_exact_tokens
 from jkv.backends.tpu.memory import LEAST_VMEM, attention_bytes
 from jkv.backends.tpu.tiles import SUBLANES
-from jkv.placement import first_device
-from jkv.state.layout import Layout
+from jkv.cache.layout import Layout
+from jkv.spec.placement import first_device
 
 _MOST_TILES = 16  # in a block
 _BUFFER_BYTES = 4 * 2**20  # of one of the two blocks in VMEM
@@ -65,7 +65,7 @@ def grid_for(layout: Layout, batch: int, heads: int, count: int, floats: int) ->
 
 def vmem_needed(layout: Layout) -> int:
     """By a single head, in the worst call. Its floats are the exact tokens, and a chunk both exact and decoded."""
-    floats = layout.exact_slots + CHUNK * (2 if layout.spec.exact else 1) if holds_exact_tokens(layout) else 0
+    floats = layout.exact_cells + CHUNK * (2 if layout.spec.exact else 1) if holds_exact_tokens(layout) else 0
     counts = range(SUBLANES, _QUERIES + 1, SUBLANES)
     return max(attention_bytes(layout, 1, queries, _block_tiles(layout, queries), floats) for queries in counts)
 

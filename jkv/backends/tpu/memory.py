@@ -7,8 +7,8 @@ from jax.experimental.pallas import tpu as pltpu
 from jkv.arrays import ceil_div, div
 from jkv.backends.pallas import KERNEL_TILE
 from jkv.backends.tpu.tiles import SUBLANES
-from jkv.state.addressing import Row
-from jkv.state.layout import Layout
+from jkv.cache.addressing import Row
+from jkv.cache.layout import Layout
 
 LEAST_VMEM = 16 * 2**20  # a v4's
 _MOST_VMEM = 32 * 2**20  # XLA keeps arrays in what the kernels leave

@@ -14,8 +14,8 @@ from jax import Array
 from jax.experimental.pallas import tpu as pltpu
 
 from jkv.backends.tpu.tiles import SUBLANES, load, planes
-from jkv.format import WORD_BITS
-from jkv.state.record import Field, Part
+from jkv.cache.record import Field, Part
+from jkv.spec.format import WORD_BITS
 
 
 def operand(part: Part, rows: Any) -> tuple[Array, Array | None]:

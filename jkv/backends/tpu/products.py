@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array, lax
 
 from jkv.backends.pallas import terms
+from jkv.cache.record import Part
 from jkv.encodings.rotation import Rotation, by_product, integer_matrix
-from jkv.state.record import Part
 
 EXACT = 3  # bfloat16 terms hold a float32
 

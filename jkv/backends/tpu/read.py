@@ -10,9 +10,9 @@ from jax.experimental.pallas import tpu as pltpu
 
 from jkv.backends.base import one_by_one
 from jkv.backends.tpu.tiles import as_tiles, load
-from jkv.format import decode
-from jkv.state.layout import Layout
-from jkv.state.record import Parts
+from jkv.cache.layout import Layout
+from jkv.cache.record import Parts
+from jkv.spec.format import decode
 
 
 @one_by_one

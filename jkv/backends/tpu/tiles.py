@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jkv.backends.pallas import is_interpreted
+from jkv.cache.record import Field, Part
 from jkv.encodings.base import Encoded
-from jkv.state.record import Field, Part
 
 SUBLANES = 8
 

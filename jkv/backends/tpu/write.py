@@ -17,24 +17,23 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jkv.arrays import ceil_div
-from jkv.backends.base import one_by_one, written
+from jkv.backends.base import one_by_one
 from jkv.backends.pallas import KERNEL_TILE
 from jkv.backends.tpu.memory import vmem_limit
 from jkv.backends.tpu.products import rotation, rotation_matrix
 from jkv.backends.tpu.tiles import SUBLANES, as_tiles, pack, words_at
-from jkv.basis import Basis
+from jkv.cache.layout import Layout
+from jkv.cache.record import Parts
+from jkv.cache.storage import Storage
 from jkv.encodings.base import spread
-from jkv.format import encode
-from jkv.state.addressing import rows_of
-from jkv.state.cache import KVCache
-from jkv.state.layout import Layout
-from jkv.state.record import Parts
+from jkv.spec.basis import Basis
+from jkv.spec.format import encode
 
 _BUFFER_BYTES = 4 * 2**20
 
 
 class _Landings(NamedTuple):
-    """For each row, the positions of its first and last new token, and their tiles or -1."""
+    """For each row, the slots of its first and last new token, and their tiles or -1."""
 
     first: Any
     last: Any
@@ -48,12 +47,12 @@ class _Scratch(NamedTuple):
     semaphores: Any
 
 
-def write(cache: KVCache, tokens: Parts, positions: Array) -> KVCache:
-    tokens, row = cache._layout.record.rounded(tokens), rows_of(cache).all()
-    ends = positions[:, 0], positions.max(1)
+def write(storage: Storage, tokens: Parts, slots: Array) -> Storage:
+    tokens, row = storage.layout.record.rounded(tokens), storage.rows.all()
+    ends = slots[:, 0], slots.max(1)
     landings = _Landings(*ends, *(row.target(end[:, None], ends[1][:, None])[:, 0] for end in ends))
-    codes = _launch(cache._layout, cache._codes, landings, tokens, cache._calibration)
-    return written(cache, codes, tokens, positions)
+    codes = _launch(storage.layout, storage.codes, landings, tokens, storage.calibration)
+    return storage.finish_write(codes, tokens, slots)
 
 
 @one_by_one
@@ -153,17 +152,17 @@ class _Step:
         def each(action: Callable[..., None]) -> None:
             @pl.loop(wave, jnp.minimum(wave + tiles.shape[0], end))
             def _(index: Array) -> None:
-                own, slot = _Landings(*(ref[lax.div(index, heads)] for ref in self.landings)), index - wave
+                own, seat = _Landings(*(ref[lax.div(index, heads)] for ref in self.landings)), index - wave
                 start, tile = own.first & (KERNEL_TILE - 1), own.last_tile if is_second else own.first_tile
                 low = start - is_second * KERNEL_TILE
                 high = low + own.last - own.first + 1
-                stored, buffer = self.codes.at[jnp.maximum(tile, 0), lax.rem(index, heads)], tiles.at[slot]
-                fetch = functools.partial(pltpu.make_async_copy, stored, buffer, semaphores.at[slot])
-                store = functools.partial(pltpu.make_async_copy, buffer, stored, semaphores.at[slot])
+                stored, buffer = self.codes.at[jnp.maximum(tile, 0), lax.rem(index, heads)], tiles.at[seat]
+                fetch = functools.partial(pltpu.make_async_copy, stored, buffer, semaphores.at[seat])
+                store = functools.partial(pltpu.make_async_copy, buffer, stored, semaphores.at[seat])
                 shift = (start - (index - first) * self.run) & (KERNEL_TILE - 1)
                 pl.when((tile >= 0) & (high > 0))(
                     lambda: action(
-                        fetch, store, words_at(tiles, slot, slice(None)), (lanes >= low) & (lanes < high), shift
+                        fetch, store, words_at(tiles, seat, slice(None)), (lanes >= low) & (lanes < high), shift
                     )
                 )
 

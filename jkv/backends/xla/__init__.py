@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from jax import Array
 
 from jkv.arrays import ceil_div
-from jkv.backends.base import Backend, written
-from jkv.backends.floats import completed
+from jkv.backends.base import Backend
+from jkv.backends.floats import complete
 from jkv.backends.interface import Partial, Queries, Unquantized
 from jkv.backends.xla import attend, tiles
-from jkv.state import noise
-from jkv.state.cache import KVCache, row_calibration
-from jkv.state.layout import Layout
-from jkv.state.reach import Reach
-from jkv.state.record import Parts
+from jkv.cache import noise
+from jkv.cache.layout import Layout
+from jkv.cache.record import Parts
+from jkv.cache.storage import Storage
+from jkv.spec.reach import Reach
 
 _LARGEST_TILE = 256
 
@@ -30,19 +30,19 @@ class Xla(Backend):
         even = ceil_div(reach.span, ceil_div(reach.span, largest))
         return min(ceil_div(even, 8) * 8, reach.span)
 
-    def write(self, cache: KVCache, tokens: Parts, positions: Array) -> KVCache:
-        record, calibration = cache._layout.record, row_calibration(cache)
+    def write(self, storage: Storage, tokens: Parts, slots: Array) -> Storage:
+        record, calibration = storage.layout.record, storage.token_calibration
         tokens = record.rounded(tokens)
         encoded = [self.encode(part, x, calibration) for part, x in zip(record.parts, tokens)]
-        return written(cache, tiles.store(cache, encoded, positions), tokens, positions)
+        return storage.finish_write(tiles.write(storage, encoded, slots), tokens, slots)
 
-    def attend(self, cache: KVCache, queries: Queries, own: Sequence[Unquantized]) -> Partial:
-        return completed(cache, attend.attend(cache, queries), queries, own)
+    def attend(self, storage: Storage, queries: Queries, own: Sequence[Unquantized]) -> Partial:
+        return complete(storage, attend.attend(storage, queries), queries, own)
 
-    def attend_newest(self, cache: KVCache, queries: Queries) -> tuple[Partial, KVCache]:
+    def attend_newest(self, storage: Storage, queries: Queries) -> tuple[Partial, Storage]:
         """For a step in which XLA stands in for kernels that write first."""
-        whole = self.attend(cache, queries, [])
-        return whole, noise.observed(cache, queries.vectors, None, queries.positions, queries.scale)
+        whole = self.attend(storage, queries, [])
+        return whole, noise.observe(storage, queries.vectors, None, queries.sight.end > 0, queries.scale)
 
     def unsupported(self, layout: Layout) -> str | None:
         return None

@@ -8,13 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jkv.arrays import ceil_div, largest_divisor
-from jkv.backends.interface import Partial, Queries
+from jkv.backends.interface import Partial, Queries, Sight
 from jkv.backends.scores import MASKED, Product, coded_scores, is_coded, weights_of, with_gain, with_offset
 from jkv.backends.xla.tiles import load
-from jkv.calibration import Calibration
-from jkv.state.addressing import rows_of
-from jkv.state.cache import KVCache
-from jkv.state.record import Part
+from jkv.cache.record import Part
+from jkv.cache.storage import Storage
+from jkv.spec.calibration import Calibration
 
 # The bytes of the decoded keys, or of the scores, that one turn of the loop works on. A CPU wants them to stay in its
 # caches, and a short text not to pay for many more tokens. An accelerator wants few turns.
@@ -26,45 +25,45 @@ class _RowQueries(NamedTuple):
     row: Array
     vectors: Array  # [heads, queries, dim]
     calibration: Calibration | None
-    positions: Array  # [queries]
-    ends: tuple[Array, Array]
+    ranges: tuple[Array, Array]  # [queries]
+    sight: Sight  # of any of them
 
 
-def attend(cache: KVCache, queries: Queries) -> Partial:
+def attend(storage: Storage, queries: Queries) -> Partial:
     """In the basis of the codes."""
-    layout, (batch, heads, count, dim) = cache._layout, queries.vectors.shape
+    layout, (batch, heads, count, dim) = storage.layout, queries.vectors.shape
     token_bytes, index = 4 * heads * max(dim, count), jnp.arange(batch, dtype=jnp.int32)
-    rows = _RowQueries(index, queries.vectors, cache._calibration, queries.for_each(queries.positions), queries.ends)
+    rows = _RowQueries(index, queries.vectors, storage.calibration, queries.coded_ranges, queries.of_rows)
 
     def attend_row(tokens: int, row: _RowQueries) -> Partial:
         turn = max(1, min(tokens // layout.tile, layout.most_visits))
-        return _attend_row(cache, row, queries.scale, queries.softcap, turn)
+        return _attend_row(storage, row, queries.scale, queries.softcap, turn)
 
     def one_after_another() -> Partial:
         return lax.map(functools.partial(attend_row, min(_CPU_BYTES // token_bytes, _CPU_TOKENS)), rows)
 
     def side_by_side() -> Partial:
         # A step is bound by its turns. A prefill's do more work, and it has large temporaries of its own.
-        budget = _ACCELERATOR_BYTES if count <= dim else min(_ACCELERATOR_BYTES, cache._codes.size * 4 // 128)
+        budget = _ACCELERATOR_BYTES if count <= dim else min(_ACCELERATOR_BYTES, storage.codes.size * 4 // 128)
         together = largest_divisor(batch, budget // (token_bytes * layout.tile))
         return lax.map(functools.partial(attend_row, budget // (token_bytes * together)), rows, batch_size=together)
 
     return lax.platform_dependent(cpu=one_after_another, default=side_by_side)
 
 
-def _attend_row(cache: KVCache, queries: _RowQueries, scale: Array, softcap: Array | None, turn: int) -> Partial:
+def _attend_row(storage: Storage, queries: _RowQueries, scale: Array, softcap: Array | None, turn: int) -> Partial:
     """Scores are `[tiles, heads, queries, tile]`, for `turn` tiles."""
-    layout, record, row = cache._layout, cache._layout.record, rows_of(cache).at(queries.row)
-    visits, low, high = row.visits(*queries.ends), *row.coded_range(queries.positions[:, None])
+    layout, record, row = storage.layout, storage.layout.record, storage.rows.at(queries.row)
+    visits, (low, high) = row.visits(queries.sight.low, queries.sight.high), (x[:, None] for x in queries.ranges)
     q, calibration = (
         queries.vectors.astype(jnp.float32) * scale,
         jax.tree.map(lambda x: x[:, None], queries.calibration),
     )
     turned, biases = zip(*(part.basis(calibration).query(part.of_key(q)) for part in record.scored))
-    slots = jnp.arange(turn * layout.tile, dtype=jnp.int32).reshape(turn, 1, 1, layout.tile)
+    cells = jnp.arange(turn * layout.tile, dtype=jnp.int32).reshape(turn, 1, 1, layout.tile)
 
     def operand(part: Part, tiles: Array, live: Array | None = None) -> tuple[Array, Array | None]:
-        encoding, encoded = part.format.encoding, load(part, cache._codes, tiles, live)
+        encoding, encoded = part.format.encoding, load(part, storage.codes, tiles, live)
         gain = encoding.gain(encoded.scales)
         return encoding.levels(encoded, part.format.dtype, -2), None if gain is None else gain[:, :, None]
 
@@ -75,8 +74,8 @@ def _attend_row(cache: KVCache, queries: _RowQueries, scale: Array, softcap: Arr
 
     def accumulate(i: Array, so_far: Partial) -> Partial:
         tiles = jnp.maximum(row.visited(i * turn + jnp.arange(turn, dtype=jnp.int32), visits.skip), 0)
-        positions = layout.visited_positions(slots + i * slots.size, visits.skip)
-        seen = is_coded(layout, positions, low, high)
+        slots = layout.visited_slots(cells + i * cells.size, visits.skip)
+        seen = is_coded(layout, slots, low, high)
         products = [product(part, vectors, tiles) for part, vectors in zip(record.scored, turned)]
         scores = coded_scores(layout, products, sum(biases[1:], biases[0])[..., None], softcap, seen)
         peak = jnp.maximum(so_far.peak, scores.max(3).max(0))
@@ -84,7 +83,7 @@ def _attend_row(cache: KVCache, queries: _RowQueries, scale: Array, softcap: Arr
         total = so_far.total * decay + weights.sum(3).sum(0)
 
         # A stale NaN would survive a weight of zero.
-        levels, gain = operand(record.values, tiles, layout.in_range(positions, visits.low, visits.high))
+        levels, gain = operand(record.values, tiles, layout.in_range(slots, visits.low, visits.high))
         weights = with_gain(weights, gain)
         weighted = _einsum("nhdt,nhqt->nhdq", levels, weights).sum(0)
         weighted = with_offset(record.values, weighted, weights.sum(3).sum(0)[:, None])

@@ -4,12 +4,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jkv.arrays import ceil_div, pick, unraveled
+from jkv.cache.layout import Layout
+from jkv.cache.record import Part, Parts
+from jkv.cache.storage import Storage
 from jkv.encodings.base import Encoded
-from jkv.format import decode
-from jkv.state.addressing import rows_of
-from jkv.state.cache import KVCache
-from jkv.state.layout import Layout
-from jkv.state.record import Part, Parts
+from jkv.spec.format import decode
 
 # Slices fuse into the unpacking, as a gather does not, but each is an operation to compile.
 _MOST_SLICES = 4
@@ -36,27 +35,27 @@ def read(layout: Layout, codes: Array, tiles: Array) -> Parts:
     return tuple(decode(part.format, load(part, codes, tiles), -2).swapaxes(-1, -2) for part in layout.record.parts)
 
 
-def store(cache: KVCache, encoded: list[Encoded], positions: Array) -> Array:
-    """The codes, with a record at each position."""
-    records = cache._layout.record.pack(encoded)
-    tiles = rows_of(cache).all().target(positions, positions.max(1, keepdims=True))
-    return lax.platform_dependent(cache, records, tiles, positions, tpu=_store_tiles, default=_store_columns)
+def write(storage: Storage, encoded: list[Encoded], slots: Array) -> Array:
+    """The codes, with a record at each slot."""
+    records = storage.layout.record.pack(encoded)
+    tiles = storage.rows.all().target(slots, slots.max(1, keepdims=True))
+    return lax.platform_dependent(storage, records, tiles, slots, tpu=_write_tiles, default=_write_columns)
 
 
-def _store_columns(cache: KVCache, records: Array, tiles: Array, positions: Array) -> Array:
+def _write_columns(storage: Storage, records: Array, tiles: Array, slots: Array) -> Array:
     columns = records.reshape(-1, *records.shape[2:], 1, 1)
-    return _scatter(cache._codes, tiles.ravel(), (positions % cache._layout.tile).ravel(), columns)
+    return _scatter(storage.codes, tiles.ravel(), (slots % storage.layout.tile).ravel(), columns)
 
 
-def _store_tiles(cache: KVCache, records: Array, tiles: Array, positions: Array) -> Array:
+def _write_tiles(storage: Storage, records: Array, tiles: Array, slots: Array) -> Array:
     """Rewrites whole tiles, since for a scatter along its lanes a TPU's compiler may copy the cache to another layout.
 
     A short ring may list a tile twice. Both then get all its new records, so the order does not matter.
     """
-    codes, size = cache._codes, cache._layout.tile
-    count = ceil_div(positions.shape[1] - 1, size) + 1
-    touched = rows_of(cache).all().tile(jnp.maximum(positions[:, :1], 0) // size + jnp.arange(count, dtype=jnp.int32))
-    in_lane = positions[:, None] % size == jnp.arange(size, dtype=jnp.int32)[:, None]
+    codes, size = storage.codes, storage.layout.tile
+    count = ceil_div(slots.shape[1] - 1, size) + 1
+    touched = storage.rows.all().tile(jnp.maximum(slots[:, :1], 0) // size + jnp.arange(count, dtype=jnp.int32))
+    in_lane = slots[:, None] % size == jnp.arange(size, dtype=jnp.int32)[:, None]
     lands = (tiles[:, None] == touched[..., None])[:, :, None] & in_lane[:, None]  # [batch, count, lanes, tokens]
     is_new, new = lands.any(3), jnp.moveaxis(pick(records, lands.argmax(3)), 2, -1)[..., None, :]
     old = codes[tuple(unraveled(jnp.maximum(touched, 0), codes.shape[:-4]))]

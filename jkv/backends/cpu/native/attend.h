@@ -20,7 +20,7 @@ struct Operand {
   bool is_direct;    // a codec feeds them; otherwise `decode` does
   bool is_widened;   // before the codec
   jkv::Field field;  // of what they read
-  int slots;         // its elements, with padding up to whole strips
+  int seats;         // its elements, with padding up to whole strips
   Place *places;
 
   bool is_paired() const { return is_direct && takes_pairs(*part); }
@@ -52,9 +52,9 @@ class Item {
       const bool has_codec = (is_widened || !part.high.width) && with_codec(part, field.width, [](auto) {});
       const bool is_direct = has_codec && (most_queries <= kMostDirectQueries || takes_pairs(part));
       if (!is_direct) field = {0, part.dim, 32};
-      int slots = ceil_div(field.words * (32 / field.width), kStrip) * kStrip;
+      int seats = ceil_div(field.words * (32 / field.width), kStrip) * kStrip;
       (i < g_.key_parts ? keys_[i] : values_) = {&part, is_direct, is_direct && is_widened,
-                                                 field, slots,     take<Place>(part.dim)};
+                                                 field, seats,     take<Place>(part.dim)};
       most_decoded = max(most_decoded, is_direct && is_widened ? field.words * kMostChunks : part.dim * kStrip);
     }
     turn_chunks_ = max(min(kTurnBytes / (g_.words * 4 * kLanes), kMostChunks), kMostChunks / 2) / kStrip * kStrip;
@@ -64,8 +64,8 @@ class Item {
     groups_ = take<Group>(ceil_div(most_queries, kGroup));
     for (int i = 0; i < ceil_div(most_queries, kGroup); i++) {
       float *queries[2] = {};
-      for (int k = 0; k < g_.key_parts; k++) queries[k] = take<float>(keys_[k].slots * kGroup);
-      Floats *weighted = take<Floats>(values_.slots * kGroup / kLanes);
+      for (int k = 0; k < g_.key_parts; k++) queries[k] = take<float>(keys_[k].seats * kGroup);
+      Floats *weighted = take<Floats>(values_.seats * kGroup / kLanes);
       if (scratch)
         groups_[i].queries[0] = queries[0], groups_[i].queries[1] = queries[1], groups_[i].weighted = weighted;
     }
@@ -120,8 +120,8 @@ class Item {
       Group &group = groups_[i / kGroup];
       const int g = i % kGroup;
       if (g == 0) {
-        for (int k = 0; k < g_.key_parts; k++) __builtin_memset(group.queries[k], 0, keys_[k].slots * kGroup * 4);
-        __builtin_memset(group.weighted, 0, values_.slots * kGroup * 4);
+        for (int k = 0; k < g_.key_parts; k++) __builtin_memset(group.queries[k], 0, keys_[k].seats * kGroup * 4);
+        __builtin_memset(group.weighted, 0, values_.seats * kGroup * 4);
       }
       group.size = g + 1, group.bias[g] = 0, group.peak[g] = kMasked;
       group.low[g] = job_.low[first_in_block_ + i], group.high[g] = job_.high[first_in_block_ + i];
@@ -131,7 +131,7 @@ class Item {
         group.bias[g] +=
             basis_of(g_.keys[k]).query(job_.queries + (first_ + i) * g_.key_dim + g_.keys[k].start, rotated_);
         float sum = 0;
-        each_slot(keys_[k], [&](int e, int slot) { sum += group.queries[k][slot * kGroup + g] = rotated_[e]; });
+        each_seat(keys_[k], [&](int e, int seat) { sum += group.queries[k][seat * kGroup + g] = rotated_[e]; });
         const jkv::Field &field = keys_[k].field;
         group.query_sums[k][g] = sum;
         group.query_units[k][g] =
@@ -147,8 +147,8 @@ class Item {
   // One split's run of a range. It begins at a whole vector of every path.
   Range share(Range whole, int split) const {
     auto bound = [&](int64_t i) {
-      int64_t position = whole.begin + (int64_t(whole.end) - whole.begin) * i / g_.splits;
-      return i == g_.splits ? whole.end : max(whole.begin, int(position / 16 * 16));
+      int64_t slot = whole.begin + (int64_t(whole.end) - whole.begin) * i / g_.splits;
+      return i == g_.splits ? whole.end : max(whole.begin, int(slot / 16 * 16));
     };
     return whole.begin < whole.end ? Range{bound(split), bound(split + 1)} : Range{0, 0};
   }
@@ -196,9 +196,9 @@ class Item {
       Floats top = filled(group.peak[g]);
       for (int c = 0; c < count; c++) {
         Floats score = capped(group.scores[c][g], softcap);
-        const int position = chunks[c].position, end = min(group.high[g], position + chunks[c].count);
-        if (position < group.low[g] || position + kLanes > end) {
-          const Ints token = position + lanes;
+        const int slot = chunks[c].slot, end = min(group.high[g], slot + chunks[c].count);
+        if (slot < group.low[g] || slot + kLanes > end) {
+          const Ints token = slot + lanes;
           score = (token < end) & ((token >= group.low[g]) | (token < g_.keep)) ? score : filled(-__builtin_inff());
         }
         top = max(top, group.scores[c][g] = score);
@@ -212,23 +212,24 @@ class Item {
     Floats gains[kMostChunks];
     for (int c = 0; c < count; c++) gains[c] = chunks[c].gain(g_.values);
     for (int g = 0; g < group.size; g++) {
-      Floats total = group.total[g] * group.decay[g], scaled = group.scaled[g] * group.decay[g];
+      Floats total = {}, scaled = {};  // apart from the running sums, beside which each small weight would round away
       const float peak = group.peak[g];
       for (int c = 0; c < count; c++) {
         Floats weight = exp_of(group.scores[c][g] - peak);
         total += weight, scaled += group.scores[c][g] = weight * gains[c];
       }
-      group.total[g] = total, group.scaled[g] = scaled;
+      group.total[g] = group.total[g] * group.decay[g] + total;
+      group.scaled[g] = group.scaled[g] * group.decay[g] + scaled;
       if (values_.is_paired()) group.weight_units[g] = pair_weights(group.scores, g, count);
     }
   }
 
   void add_values(const Chunk *chunks, int count) {
     const Part &part = g_.values;
-    auto multiply = [&](auto codec, const jkv::Field &field, const Chunk *source, int first_slot) {
+    auto multiply = [&](auto codec, const jkv::Field &field, const Chunk *source, int first_seat) {
       for (Group *group = groups_; group < groups_ + group_count_; group++)
         with_constant(group->size, [&](auto size) {
-          Floats *weighted = group->weighted + first_slot * kGroup / kLanes;
+          Floats *weighted = group->weighted + first_seat * kGroup / kLanes;
           multiply_values<size>(codec, field, source, count, group->scores, group->weight_units, group->decay,
                                 weighted);
         });
@@ -273,7 +274,7 @@ class Item {
       const float offset = g_.values.offset ? g_.values.offset * sum_of(group.scaled[g]) : 0;
       const float *weighted = reinterpret_cast<const float *>(group.weighted);
       float *out = job_.weighted + (first + i) * g_.values.dim;
-      each_slot(values_, [&](int e, int slot) { out[e] = weighted[slot * kGroup + g] + offset; });
+      each_seat(values_, [&](int e, int seat) { out[e] = weighted[seat * kGroup + g] + offset; });
       float &total = job_.total[first + i] = sum_of(group.total[g]), &peak = job_.peak[first + i] = group.peak[g];
       basis_of(g_.values).leave(out, total);
       if (split == 0)
@@ -282,9 +283,9 @@ class Item {
     }
   }
 
-  // Calls `use(element, slot)`, with the place that each element has in the products' order.
+  // Calls `use(element, seat)`, with the place that each element has in the products' order.
   template <class Use>
-  static void each_slot(const Operand &operand, Use use) {
+  static void each_seat(const Operand &operand, Use use) {
     const int planes = 32 / operand.field.width, words = operand.field.words, dim = operand.part->dim;
     for (int plane = 0; plane < planes; plane++)
       for (int word = 0; word < min(words, dim - plane * words); word++)

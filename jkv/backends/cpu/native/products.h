@@ -1,6 +1,6 @@
 // The two inner loops. Each keeps a strip of vectors times a group of queries in registers, and decodes as it goes.
 //
-// Both meet a vector's elements word by word, and so in another order than the model's. A slot is a place in
+// Both meet a vector's elements word by word, and so in another order than the model's. A seat is a place in
 // that order.
 #pragma once
 
@@ -18,7 +18,7 @@ constexpr bool kIsInMemory = true;
 template <>
 constexpr bool kIsInMemory<Decoded> = false;
 
-// `products[c][g]` is query g times the levels of the tokens in `strip[c]`. The queries are `[slots][kGroup]`.
+// `products[c][g]` is query g times the levels of the tokens in `strip[c]`. The queries are `[seats][kGroup]`.
 template <int kQueries, class Codec>
 void multiply_keys(Codec codec, const jkv::Field &field, const Chunk *strip, const float *queries,
                    Floats (*products)[kGroup]) {
@@ -56,7 +56,7 @@ JKV_INLINE auto levels_of_tokens(Codec codec, const Chunk *chunks, int row, int 
   }
 }
 
-// Adds the tokens' levels under `weights[chunk][g] * units[g]` to `weighted`, which is `[slots][kGroup]` and first
+// Adds the tokens' levels under `weights[chunk][g] * units[g]` to `weighted`, which is `[seats][kGroup]` and first
 // shrinks by `decay`. Only weights that come in pairs have units.
 template <int kQueries, class Codec>
 void multiply_values(Codec codec, const jkv::Field &field, const Chunk *chunks, int count,
@@ -105,16 +105,16 @@ Floats pair_weights(Floats (*weights)[kGroup], int g, int count) {
   return unit;
 }
 
-// The same for query g, whose slots for each word go from `planes` to half as many.
+// The same for query g, whose seats for each word go from `planes` to half as many.
 float pair_query(float *queries, int g, int words, int planes) {
   float top = 0, sum = 0;
-  for (int slot = 0; slot < words * planes; slot++) {
-    const float size = __builtin_fabsf(queries[slot * kGroup + g]);
+  for (int seat = 0; seat < words * planes; seat++) {
+    const float size = __builtin_fabsf(queries[seat * kGroup + g]);
     top = max(top, size), sum += size;
   }
   // The second bound keeps a long vector's products with levels of 128 within 31 bits.
   const float unit = unit_for(max(top, sum * (1.f / 500)), sum), steps = 1 / unit;
-  auto rounded = [&](int slot) { return nearest_short(filled(queries[slot * kGroup + g] * steps))[0]; };
+  auto rounded = [&](int seat) { return nearest_short(filled(queries[seat * kGroup + g] * steps))[0]; };
   for (int word = 0, half = planes / 2; word < words; word++)
     for (int plane = 0; plane < half; plane++) {
       const uint32_t pair = rounded(word * planes + plane) | rounded(word * planes + half + plane) << 16;

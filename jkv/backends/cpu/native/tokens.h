@@ -12,7 +12,7 @@ struct Chunk {
   const uint32_t *words;
   ptrdiff_t stride;     // from one word of a record to the next
   const uint32_t *soon;  // another chunk's, to fetch from memory while this one is in use
-  int position, count;
+  int slot, count;
 
   JKV_INLINE Words word(int row) const { return load(words + row * stride); }
   JKV_INLINE void prefetch(int row) const { __builtin_prefetch(soon + row * stride, 0, 2); }
@@ -39,7 +39,7 @@ struct Range {
   int begin, end;
 };
 
-// Walks through one head's tokens in two ranges of positions: the kept ones, and the others.
+// Walks through one head's tokens in two ranges of slots: the kept ones, and the others.
 class Walk {
  public:
   Walk(const jkv::Attention &job, int block, int head, Range kept, Range others)

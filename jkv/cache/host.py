@@ -1,0 +1,115 @@
+"""A cache in NumPy arrays, whose tokens a file's tensors are copied from and to. Nothing here is compiled."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jkv.arrays import ceil_div, on_host
+from jkv.cache import exact, pages
+from jkv.cache.addressing import rows_of
+from jkv.cache.kvcache import Counters, KVCache, Pages, counters_of, table_of
+from jkv.cache.layout import Layout
+from jkv.cache.leaves import Leaf, blueprint, page_counts
+from jkv.errors import Fault
+from jkv.spec.calibration import statistics
+from jkv.spec.placement import batch_shards
+
+
+class Cells:
+    """Views of the memory that holds a row's tokens, found by the same rules as on a device.
+
+    The cache may be one device's shard, with fewer heads than the spec has. Its page ids then count in its own pool.
+    """
+
+    def __init__(self, cache: KVCache, *, is_shard: bool = False) -> None:
+        self._cache, self._rows = cache, rows_of(cache)
+        if self._rows.table is not None and not is_shard:
+            self._rows = dataclasses.replace(self._rows, table=_pool_ids(cache, self._rows.table))
+
+    def records(self, row: int, slots: range) -> Iterator[np.ndarray]:
+        """uint32 `[heads, words, tokens]`, tile by tile."""
+        codes: Any = self._cache._codes
+        size, tiles = codes.shape[-1], codes.reshape(-1, *codes.shape[-4:])[:, :, :, 0].view(np.uint32)
+        starts = np.arange(slots.start // size, ceil_div(slots.stop, size)) * size
+        for start, tile in zip(starts.tolist(), self._rows.at(np.int64(row)).tile(starts // size).tolist()):
+            yield tiles[tile, :, :, max(slots.start - start, 0) : slots.stop - start]
+
+    def exact_copies(self, row: int, slots: range, part: int) -> Iterator[np.ndarray]:
+        """The bits `[heads * dim]` of one part of each token. The slots are all among the first, or all recent."""
+        own, kind = self._rows.at(np.int64(row)), exact.First if slots.start < self._first else exact.Recent
+        for buffer in exact.by_owner(exact.buffers_of(self._cache)):
+            if isinstance(buffer, kind):
+                bits, cells = buffer.bits[part][buffer.owner(own)], buffer.cell(own, np.array(slots, int), own.end - 1)  # type: ignore[arg-type]
+                yield from (bits[cell] for cell in cells.tolist())
+
+    def statistic(self, name: str) -> np.ndarray:
+        """Of the calibration, `[rows, heads, dim]`."""
+        assert self._cache._calibration is not None
+        return statistics(self._cache._calibration)[name]
+
+    @property
+    def _first(self) -> int:
+        return self._rows.layout.exact.first
+
+
+def held_by(cache: KVCache, place: tuple[int, ...], name: str) -> Counters:
+    """The counters of the layer at some place in a stack, claiming nothing of a page that a row has given up."""
+    own = Counters(*(on_host(x)[place] for x in counters_of(cache)))
+    if (table := table_of(cache)) is None:
+        return own
+    return own._replace(oldest=oldest_with_pages(name, cache._layout, on_host(table)[place], own.ends, own.oldest))
+
+
+def oldest_with_pages(name: str, layout: Layout, table: np.ndarray, ends: np.ndarray, oldest: Any) -> np.ndarray:
+    """A row may have given up the pages of its rollback slack, but none that its next query needs."""
+    oldest = pages.oldest_listed(layout, table, ends, oldest)
+    kept = np.arange(table.shape[1]) * layout.page_size < np.minimum(ends, layout.keep)[:, None]
+    lacking = (oldest > layout.oldest_needed(ends)) | (kept & (table < 0)).any(1)
+    if (lacking := lacking | (ends > table.shape[1] * layout.page_size)).any():
+        raise Fault.NO_PAGE.error(f"layer {name}, row {lacking.argmax()}")
+    return oldest
+
+
+def blank(
+    layout: Layout, counters: Sequence[Sequence[int]], heads: int = 0, pool: tuple[np.ndarray, int] | None = None
+) -> KVCache:
+    """A cache with counters but no tokens yet, for a restore to fill through `Cells`.
+
+    `counters` are the rows' lengths, oldest and oldest exact slots. With `heads`, it is a shard with that many.
+    A paged one needs a `pool`: its table, and its number of pages.
+    """
+    own = dataclasses.replace(layout, spec=dataclasses.replace(layout.spec, num_kv_heads=heads)) if heads else layout
+    arrays: Any = np.array(counters, np.int32)
+    sizes = () if pool is None else (pool[1], pool[0].shape[1])
+    cache = jax.tree.map(_aligned_zeros, blueprint(own, arrays.shape[1], *sizes))
+    cache = dataclasses.replace(cache, _layout=layout, lengths=arrays[0], _oldest=arrays[1], _oldest_exact=arrays[2])
+    return cache if pool is None else _on_pages(cache, pool[0])
+
+
+def _aligned_zeros(leaf: Leaf) -> np.ndarray:
+    """Aligned to 64 bytes, so that a CPU device takes the memory over rather than copy it."""
+    nbytes = int(np.prod(leaf.shape)) * leaf.dtype.itemsize
+    memory = np.zeros(nbytes + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:nbytes].view(leaf.dtype).reshape(leaf.shape)
+
+
+def _pool_ids(cache: KVCache, table: np.ndarray) -> np.ndarray:
+    """The table with each page's index in the whole pool, where its ids count within a batch shard."""
+    split = batch_shards(cache.placement)
+    shard = np.arange(len(table))[:, None] // (len(table) // split)
+    return np.where(table < 0, -1, table + shard * (page_counts(cache)[0] // split))
+
+
+def _on_pages(cache: KVCache, table: np.ndarray) -> KVCache:
+    ids, count = _pool_ids(cache, table), page_counts(cache)[0]
+    low, high, is_held = pages.held_runs(cache._layout, table, cache.lengths, cache._oldest)
+    written = np.zeros((2, count), np.int32)
+    np.maximum.at(written[1], ids[is_held], high[is_held])
+    written[0] = written[1]
+    np.minimum.at(written[0], ids[is_held], low[is_held])
+    counts = pages.running_counts(table, np.bincount(ids[ids >= 0], minlength=count)[ids])
+    record: Any = {"table": table, "written": written[None], "settled": cache.lengths.copy()}
+    return dataclasses.replace(cache, _pages=Pages(**record, **counts))

@@ -1,0 +1,1 @@
+"""Empty caches, and the choice of their back end."""

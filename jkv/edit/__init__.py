@@ -1,0 +1,1 @@
+"""Changes to rows between steps."""

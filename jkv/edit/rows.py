@@ -1,0 +1,190 @@
+"""`take` and `insert`: the only operations that move rows between devices."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jkv.arrays import is_traced, standard_promotion, where_rows
+from jkv.cache import counters, pages, transfer
+from jkv.cache.faults import raise_if_concrete
+from jkv.cache.kvcache import KVCache, calibrations_of, ends_of, layout_of
+from jkv.cache.layout import Layout
+from jkv.cache.leaves import axes_of, blueprint
+from jkv.cache.probes import refuse_probes
+from jkv.cache.sharding import batch_axes, first_row, per_shard
+from jkv.cache.trees import Caches, tree_of
+from jkv.edit import recurrent
+from jkv.errors import Fault, KVCacheError
+from jkv.inputs import Numbers, integers
+from jkv.spec.placement import batch_shards
+
+
+@standard_promotion
+def take(caches: Caches, rows: Numbers) -> Caches:
+    """Gathers rows, for beam search, forks and extraction.
+
+    A paged cache keeps its pool if the batch size stays, and rows that then share a page cannot write to it.
+    Any other number of rows is copied out into a contiguous cache.
+
+    Args:
+        caches: A cache, or a pytree of caches and recurrent state.
+        rows: Integers `[new batch]`: for each new row, the old row that it copies.
+
+    Returns:
+        The caches with those rows.
+    """
+    refuse_probes(caches, "take")
+    tree = tree_of(caches)
+    batch, rows = tree.batch_size, integers("rows", rows, ("rows",))
+    if not rows.size:
+        raise KVCacheError("rows must name at least one row", "rows")
+    taken, faults = zip(*(_take(cache, rows) for cache in tree.caches.values()))
+    raise_if_concrete(dict(zip(tree.caches, taken)), faults)
+    return tree.rebuilt(taken, lambda _, x: recurrent.taken(x, _in_range(rows, batch)))
+
+
+def _in_range(rows: Array, batch: int) -> Array:
+    """A row whose index is out of range keeps its own tokens."""
+    own = jnp.minimum(jnp.arange(len(rows), dtype=jnp.int32), batch - 1)
+    return jnp.where((rows >= 0) & (rows < batch), rows, own)
+
+
+def _unsplit_axes(axes: KVCache) -> KVCache:
+    """With the rows on every batch shard."""
+    return jax.tree.map(lambda letters: letters.replace("b", "."), axes)
+
+
+@jax.jit
+def _take(cache: KVCache, wanted: Array) -> tuple[KVCache, Array]:
+    batch, layout, axes = len(cache.lengths), layout_of(cache), axes_of(cache)
+    rows = _in_range(wanted, batch)
+    faults = Fault.BAD_INDEX.where(rows != wanted)
+    if layout.page_size and len(rows) == batch:
+        return per_shard(layout, _share_pages, (axes, "b", "b"), (axes, "b"))(cache, rows, faults)
+
+    splits = len(rows) % batch_shards(layout.placement) == 0
+    placement = layout.placement if splits else layout.placement and dataclasses.replace(layout.placement, batch=None)
+    target = dataclasses.replace(layout, placement=placement, page_size=0)
+    target_axes = axes_of(blueprint(target, len(rows)))
+    outputs = (target_axes, "b") if splits else (_unsplit_axes(target_axes), "")
+    copy = functools.partial(_copy_rows, target=target)
+    return per_shard(layout, copy, (axes, "", ""), outputs)(cache, rows, faults)
+
+
+def _share_pages(cache: KVCache, rows: Array, faults: Array) -> tuple[KVCache, Array]:
+    wanted = rows - first_row(cache)
+    rows = _in_range(wanted, len(cache.lengths))
+    faults = Fault.BAD_PAGE.where(rows != wanted, faults)  # that row's pages are on another device
+    return counters.flag(transfer.fork_rows(cache, rows), faults), faults
+
+
+def _copy_rows(cache: KVCache, rows: Array, faults: Array, target: Layout) -> tuple[KVCache, Array]:
+    wanted = rows - first_row(cache)
+    rows = jnp.clip(wanted, 0, len(cache.lengths) - 1)
+    lacking = pages.read_fault(cache, layout_of(cache).oldest_needed(ends_of(cache)), ends_of(cache))
+    faults = jnp.maximum(faults, lacking[rows])
+    taken = counters.flag(transfer.copy_rows(cache, rows, target), faults)
+
+    def collect(x: Array) -> Array:
+        """Each row comes from one shard, so a sum is a copy."""
+        x = where_rows(rows != wanted, 0, x)
+        return lax.psum_scatter(x, axes, tiled=True) if batch_axes(target) else lax.psum(x, axes)
+
+    return jax.tree.map(collect, (taken, faults)) if (axes := batch_axes(layout_of(cache))) else (taken, faults)
+
+
+@standard_promotion
+def insert(caches: Caches, row: Numbers, other: Caches) -> Caches:
+    """Puts a cache of one row into a row of a batch, in all the layers or in none. That clears the row's fault.
+
+    Args:
+        caches: A cache, or a pytree of caches and recurrent state. A paged row must have its pages already.
+        row: The row to replace. It may be traced.
+        other: The same pytree with batch size 1, and the same specs and calibrations. A `Full` may have any capacity.
+
+    Returns:
+        The caches with the new row.
+    """
+    refuse_probes((caches, other), "insert")
+    tree, source = tree_of(caches), tree_of(other)
+    if source.structure != tree.structure or source.caches.keys() != tree.caches.keys():
+        raise KVCacheError(f"other must have the structure {tree.structure}, got {source.structure}", "other")
+    if tree.batch_size and source.batch_size != 1:
+        raise KVCacheError(f"other must have batch size 1, got {source.batch_size}; take one row first", "other")
+    for name, cache in tree.caches.items():
+        _check_alike(cache, source.nodes[name])
+    for name, array in tree.arrays.items():
+        recurrent.check_alike(name, array, source.nodes[name])
+    layers = list(tree.caches.values())
+    inserted, faults, done = _insert(
+        layers, integers("row", row, ()), list(map(_beside, layers, source.caches.values()))
+    )
+    raise_if_concrete(tree.caches, faults)
+    return tree.rebuilt(inserted, lambda name, x: recurrent.replaced(x, done, source.nodes[name]))
+
+
+def _check_alike(cache: KVCache, other: KVCache) -> None:
+    both_full = not (layout_of(cache).is_ring or layout_of(other).is_ring)
+    for field, expected in vars(cache.spec).items():
+        actual = getattr(other.spec, field)
+        if expected != actual and not (field == "retention" and both_full):
+            raise KVCacheError(f"other must have {field} {expected}, got {actual}; convert it first", field)
+
+
+def _beside(cache: KVCache, other: KVCache) -> KVCache:
+    """`other` on the devices of `cache`, as when a prefill worker hands a row over."""
+    if cache.placement is None:
+        if other.placement is not None:
+            raise KVCacheError("other is placed and the cache is not; pass it through to_payload", "placement")
+        return other
+    is_there = other.placement is not None and other.placement.mesh == cache.placement.mesh
+    if is_there or is_traced(other):
+        return other
+    return jax.device_put(other, jax.NamedSharding(cache.placement.mesh, jax.P()))
+
+
+@jax.jit
+def _insert(layers: list[KVCache], row: Array, others: list[KVCache]) -> tuple[list[KVCache], list[Array], Array]:
+    """Also gives, for each row, whether it was replaced."""
+    batch = len(layers[0].lengths)
+    # With no such row, the nearest one is flagged, so that the fault is not silent.
+    chosen = jnp.arange(batch) == jnp.clip(row, 0, batch - 1)
+    bad_index = Fault.BAD_INDEX.where((row < 0) | (row >= batch))
+
+    def each(body: Callable[..., Any], cache: KVCache, other: KVCache, faults: Array, result: Any) -> Any:
+        inputs = (axes_of(cache), _unsplit_axes(axes_of(other)), "b", "b")
+        return per_shard(layout_of(cache), body, inputs, result)(cache, other, chosen, faults)
+
+    faults = [each(_refusal, c, o, jnp.maximum(bad_index, _mismatch(c, o)), "b") for c, o in zip(layers, others)]
+    refusal = functools.reduce(jnp.maximum, faults)
+    return [each(_put, c, o, refusal, axes_of(c)) for c, o in zip(layers, others)], faults, chosen & (refusal == 0)
+
+
+def _mismatch(cache: KVCache, other: KVCache) -> Array:
+    """For each row, a fault if its calibration is not that of `other`."""
+    pairs = zip(jax.tree.leaves(calibrations_of(cache)), jax.tree.leaves(other.calibration))
+    differs = functools.reduce(
+        jnp.logical_or, ((a != b).any((1, 2)) for a, b in pairs), jnp.zeros_like(cache.lengths, bool)
+    )
+    return Fault.CALIBRATION.where(differs)
+
+
+def _refusal(cache: KVCache, other: KVCache, chosen: Array, faults: Array) -> Array:
+    oldest, end = (jnp.broadcast_to(x, chosen.shape) for x in (counters.oldest_of(other), ends_of(other)))
+    found = (
+        faults,
+        counters.faults_of(other),
+        counters.write_fault(cache, jnp.zeros_like(end), jnp.minimum(end, layout_of(cache).keep)),
+        counters.write_fault(cache, oldest, end),
+        counters.read_fault(other, ends_of(other), ends_of(other)),
+    )
+    return jnp.where(chosen, functools.reduce(jnp.maximum, found), 0)
+
+
+def _put(cache: KVCache, other: KVCache, chosen: Array, refusal: Array) -> KVCache:
+    return counters.flag(transfer.put_row(cache, chosen & (refusal == 0), other), refusal)

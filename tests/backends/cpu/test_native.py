@@ -1,0 +1,234 @@
+"""The native kernel on each of its vector paths, beyond what the suite for all back ends asks of it."""
+
+import os
+import pickle
+import runpy
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+
+import jkv
+from jkv.backends.cpu import jobs, library
+from tests.model import Model
+from tests.support import (
+    ROOT,
+    assert_close,
+    assert_reads_like,
+    make_spec,
+    needs,
+    numbered,
+    pair,
+    random_calibration,
+    random_qkv,
+)
+
+PATHS = ("vnni", "avx512", "avx2", "neon", "plain")
+Int = jkv.RotatedInt
+# A spec, the page size, and the query heads for each KV head.
+CASES = {
+    "4 and 8 bits": (make_spec(jkv.Full(1100), "4bit", heads=2, dim=128, **pair(Int(4), Int(8), "float16")), 0, 4),
+    "widened": (make_spec(jkv.Window(70, keep=3), "4bit", **pair(Int(3), Int(5), "float16")), 0, 3),
+    "widened floats": (make_spec(jkv.Chunked(90), dim=96, **pair(Int(6), jkv.TurboQuantPolar(2))), 24, 1),
+    "odd dims": (make_spec(jkv.Full(200), dim=21, value_dim=42, **pair(Int(8), Int(2), "float16")), 7, 2),
+    "decoded": (make_spec(jkv.Full(200), dim=80, value_dim=32, **pair(Int(3), jkv.Affine(5, 32), "float16")), 0, 9),
+    "short floats": (make_spec(jkv.Window(99), dim=33, value_dim=15, **pair(jkv.Dense(), jkv.Fp8(), "float16")), 0, 5),
+    "bfloat16": (make_spec(jkv.Full(600), **pair(jkv.Dense(), jkv.TurboQuantPolar(8), "bfloat16")), 512, 2),
+    "latent": (make_spec(jkv.Full(200), "4bit", "float16", dim=96, value_dim=64, latent=True), 0, 70),
+}
+
+
+@pytest.fixture(autouse=True)
+def kernel():
+    needs(not library.missing(), "the CPU kernel")
+    fastest = library.vector_path()
+    yield
+    library.use_vector_path(fastest)
+
+
+def each_path():
+    return (path for path in PATHS if library.use_vector_path(path))
+
+
+def session(spec, page_size, group, check=True):
+    rng, tokens = np.random.default_rng(0), min(spec.retention.span, 1100) - 9
+    calibration = random_calibration(rng, spec)
+    cache, model = jkv.init(spec, 2, backend="cpu", calibration=calibration), Model(spec, 2, calibration)
+    if page_size:
+        pages = -(-(tokens + 9) // page_size)
+        cache = jkv.init_paged(
+            spec, 2, num_pages=2 * pages, page_size=page_size, backend="cpu", calibration=calibration
+        )
+        cache = jkv.set_pages(cache, rng.permutation(2 * pages).reshape(2, -1))
+    _, *kv = random_qkv(rng, spec, 2, tokens)
+    cache = jkv.update(cache, *kv, valid=(valid := np.arange(tokens) < np.array([[tokens], [37]])))
+    model.update(*kv, valid=valid)
+    arrays, options = random_qkv(rng, spec, 2, 1, group), {"softcap": 9.0, "sinks": np.ones(group * spec.num_kv_heads)}
+    out, cache = jkv.attend(cache, *arrays, **options)
+    if check:
+        assert_close(out, model.attend(*arrays, **options), spec)
+        assert_reads_like(cache, model)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_path_agrees_with_the_model(case):
+    for _ in each_path():
+        session(*CASES[case])
+
+
+def test_the_plain_path_is_always_there():
+    assert list(each_path())[-1] in ("plain", "neon") and not library.use_vector_path("mmx")
+
+
+@pytest.mark.parametrize("preset", ["dense", "8bit", "4bit"])
+def test_magnitudes_long_tails_and_stale_nan(preset):
+    spec, rng = make_spec(jkv.Full(2048), preset, "bfloat16", exact=None), np.random.default_rng(0)
+    q, k, v = random_qkv(rng, spec, 4, 2048)
+    q, v, sizes = q[:, :1], v + 1, np.float32([2.0**-90, 2.0**105, 1, 1])[:, None, None, None]
+    # Here one key takes two thirds of the weight, and each of the others a share that 8 bits would round to zero.
+    k[2], k[2, 700], v[2, 700], q[2] = 0, 1, 0, 8.3 / 8
+    k[3, 2000:] = v[3, 2000:] = np.nan
+    model = Model(spec, 4)
+    model.update(k * sizes, v * sizes)
+    model.trim(48)
+    expected = model.attend(q / sizes) / sizes
+    for _ in each_path():
+        cache = jkv.trim(jkv.update(jkv.init(spec, 4, backend="cpu"), k * sizes, v * sizes), 48)
+        np.testing.assert_allclose(jkv.attend(cache, q / sizes)[0] / sizes, expected, atol=0.01)
+
+
+def test_half_a_million_small_weights_all_count():
+    size = 500_000
+    k, q = np.zeros((1, size, 8, 1), np.float32), np.full((1, 1, 8, 1), 16.5, np.float32)
+    k[:, 0] = 1
+    cache = jkv.update(jkv.init(make_spec(jkv.Full(size), heads=8, dim=1), 1, backend="cpu"), k, np.ones_like(k))
+    for _ in each_path():
+        np.testing.assert_allclose(jkv.attend(cache, q)[0], 1, atol=1e-4)
+
+
+def test_a_cache_attends_in_the_process_that_unpickles_it():
+    code = "import pickle, sys, jkv; print(jkv.attend(*pickle.load(sys.stdin.buffer))[0].mean())"
+    given = pickle.dumps((jkv.init(make_spec(jkv.Full(8)), 1, backend="cpu"), *numbered([3])))
+    assert float(subprocess.check_output([sys.executable, "-c", code], input=given)) == 3
+
+
+def test_nan_survives_integer_products():
+    spec = make_spec(jkv.Full(64), "8bit", "bfloat16")
+    q, k, v = random_qkv(np.random.default_rng(0), spec, 4, 32)
+    q[0, 0, :, 3] = k[1, 5, 0, 3] = v[2, 5, 0, 3] = np.nan
+    for _ in each_path():
+        out, _ = jkv.attend(jkv.update(jkv.init(spec, 4, backend="cpu"), k, v), q[:, :1])
+        assert np.isnan(out).all((1, 2, 3)).tolist() == [True, True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("index", "value", "message"),
+    [(1, 99, "tile id"), (1, -1, "tile id"), (5, 9999, "past the list"), (2, -1, "length")],
+)
+def test_the_kernel_checks_every_tile_id_and_length(index, value, message):
+    def spoiled(job, run=jobs.Job.run):
+        job.inputs[index] = 0 * job.inputs[index] + value
+        return run(job)
+
+    spec = make_spec(jkv.Full(300 + index + value % 7))
+    q, k, v = random_qkv(np.random.default_rng(0), spec, 1, 8)
+    with mock.patch.object(jobs.Job, "run", spoiled), pytest.raises(Exception, match=f"jkv: .*{message}"):
+        jkv.attend(jkv.update(jkv.init(spec, 1, backend="cpu"), k, v), q)[0].block_until_ready()
+
+
+def test_auto_is_native_but_exports_and_lowers_for_other_platforms():
+    spec = make_spec(jkv.Full(64), "4bit", "bfloat16")
+    q, k, v = random_qkv(np.random.default_rng(0), spec, 2, 32)
+    cache, step = jkv.update(jkv.init(spec, 2), k, v), jax.jit(lambda *arguments: jkv.attend(*arguments)[0])
+    traced = step.trace(cache, q, k, v)
+    assert cache.backend == "cpu" and "jkv_attend" in traced.lower().as_text()
+    assert "jkv_attend" not in traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert_close(jax.export.export(step)(cache, q, k, v).call(cache, q, k, v), step(cache, q, k, v), spec)
+
+
+def test_without_the_kernel_auto_takes_xla_and_says_so():
+    with mock.patch.object(library, "_load", lambda: "its kernel was not built"):
+        assert jkv.init(make_spec(jkv.Full(8)), 1).backend == "xla" and "not built" in library.status()
+        with pytest.raises(jkv.KVCacheError, match="not built"):
+            jkv.init(make_spec(jkv.Full(8)), 1, backend="cpu")
+
+
+@pytest.mark.cpu_compilers
+def test_without_a_compiler_the_build_succeeds(tmp_path):
+    command = [sys.executable, "setup.py", "build_ext", "-b", tmp_path, "-t", tmp_path]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"CC": "/nonexistent", "CXX": "/nonexistent"}, check=True)
+    assert not list(tmp_path.rglob("*.so"))
+
+
+@pytest.fixture(scope="module")
+def recorded():
+    """Every job of every case: its target and description, its inputs, and its results."""
+    found = []
+
+    def recording(job, run=jobs.Job.run):
+        head, results = [job.target.encode(), bytes(job.description)], run(job)
+        jax.debug.callback(lambda *arrays: found.append((head, *jax.tree.map(np.array, arrays))), job.inputs, results)
+        return results
+
+    jax.clear_caches()
+    with mock.patch.object(jobs.Job, "run", recording):
+        for case in CASES.values():
+            session(*case, check=False)
+        jax.effects_barrier()
+    jax.clear_caches()
+    return found
+
+
+def built(folder, compiler, paths, flags):
+    needs(shutil.which(compiler), compiler)
+    native = ROOT / "jkv/backends/cpu/native"
+    commands = [
+        ["-c", native / "path.cc", f"-DJKV_PATH={name}", *own, "-o", folder / name] for name, own in paths.items()
+    ]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda own: subprocess.run([compiler, *flags, *own], check=True), commands))
+    sources = [Path(__file__).with_name("replay.cc"), native / "job.cc", *(folder / name for name in paths)]
+    subprocess.run([compiler, *flags, "-I", native, *sources, "-o", folder / "replay"], check=True)
+    return folder / "replay"
+
+
+def assert_replays(command, recorded):
+    for head, inputs, results in recorded:
+        strings = [*head, *(x.tobytes() for x in inputs), *(bytes(x.nbytes) for x in results)]
+        stream = np.uint64(len(strings)).tobytes() + b"".join(np.uint64(len(x)).tobytes() + x for x in strings)
+        output = subprocess.run(command, input=stream, stdout=subprocess.PIPE, check=True).stdout
+        start = sum(x.nbytes for x in inputs)
+        for expected in results:
+            actual = np.frombuffer(output, expected.dtype, expected.size, start).reshape(expected.shape)
+            start += expected.nbytes
+            if expected.dtype == np.int32:
+                assert (actual != expected).mean() < 0.01
+            else:
+                np.testing.assert_allclose(actual, expected, rtol=2e-3, atol=2e-3 * np.abs(results[0]).max())
+
+
+@pytest.fixture(scope="module")
+def build():
+    with mock.patch("setuptools.setup"), mock.patch("pathlib.Path.iterdir", lambda _: []):
+        return runpy.run_path(str(ROOT / "setup.py"))
+
+
+@pytest.mark.cpu_compilers
+def test_under_the_sanitizers(build, recorded, tmp_path):
+    flags = [*build["FLAGS"], "-O1", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+    replay = built(tmp_path, "g++", build["PATHS"], flags)
+    for path in each_path():
+        assert_replays([replay, path], recorded)
+
+
+@pytest.mark.cpu_compilers
+def test_neon_under_emulation(build, recorded, tmp_path):
+    needs(shutil.which("qemu-aarch64"), "qemu-user")
+    replay = built(tmp_path, "aarch64-linux-gnu-g++", {"neon": []}, [*build["FLAGS"], "-static"])
+    assert_replays(["qemu-aarch64", replay, "neon"], recorded)

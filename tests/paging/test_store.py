@@ -1,0 +1,227 @@
+"""Pages that leave the device and come back."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jkv
+from tests.paging.simulation import Simulation
+from tests.saving.test_fuzz import RUNS, mutate_bytes, mutate_description, mutate_header, survivors
+from tests.support import assert_same, make_spec, random_calibration, random_qkv, refused, sealed, split_safetensors
+
+SPEC = make_spec(jkv.Full(32), "4bit", heads=2, exact=jkv.Exact(1, 2))
+CALIBRATION = random_calibration(np.random.default_rng(0), SPEC)
+TEXT = list(range(18))
+TOKENS = random_qkv(np.random.default_rng(0), SPEC, 2, 18)
+
+
+def empty(spec=SPEC, calibration=CALIBRATION, **options):
+    return jkv.init_paged(spec, 2, **{"num_pages": 6, "page_size": 8} | options, calibration=calibration)
+
+
+def filled(scale=1):
+    tokens = (scale * x[:, :16] for x in TOKENS[1:])
+    return jkv.update(jkv.set_pages(empty(), [[0, 1], [2, -1]]), *tokens, valid=FIRST_ROW[:, :16])
+
+
+FIRST_ROW = np.array([[1], [0]]).repeat(18, 1)
+
+
+def continued(cache, table):
+    """The first row's output for its last two tokens, after a hit on the first 16."""
+    cache = jkv.set_pages(jkv.reset(cache, [True, True]), [table, [-1] * len(table)], [16, 0])
+    return jkv.attend(cache, *(x[:, 16:] for x in TOKENS), valid=FIRST_ROW[:, 16:])[0][0]
+
+
+def test_pages_go_into_any_pool_of_the_same_spec():
+    source, larger = filled(), dataclasses.replace(SPEC, retention=jkv.Full(64))
+    target = jkv.import_pages(empty(larger, num_pages=9, backend="xla"), [7, 3], jkv.export_pages(source, [0, 1]))
+    np.testing.assert_allclose(continued(target, [7, 3, 0]), continued(source, [0, 1, 2]), atol=1e-5)
+    with refused("does not hold the row's tokens"):
+        continued(target, [3, 7, 0])
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+def test_pages_move_between_batch_shards_and_stacks():
+    placement = jkv.Placement(jax.make_mesh((2, 2), ("data", "model")), "data", "model")
+    payloads = jkv.export_pages(jax.tree.map(lambda *xs: jnp.stack(xs), filled(), filled(scale=2)), [0, 1])
+    stack = jax.tree.map(lambda x: jnp.stack([x, x]), empty(placement=placement))
+    stack = jkv.import_pages(stack, [5, 1], payloads)
+    assert jkv.export_pages(stack, [5, 1]) == payloads != jkv.export_pages(stack, [2, 4])
+    stack = jkv.set_pages(stack, [[1], [2]], [0, 5])
+    copied = jkv.copy_pages(stack, [-1, 0])
+    assert stack.lengths.tolist() == [[0, 5]] * 2
+    assert_same(*(jax.vmap(jkv.read)(each) for each in (copied, stack)))
+    assert jkv.export_pages(copied, [3]) != jkv.export_pages(stack, [3])
+    with refused(r"layer 0.0., row 1"):
+        jkv.set_pages(stack, [[1], [1]])
+
+
+def test_a_stacks_pages_are_copied_in_place():
+    stack = jax.eval_shape(lambda: jax.tree.map(lambda x: jnp.stack([x, x]), empty(num_pages=4096)))
+    compiled = jax.jit(jkv.copy_pages, donate_argnums=0).lower(stack, np.zeros(2, np.int32)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < stack.nbytes / 10
+
+
+def test_each_retention_has_its_own_page_ids():
+    full, window = SPEC.retention, jkv.Window(16)
+    caches = [empty(), empty(dataclasses.replace(SPEC, retention=window))]
+    first, second = jkv.export_pages([filled()], [0, 1])
+    with refused("mapping by retention", "pages"):
+        jkv.export_pages(caches, [0])
+    blank = jkv.export_pages(caches, {full: [], window: [0]})[window]
+    caches = jkv.import_pages(caches, {full: [4, 3], window: [5]}, {full: [first, second], window: blank})
+    assert jkv.export_pages(caches, {full: [3], window: [4]}) == {full: [second], window: blank}
+
+
+def test_a_page_of_another_kind_is_refused():
+    (payload,) = jkv.export_pages(filled(), [0], label="mine")
+    for cache, label, field in (
+        (empty(), "", "label"),
+        (empty(calibration=None), "mine", "calibration"),
+        (empty(SPEC.with_preset("8bit")), "mine", "key_format"),
+        (empty(page_size=16), "mine", "page_size"),
+        ([empty()] * 2, "mine", "layers"),
+    ):
+        with refused("payload 0", field):
+            jkv.import_pages(cache, [0], [payload], label=label)
+    metadata, tensors = split_safetensors(payload)
+    tensors["0.written"]["data"] = np.int32([0, 9]).tobytes()
+    with refused("do not lie in one page"):
+        jkv.import_pages(empty(), [0], [sealed(metadata, tensors)], label="mine")
+    with refused("between 0 and 5"):
+        jkv.export_pages(empty(), [6])
+
+
+@pytest.mark.parametrize("mutate", [mutate_bytes, mutate_header, mutate_description])
+def test_a_damaged_page_is_refused(mutate):
+    cache, payloads = empty(), jkv.export_pages(filled(), [0])
+    for _, imported in survivors(lambda payload: jkv.import_pages(cache, [0], [payload]), payloads, mutate, RUNS // 2):
+        assert jkv.export_pages(imported, [0]) == payloads
+
+
+def stored(folder=None, budget="1MiB"):
+    """A store into which `TEXT` has been evicted, with the caches and their pool."""
+    store = jkv.PageStore(cache := empty(), budget, model="a", folder=folder)
+    pool = jkv.PagePool(6, 8, spec=SPEC, store=store)
+    pool.open("first")
+    pool.reserve("first", 18)
+    cache = jkv.update(jkv.set_pages(cache, pool.table(["first", None], 4)), *TOKENS[1:], valid=FIRST_ROW)
+    pool.advance("first", TEXT)
+    pool.close("first")
+    pool.open("large")
+    pool.reserve("large", 48)
+    with refused("call swap first"):
+        pool.table(["large"], 6)
+    cache = pool.swap(cache)
+    pool.close("large")
+    return store, cache, pool
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_an_evicted_prefix_is_hit_in_the_store(on_disk, tmp_path):
+    store, cache, pool = stored(tmp_path if on_disk else None)
+    if on_disk:  # as after a restart
+        pool = jkv.PagePool(6, 8, spec=SPEC, store=jkv.PageStore(cache := empty(), "1MiB", model="a", folder=tmp_path))
+    assert len(store) == 2 and pool.match(TEXT, namespace="other") == 0 and pool.open("second", TEXT) == 16
+    pool.reserve("second", 2)
+    cache = pool.swap(cache)
+    assert_same(continued(cache, pool.table(["second"], 3)[0].tolist()), continued(filled(), [0, 1, 2]))
+
+
+def test_one_cache_may_stand_for_several_layers():
+    def pools_on(caches):
+        pools = jkv.PagePools(caches, store=store)
+        return pools, pools.open("request", TEXT)
+
+    store = jkv.PageStore(caches := [filled()] * 2, "1MiB", model="a")
+    pools, _ = pools_on(caches)
+    pools.reserve("request", 16)
+    pools.advance("request", TEXT[:16])
+    pools.swap(caches, everything=True)
+    pools, found = pools_on(caches := [empty()] * 2)
+    assert found == 16 and jkv.export_pages(pools.swap(caches), [0]) == jkv.export_pages([filled()] * 2, [0])
+
+
+def test_the_folder_is_a_local_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    jkv.PageStore(empty(), 0, model="a", folder="~/pages")
+    with refused("local path", "folder"):
+        jkv.PageStore(empty(), 0, model="a", folder="gs://bucket/pages")
+    assert [path.name for path in tmp_path.iterdir()] == ["pages"]
+
+
+def test_another_model_or_calibration_never_hits(tmp_path):
+    _, cache, pool = stored(tmp_path)
+    for other, model in ((cache, "b"), (empty(calibration=None), "a")):
+        store = jkv.PageStore(other, "1MiB", model=model, folder=tmp_path)
+        assert len(store) == 2 and jkv.PagePool(6, 8, spec=SPEC, store=store).match(TEXT) == 0
+    pool.open("second", TEXT)
+    with refused("differ in layers, specs or calibrations"):
+        pool.swap(empty(calibration=None))
+
+
+@pytest.mark.parametrize("damage", ["flip", "swap", "delete"])
+def test_a_damaged_page_is_a_miss_with_a_warning(damage, tmp_path):
+    store, _, pool = stored(tmp_path)
+    paths = list(tmp_path.iterdir())
+    for path, own, other in zip(paths, *(lambda data: (data, data[::-1]))([path.read_bytes() for path in paths])):
+        path.write_bytes(other if damage == "swap" else own[:-40] + bytes([own[-40] ^ 1]) + own[-39:])
+        if damage == "delete":
+            path.unlink()
+    with pytest.warns(UserWarning, match="damaged"):
+        assert pool.open("second", TEXT) == 0
+    assert len(store) == 1
+
+
+def test_the_store_keeps_to_its_budget(tmp_path):
+    size = stored()[0].nbytes // 2
+    store, _, _ = stored(tmp_path, budget=size + 100)
+    assert store.nbytes == size == sum(path.stat().st_size for path in tmp_path.iterdir())
+
+
+def test_global_and_sliding_layers_get_one_answer():
+    specs = {make_spec(jkv.Full(64)): 5, make_spec(jkv.Window(4)): 3}
+    pools = jkv.PagePools([jkv.init_paged(spec, 1, num_pages=n, page_size=4) for spec, n in specs.items()])
+    pools.open("r")
+    for start in range(0, 20, 4):
+        pools.reserve("r", 4)
+        pools.advance("r", range(start, start + 4))
+    with refused("out of pages"):
+        pools.reserve("r", 1)
+    pools.close("r")
+    # The window has its last three pages, so it can go on from 12, 16 or 20 tokens, but not from 8.
+    assert [pools.match([*range(n), 99]) for n in (20, 13, 9)] == [20, 12, 0]
+    assert pools.open("s", range(21), most=11) == 0 and [pool.free_pages for pool in pools.pools.values()] == [5, 3]
+
+
+def test_nothing_of_a_pages_earlier_text_leaves_the_device():
+    def after_one_token(cache):
+        cache = jkv.set_pages(jkv.reset(cache, [True, True]), [[1], [2]])
+        return jkv.export_pages(jkv.update(cache, *(x[:, 17:] for x in TOKENS[1:])), [1])
+
+    assert after_one_token(filled()) == after_one_token(empty())
+
+
+def test_a_page_that_a_flagged_row_did_not_write_is_no_prefix():
+    cache = jkv.set_pages(jkv.reset(filled(), [True, True]), [[0, 1], [-1, -1]])
+    flagged = jax.jit(jkv.update)(cache, *(-x[:, :16] for x in TOKENS[1:]), valid=2 * FIRST_ROW[:, :16])
+    with refused("does not hold the row's tokens"):
+        continued(flagged, [0, 1, 2])
+
+
+def test_a_hybrid_model_gets_no_hits():
+    pools = jkv.PagePools({"attention": empty(), "ssm": jnp.zeros((2, 3))})
+    pools.open("first")
+    pools.reserve("first", 18)
+    pools.advance("first", TEXT)
+    assert pools.pools[SPEC.retention].match(TEXT) == 16 and pools.match(TEXT) == pools.open("second", TEXT) == 0
+
+
+def test_random_requests_match_a_plain_model():
+    outcomes = Simulation(seed=0).run(150)
+    assert all(outcomes[kind] for kind in ("hits", "loads", "forks", "pre-emptions"))

@@ -1,0 +1,120 @@
+"""Files of each released format version must open in every later release. Never regenerate them."""
+
+import hashlib
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors
+
+import jkv
+from jkv.encodings import ENCODINGS
+from jkv.encodings.polar import _CENTROIDS
+from jkv.spec.retention import RETENTIONS
+from tests.support import DATA, held, make_spec, split_safetensors
+
+FILES = sorted(DATA.glob("v1/*.safetensors"))
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+def test_version_1_opens(path):
+    cache, metadata = jkv.load(path)
+    expected = np.load(path.with_suffix(".npz"))
+    assert metadata == {"name": path.stem}
+    for name, actual in zip(("keys", "values", "positions"), jkv.read(cache)):
+        rounding = 2 * float(jnp.finfo(cache.key_format.dtype).eps)
+        np.testing.assert_allclose(np.float32(actual), expected[name], rtol=rounding, atol=1e-5)
+    assert jkv.trim(cache, cache.spec.rollback).lengths.tolist() == [21, 1]
+
+
+@pytest.mark.parametrize("name", ["latent", "hybrid", "five-and-six-bits"])
+def test_version_2_opens(name):
+    caches, _ = jkv.load(path := DATA / "v2" / f"{name}.safetensors")
+    expected, cache = np.load(path.with_suffix(".npz")), caches["attention"]
+    for field, actual in zip(("keys", "values", "positions"), jkv.read(cache)):
+        np.testing.assert_allclose(actual, expected[field], atol=1e-5)
+    assert np.float32(caches.get("state", 0)).tolist() == expected["state"].tolist()
+    assert np.float32(cache.calibration.query_axes).tolist() == expected["axes"].tolist()
+    assert split_safetensors(jkv.to_payload(caches)) == split_safetensors(path.read_bytes())
+
+
+@pytest.mark.parametrize("path", FILES[::4], ids=lambda path: path.stem)
+def test_a_file_that_needs_nothing_new_stays_version_1(path):
+    cache, metadata = jkv.load(path)
+    assert split_safetensors(jkv.to_payload(cache, metadata=metadata)) == split_safetensors(path.read_bytes())
+
+
+def test_a_page_of_version_1_opens():
+    payload, spec = (
+        (DATA / "pages" / "v1.safetensors").read_bytes(),
+        make_spec(jkv.Full(16), "4bit", exact=jkv.Exact(1, 0)),
+    )
+    cache = jkv.import_pages(jkv.init_paged(spec, 1, num_pages=2, page_size=8), [1], [payload])
+    assert held(jkv.set_pages(cache, [[1]], [8])) == [list(range(8))]
+
+
+def test_the_files_cover_every_encoding_and_retention():
+    specs = [jkv.load(path)[0].spec for path in FILES]
+    covered = {(type(f.encoding), type(s.retention)) for s in specs for f in (s.key_format, s.value_format)}
+    assert covered == {(encoding, retention) for encoding in ENCODINGS.values() for retention in RETENTIONS.values()}
+
+
+def documented_rotation(dim):
+    power = dim & -dim
+    odd, i = dim // power, np.arange(power)
+    hadamard = (-1.0) ** np.bitwise_count(i[:, None] & i) / power**0.5
+    signs = 1 - 2.0 * (np.frombuffer(hashlib.shake_128(b"jkv").digest(dim), np.uint8) & 1)
+    return signs[:, None] * np.kron(hadamard, 2 / odd - np.eye(odd))
+
+
+def documented_decode(file, side, format, dim):
+    """`[heads, tokens, dim]`, by docs/saving.md alone."""
+    encoding, dtype = format["encoding"], jnp.dtype(format["dtype"])
+    kind, bits = encoding["kind"], encoding.get("bits", 8 * encoding.get("nbytes", 1))
+    words, codes, shift, e = file.get_tensor(f"0.{side}.codes").swapaxes(1, 2).astype(np.int64), 0, 0, np.arange(dim)
+    for width in (w for w in (32, 16, 8, 4, 2, 1) if bits & w):
+        rows = -(-dim * width // 32)
+        codes = codes | (words[..., e % rows] >> e // rows * width & 2**width - 1) << shift
+        words, shift = words[..., rows:], shift + width
+    if kind == "Dense":
+        return np.float64(codes.astype(f"uint{bits}").view(dtype))
+    scales = np.ascontiguousarray(file.get_tensor(f"0.{side}.scales").swapaxes(1, 2))
+    if kind == "Affine":
+        step, bias = (scales.view(dtype)[..., i::2].repeat(encoding["group_size"], -1) for i in (0, 1))
+        return np.float64(codes.astype(dtype) * step + bias)
+    gain, negative = np.float64(scales.view(jnp.bfloat16)), codes >> bits - 1
+    if kind == "Fp8":
+        return np.float64(codes.astype(np.uint8).view(jnp.float8_e4m3fn)) * gain
+    if kind == "RotatedInt":
+        levels = codes - negative * 2**bits + (0.5 if bits < 8 else 0)
+    else:
+        levels = np.array(_CENTROIDS[bits])[codes % 2 ** (bits - 1)] * (1 - 2 * negative)
+    x = levels * gain @ documented_rotation(dim).T
+    if side == "keys":
+        x = x * file.get_tensor("0.calibration.key_scale")[:, None] + file.get_tensor("0.calibration.key_mean")[:, None]
+    return x
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+def test_the_documented_format_is_enough_to_read_a_file(path):
+    expected = np.load(path.with_suffix(".npz"))
+    with safetensors.safe_open(path, "numpy") as file:
+        (layer,) = json.loads(file.metadata()["description"])["layers"]
+        spec = layer["spec"]
+        keep, exact = spec["retention"].get("keep", 0), spec["exact"] or {"first": 0, "recent": 0}
+        rows = list(enumerate(layer["lengths"]))
+        held = [(b, t) for b, length in rows for t in range(length) if t < keep or t >= layer["oldest"][b]]
+        copied = [(b, t) for b, t in held if t < exact["first"] or t >= layer["oldest_exact"][b]]
+        for side, format, dim in (("keys", "key_format", "head_dim"), ("values", "value_format", "value_dim")):
+            decoded = documented_decode(file, side, spec[format], spec[dim] or spec["head_dim"])
+            for (b, slot), t in np.ndenumerate(expected["positions"]):
+                if t >= 0:
+                    is_exact = (b, t) in copied and (t < exact["first"] or t >= layer["lengths"][b] - exact["recent"])
+                    vector = (
+                        file.get_tensor(f"0.{side}.exact")[:, copied.index((b, t))]
+                        if is_exact
+                        else decoded[:, held.index((b, t))]
+                    )
+                    rounding = float(jnp.finfo(spec[format]["dtype"]).eps)
+                    np.testing.assert_allclose(np.float64(vector), expected[side][b, slot], rtol=rounding, atol=1e-5)

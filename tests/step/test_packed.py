@@ -1,0 +1,98 @@
+"""`attend_packed` gives what `attend` gives."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jkv
+from tests.model import Model
+from tests.support import assert_close, assert_reads_like, assert_same, compilations, make_spec, random_qkv, refused
+
+SPEC = make_spec(jkv.Window(20, keep=1), "4bit")
+
+
+def assert_packs_like(cache, model, rng, counts, total, step=jkv.attend_packed, layer=None, **options):
+    padded, valid = random_qkv(rng, cache.spec, len(counts), max(counts)), np.arange(max(counts)) < np.c_[counts]
+    filler = ((0, total - sum(counts)), (0, 0), (0, 0))
+    q, k, v = [*(np.pad(x[valid], filler, constant_values=np.nan) for x in padded), None][:3]
+    out, cache = step(cache, q, k, v, np.cumsum([0, *counts]), layer=layer, **options)
+    assert_close(out, np.pad(model.attend(*padded, valid=valid, **options)[valid], filler), cache.spec, tipped=0.02)
+    return cache
+
+
+@pytest.mark.slow_in_interpreters
+def test_prefill_drafts_and_decoding_share_a_call(backend):
+    rng, model, cache = np.random.default_rng(0), Model(SPEC, 4), jkv.init(SPEC, 4, backend=backend)
+    for counts in ([20, 0, 5, 1], [1, 1, 1, 27]):
+        cache = assert_packs_like(cache, model, rng, counts, 32, softcap=8.0, sinks=[0.0, 1.0])
+    assert_reads_like(cache, model)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        make_spec(jkv.Full(512), "fp8", "bfloat16", heads=2),
+        make_spec(jkv.Chunked(50), "4bit", dim=48, value_dim=32, latent=True),
+    ],
+    ids=["full", "latent"],
+)
+def test_one_compilation_serves_every_mix_over_pages(spec):
+    rng, model, step = np.random.default_rng(0), Model(spec, 40), jax.jit(jkv.attend_packed)
+    cache = jkv.init_paged(spec, 40, num_pages=320, page_size=64, max_length=512)
+    cache = jkv.set_pages(cache, rng.permutation(320).reshape(40, 8))
+    cache = assert_packs_like(cache, model, rng, [1] * 39 + [150], 200, step)
+    with compilations() as events:
+        for counts in ([4] * 40, [0] * 38 + [60, 140], [1] * 40):
+            cache = assert_packs_like(cache, model, rng, counts, 200, step)
+    assert not [event for event in events if "packed" in str(event)]
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+def test_a_placed_stack():
+    spec, rng = dataclasses.replace(SPEC, num_kv_heads=2), np.random.default_rng(0)
+    placement, model = jkv.Placement(jax.make_mesh((2, 2), ("data", "model")), "data", "model"), Model(spec, 4)
+    stack = jax.tree.map(lambda x: jnp.stack([x, x]), jkv.init(spec, 4, placement=placement))
+    for counts in ([20, 0, 5, 1], [1, 1, 1, 27]):
+        stack = assert_packs_like(stack, model, rng, counts, 32, layer=1)
+    assert stack.lengths.tolist() == [[0] * 4, [21, 1, 6, 28]]
+
+
+@pytest.mark.parametrize("starts", [[0, 5, 3, 6, 8], [0, 1, 2, 3, 9], [-1, 1, 2, 3, 4]])
+def test_bad_starts_are_a_fault_and_lose_nothing(starts):
+    rng = np.random.default_rng(0)
+    cache = jkv.update(jkv.init(SPEC, 4), *random_qkv(rng, SPEC, 4, 8)[1:])
+    tokens = [x[0] for x in random_qkv(rng, SPEC, 1, 8)]
+    with refused("query_starts must not", "query_starts"):
+        jkv.attend_packed(cache, *tokens, starts)
+    out, flagged = jax.jit(jkv.attend_packed)(cache, *tokens, np.array(starts))
+    assert np.isnan(out).all()
+    assert_same(jkv.read(flagged), jkv.read(cache))
+    with refused("query_starts"):
+        jkv.check(flagged)
+    assert_same(jkv.resume(flagged), cache)
+    with refused("recurrent state"):
+        jkv.resume([flagged, jnp.zeros(4)])
+
+
+def test_a_full_row_does_not_stop_the_others():
+    spec = make_spec(jkv.Full(4))
+    tokens = [x[0] for x in random_qkv(np.random.default_rng(0), spec, 1, 8)]
+    out, cache = jax.jit(jkv.attend_packed)(jkv.init(spec, 2), *tokens, np.array([0, 5, 7]))
+    assert np.isnan(out).any((1, 2)).tolist() == [True] * 5 + [False] * 3 and cache.lengths.tolist() == [0, 2]
+    with refused("overflow"):
+        jkv.check(jkv.resume(cache))
+
+
+def test_temporaries_do_not_grow_with_the_batch():
+    spec = make_spec(jkv.Full(4096), "4bit", "bfloat16", heads=4)
+
+    def temporaries(batch):
+        cache = jax.eval_shape(lambda: jkv.init_paged(spec, batch, num_pages=2048))
+        tokens = [x[0] for x in random_qkv(np.random.default_rng(0), spec, 1, 576)]
+        lowered = jax.jit(jkv.attend_packed, donate_argnums=0).lower(cache, *tokens, np.zeros(batch + 1, np.int32))
+        return lowered.compile().memory_analysis().temp_size_in_bytes
+
+    assert temporaries(256) < 1.1 * temporaries(64)
