@@ -38,7 +38,7 @@ def test_the_table_of_back_ends():
         "`TurboQuantPolar` at 2 to 4 bits": encoded(*map(jkv.TurboQuantPolar, (2, 3, 4))),
         "`TurboQuantPolar(8)`": encoded(jkv.TurboQuantPolar(8)),
         "dims that are multiples of 16, up to 256": encoded(jkv.RotatedInt(4), dims=(16, 80, 96, 192, 256)),
-        "other dims": encoded(jkv.RotatedInt(4), dims=(72, 512)),
+        "other dims, up to 512": encoded(jkv.RotatedInt(4), dims=(72, 512)),
         "a latent of 576 and 512": [
             make_spec(jkv.Full(8), preset, dim=576, value_dim=512, latent=True) for preset in jkv.PRESETS
         ],

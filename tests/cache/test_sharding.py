@@ -150,7 +150,7 @@ def test_a_checkpoint_moves_to_another_mesh_through_the_validation_pass(tmp_path
     with refused("damaged"):
         jkv.load_sharded(path, like=like)
     header = json.loads((path / "header" / "metadata").read_text())
-    (path / "header" / "metadata").write_text(json.dumps(header | {"version": "3"}))
+    (path / "header" / "metadata").write_text(json.dumps(header | {"version": "4"}))
     with refused("upgrade"):
         jkv.load_sharded(path, like=like)
 

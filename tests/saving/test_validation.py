@@ -113,7 +113,7 @@ def test_the_checksum_covers_the_description(payload):
 @pytest.mark.parametrize(
     ("change", "field", "message"),
     [
-        ({"version": "3"}, "version", "upgrade jkv"),
+        ({"version": "4"}, "version", "upgrade jkv"),
         ({"version": "0"}, "version", "must be"),
         ({"format": "pt"}, "format", "no jkv cache"),
         ({"note": ""}, "header", "unknown"),

@@ -12,6 +12,7 @@ from benchmarks.chips import step_shapes
 from jkv.backends import layout_for
 from jkv.backends.tpu import memory
 from jkv.cache.addressing import Rows
+from jkv.cache.kvcache import Counters
 from jkv.cache.pages import entries
 from tests.support import make_spec, refused
 
@@ -104,7 +105,8 @@ def test_the_visited_columns_hold_every_page_of_a_window(keep, page_size):
     def pages(lengths):
         """For each visit of each row: whether it is made, its page by the whole table, and by the visited columns."""
         table = np.tile(np.arange(20, dtype=np.int32), (len(lengths), 1))
-        rows, query = Rows(layout, 20 * layout.page_tiles, lengths, lengths, None, table).all(), lengths[:, None] - 1
+        counters, query = Counters(lengths, *[0 * lengths] * 3), lengths[:, None] - 1
+        rows = Rows(layout, 20 * layout.page_tiles, counters, None, table).all()
         visits, turns = rows.visits(query, query), np.arange(layout.most_visits, dtype=np.int32)
         page = rows.visited(turns, visits.skip) // layout.page_tiles  # which is also its column
         held = memory.visited_columns(table, rows, visits.skip)
