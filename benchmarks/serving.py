@@ -13,7 +13,7 @@ import numpy as np
 
 import jkv
 from benchmarks.report import MODEL, in_turn, report, seconds
-from benchmarks.steps import GROUP, HEADS, Shape, random
+from benchmarks.steps import Shape, random
 from examples.serving import Engine, Request
 from jkv import models
 from jkv.models.calibration import held_out_text
@@ -32,9 +32,9 @@ def packed_step() -> dict[str, Any]:
     """One 512-token prefill and 63 decodes, each behind 2k tokens, in one packed call and in two plain ones."""
 
     def stepper(function: Callable, counts: list[int], *shape: int, **more: Any) -> Callable[[], Any]:
-        held = random(0, len(counts), 2048, HEADS, 128)
+        held = random(0, len(counts), 2048, 8, 128)
         state = [jkv.update(jkv.init(Shape(1, 2560).spec("4bit"), len(counts)), held, held)]
-        qkv = [random(1, *shape, heads, 128) for heads in (HEADS * GROUP, HEADS, HEADS)]
+        qkv = [random(1, *shape, heads, 128) for heads in (32, 8, 8)]
 
         @functools.partial(jax.jit, donate_argnums=0)
         def step(cache: jkv.KVCache, qkv: list, more: dict) -> Any:

@@ -17,7 +17,7 @@ from benchmarks import peers
 from benchmarks.report import RESULTS, in_turn, machine, report
 from jkv import reference
 
-HEADS, GROUP, ROUNDS = 8, 4, 31
+ROUNDS = 31
 HEADLINE = ("dense", "8bit", "4bit")
 
 
@@ -26,12 +26,14 @@ class Shape(NamedTuple):
     tokens: int
     dim: int = 128
     ragged: bool = False
+    heads: int = 8
+    group: int = 4  # query heads for each of those
 
     def __str__(self) -> str:
         return f"{self.batch} x {self.tokens // 1024}k, dim {self.dim}{', ragged' * self.ragged}"
 
     def spec(self, preset: str, capacity: int | None = None) -> jkv.CacheSpec:
-        spec = jkv.CacheSpec(num_kv_heads=HEADS, head_dim=self.dim, retention=jkv.Full(capacity or self.tokens))
+        spec = jkv.CacheSpec(num_kv_heads=self.heads, head_dim=self.dim, retention=jkv.Full(capacity or self.tokens))
         return spec.with_preset(preset, "bfloat16")
 
 
@@ -72,16 +74,16 @@ class Problem:
 
     def __init__(self, shape: Shape, count: int = 1) -> None:
         self.shape, self.count = shape, count
-        self.k, self.v = (random(seed, shape.batch, shape.tokens, HEADS, shape.dim) for seed in (0, 1))
-        self.q = random(2, shape.batch, count, HEADS * GROUP, shape.dim)
+        self.k, self.v = (random(seed, shape.batch, shape.tokens, shape.heads, shape.dim) for seed in (0, 1))
+        self.q = random(2, shape.batch, count, shape.heads * shape.group, shape.dim)
         self.lengths = shape.tokens * (np.arange(shape.batch, 0, -1) if shape.ragged else shape.batch) // shape.batch
         self.lengths = np.broadcast_to(self.lengths, shape.batch).astype(np.int32)
 
     def assert_right(self, out: Any, spec: jkv.CacheSpec) -> None:
         """Checks the last query of the last row, at its first KV head."""
-        tokens = (x[-1:, : self.lengths[-1], :1] for x in (self.k, self.v))
-        expected = np.float32(jax.jit(reference.attention, static_argnums=0)(spec, self.q[-1:, -1:, :GROUP], *tokens))
-        actual = peers.to_numpy(out).reshape(self.q.shape)[-1:, -1:, :GROUP]
+        tokens, group = (x[-1:, : self.lengths[-1], :1] for x in (self.k, self.v)), self.shape.group
+        expected = np.float32(jax.jit(reference.attention, static_argnums=0)(spec, self.q[-1:, -1:, :group], *tokens))
+        actual = peers.to_numpy(out).reshape(self.q.shape)[-1:, -1:, :group]
         if not (error := np.linalg.norm(actual - expected) / np.linalg.norm(expected)) < 0.03:
             raise AssertionError(f"{spec} is wrong at {self.shape}: relative error {error}")
 

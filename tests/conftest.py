@@ -6,7 +6,10 @@ import os
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 if os.environ.setdefault("JAX_PLATFORMS", "cpu") == "cpu":
     # The suite's time goes into compiling, not into running.
-    os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
+    os.environ["XLA_FLAGS"] = (
+        "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0 "
+        "--xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1"
+    )
     if importlib.metadata.version("jaxlib").startswith("0.10."):  # later ones lack the flag
         os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 

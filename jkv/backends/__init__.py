@@ -7,8 +7,8 @@ import os
 import jax
 
 from jkv.backends.base import Backend
-from jkv.backends.fallback import KernelsOrXla, warn_once
-from jkv.backends.pallas import GPU_JAX, interpreted
+from jkv.backends.fallback import KernelsOrXla
+from jkv.backends.pallas import GPU_JAX, interpreted, warn_once
 from jkv.cache.layout import Layout
 from jkv.errors import KVCacheError, one_of
 from jkv.spec.layer import CacheSpec
@@ -23,7 +23,7 @@ PALLAS = ("tpu", "gpu")
 
 
 def backend_of(layout: Layout) -> Backend:
-    return KernelsOrXla(_named(layout.backend)) if layout.backend in PALLAS else _named(layout.backend)
+    return _named("xla") if layout.backend == "xla" else KernelsOrXla(_named(layout.backend))
 
 
 def layout_for(spec: CacheSpec, backend: str, placement: Placement | None, page_size: int) -> Layout:

@@ -6,15 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
 from jkv.arrays import standard_promotion
-from jkv.backends.interface import Partial, Queries, Unquantized
+from jkv.backends.interface import Own, Partial, Queries, Sight, Target, Unquantized
 from jkv.cache.layout import Layout
-from jkv.cache.record import Part, Parts
+from jkv.cache.record import Parts
 from jkv.cache.storage import Storage
-from jkv.encodings import Encoded
-from jkv.spec.calibration import Calibration
+from jkv.encodings import Dense, Encoded
+from jkv.spec.format import DTYPES, decode
 from jkv.spec.reach import Reach
 
 Result = TypeVar("Result")
@@ -31,9 +32,13 @@ class Backend(abc.ABC):
     def unsupported(self, layout: Layout) -> str | None:
         """Why this back end cannot run such a cache, if it cannot."""
 
-    def encode(self, part: Part, x: Array, calibration: Calibration | None) -> Encoded:
-        """Of rounded vectors `[batch, tokens, heads, dim]` in the true basis."""
-        return part.basis(calibration).encode(x)
+    def runs_on(self, layout: Layout, target: Target) -> bool:
+        """Whether a program gets this back end's own code. If not, XLA stands in."""
+        return True
+
+    def encode(self, storage: Storage, tokens: Parts) -> list[Encoded]:
+        """The codes that `write` would give to rounded tokens `[batch, tokens, heads, dim]`."""
+        return [basis.encode(x) for basis, x in zip(storage.bases, tokens)]
 
     @abc.abstractmethod
     def write(self, storage: Storage, tokens: Parts, slots: Array) -> Storage:
@@ -50,13 +55,34 @@ class Backend(abc.ABC):
     def attend(self, storage: Storage, queries: Queries, own: Sequence[Unquantized]) -> Partial:
         """Attention over the codes, the exact tokens, the call's `own` tokens and the sinks."""
 
-    def decodes_in_kernels(self, layout: Layout) -> bool:
-        """Whether a step of one token is a `write` and then `attend_newest`."""
-        return False
+    def step(self, storage: Storage, queries: Queries, tokens: Parts, slots: Array) -> tuple[Partial, Storage]:
+        """`write` and `attend` together, for queries whose sight takes in the new tokens.
 
-    def attend_newest(self, storage: Storage, queries: Queries) -> tuple[Partial, Storage]:
-        """For the token that each row has just written, perhaps with padding after its queries. Samples the noise."""
-        raise NotImplementedError
+        The queries meet those as floats, and the write comes last. So a ring needs no room beyond its window.
+        """
+        layout, sight, new = storage.layout, Sight(*(x[..., None] for x in queries.sight)), slots[:, None]
+        seen = (new >= 0) & layout.in_range(new, sight.low, sight.end)
+        own = self.own(storage, tokens, slots).as_seen(layout, seen, sight.sees_copy(layout, new))
+        # Unless XLA knows that the reads come first, the write goes into a copy of the cache.
+        whole, storage = lax.optimization_barrier((self.attend(storage, queries.before(storage.ends), own), storage))
+        return whole, self.write(storage, tokens, slots + zero_after(whole.total)[:, None])
+
+    def own(self, storage: Storage, tokens: Parts, slots: Array) -> Own:
+        parts, tokens = storage.layout.record.parts, storage.layout.record.rounded(tokens)
+        if all(type(part.format.encoding) is Dense for part in parts) or slots.shape[1] <= storage.layout.exact.recent:
+            return Own(tokens, None, slots)
+        each = zip(storage.bases, self.encode(storage, tokens))
+        return Own(tokens, tuple(basis.leave(decode(basis.format, encoded)) for basis, encoded in each), slots)
+
+
+def zero_after(read: Array) -> Array:
+    """A zero for each row, which XLA cannot know before it has computed `read`. On a CPU, a barrier is not enough."""
+    return (read.reshape(len(read), -1)[:, 0] < -jnp.inf).astype(jnp.int32)
+
+
+def loadable(x: Array) -> Array:
+    """In a dtype that a kernel can widen."""
+    return x if x.dtype.name in DTYPES else x.astype(jnp.float32)
 
 
 def one_by_one(kernel: Callable[..., Result]) -> Callable[..., Result]:

@@ -13,6 +13,14 @@ from jkv.errors import MAX_LENGTH
 CHUNK = 128
 
 
+class Target(NamedTuple):
+    """What a call is being lowered for."""
+
+    platform: str | None  # as a device names it; None if jkv has no back end for it
+    is_export: bool
+    is_partitioned: bool  # whether it is left to the compiler to split the call over devices
+
+
 class Partial(NamedTuple):
     """Attention over some of the tokens: `weighted / total`, with weights `exp(score - peak)`."""
 
@@ -67,6 +75,11 @@ class Queries(NamedTuple):
         """`low` and `high`, for each query."""
         return self.for_each(self.sight.low), self.for_each(self.sight.high)
 
+    def before(self, ends: Array) -> "Queries":
+        """Seeing only the slots below each row's end."""
+        low, high, end = self.sight
+        return self._replace(sight=Sight(low, jnp.minimum(high, ends[:, None]), jnp.minimum(end, ends[:, None])))
+
     def unpadded(self, result: Partial) -> Partial:
         """Without the rows that a kernel has added after the queries."""
         return Partial(*(x[:, :, : self.vectors.shape[2]] for x in result))
@@ -81,3 +94,17 @@ class Unquantized(NamedTuple):
 
     tokens: Parts  # [batch, tokens, heads, dim]
     seen: Array  # [batch, query tokens, tokens]
+
+
+class Own(NamedTuple):
+    """Tokens that are not in the cache, or not yet."""
+
+    tokens: Parts  # rounded to their logical dtypes
+    decoded: Parts | None  # what their codes will give; None where no query can tell the two apart
+    slots: Array
+
+    def as_seen(self, layout: Layout, seen: Array, is_exact: Array) -> list[Unquantized]:
+        """Both masks are `[batch, query tokens, tokens]`."""
+        if self.decoded is None or layout.spec.exact is None:
+            return [Unquantized(self.decoded or self.tokens, seen)]
+        return [Unquantized(self.decoded, seen & ~is_exact), Unquantized(self.tokens, seen & is_exact)]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 from jax._src import config
@@ -11,16 +11,9 @@ from jax.interpreters import mlir
 
 from jkv.arrays import standard_promotion
 from jkv.backends.base import one_by_one
+from jkv.backends.interface import Target
 
 Result = TypeVar("Result")
-
-
-class Target(NamedTuple):
-    """What a call is being lowered for."""
-
-    platform: str | None  # as a device names it; None if jkv has no back end for it
-    is_export: bool
-    is_partitioned: bool  # whether it is left to the compiler to split the call over devices
 
 
 def native_or_portable(

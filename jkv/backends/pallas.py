@@ -1,21 +1,32 @@
 """What the TPU and GPU back ends share."""
 
+import abc
 import contextlib
+import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax._src import config
 
 from jkv.backends.base import Backend
-from jkv.backends.interface import CHUNK
+from jkv.backends.interface import CHUNK, Partial, Queries, Target
 from jkv.cache.layout import Layout
+from jkv.cache.record import Parts
+from jkv.cache.storage import Storage
+from jkv.errors import KVCacheError
 from jkv.spec.reach import Reach
 
 # A TPU's lanes. A chunk of new tokens lands in two tiles at most.
 KERNEL_TILE = CHUNK
 GPU_JAX = (0, 11, 2)
 _MOST_EXACT = 128  # tokens; XLA's matrix products are better for more, and thousands would not fit a TPU's VMEM
+
+_PARTITIONED = (
+    "the program spans several devices, and its kernels cannot be partitioned automatically; "
+    "give the cache a Placement, or call jkv inside a shard_map over all the mesh's axes"
+)
 
 
 class PallasBackend(Backend):
@@ -32,8 +43,31 @@ class PallasBackend(Backend):
             return f"its kernels need a page_size that is a multiple of {KERNEL_TILE}, got {layout.page_size}"
         return None
 
-    def decodes_in_kernels(self, layout: Layout) -> bool:
-        return holds_exact_tokens(layout)
+    def runs_on(self, layout: Layout, target: Target) -> bool:
+        if target.platform != layout.backend:  # such as a cache that was put on the host's CPU
+            return not layout.is_auto
+        if target.is_partitioned:
+            if not layout.is_auto:
+                raise KVCacheError(f'backend "{layout.backend}" cannot run this cache: {_PARTITIONED}', "placement")
+            warn_once(layout.backend, _PARTITIONED)
+        return not target.is_partitioned
+
+    def step(self, storage: Storage, queries: Queries, tokens: Parts, slots: Array) -> tuple[Partial, Storage]:
+        """A single token overwrites nothing that it sees, so it is written first, and kernels do all the work."""
+        if queries.tokens > 1 or not holds_exact_tokens(storage.layout):
+            return super().step(storage, queries, tokens, slots)
+        storage = self.write(storage, tokens, slots)
+        whole, storage = lax.optimization_barrier((self.attend_newest(storage, queries), storage))
+        return queries.unpadded(whole), storage
+
+    @abc.abstractmethod
+    def attend_newest(self, storage: Storage, queries: Queries) -> Partial:
+        """For the token that each row has just written, perhaps with padding after its queries."""
+
+
+@functools.cache
+def warn_once(backend: str, reason: str) -> None:
+    warnings.warn(f'jkv\'s "auto" takes XLA, which is slower, in place of "{backend}": {reason}', stacklevel=2)
 
 
 def holds_exact_tokens(layout: Layout) -> bool:

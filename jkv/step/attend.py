@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jkv.arrays import is_traced, standard_promotion, where_rows, without_gradient
+from jkv.backends.base import zero_after
 from jkv.cache import counters, probes
 from jkv.cache.faults import raise_if_concrete
 from jkv.cache.kvcache import KVCache, layout_of
@@ -31,7 +32,7 @@ from jkv.step.call import (
     pad_to_bucket,
     unpad,
 )
-from jkv.step.chunks import Attended, attend_and_write, attend_only, write_only, zero_after
+from jkv.step.chunks import Attended, attend_and_write, attend_only, write_only
 from jkv.step.plan import Mode, plan_call
 
 

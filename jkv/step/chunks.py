@@ -1,8 +1,4 @@
-"""Runs a planned step on a back end, 128 tokens at a time.
-
-A chunk attends before it is written, and meets its own tokens as floats. So a ring needs no room beyond its window,
-and `write=False` copies nothing. A single token overwrites nothing that it sees, so kernels may write it first.
-"""
+"""Runs a planned step on a back end, 128 tokens at a time."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -14,13 +10,10 @@ from jax import Array, lax
 from jkv.arrays import ceil_div
 from jkv.backends import backend_of
 from jkv.backends.floats import add_floats, join_floats
-from jkv.backends.interface import CHUNK, Partial, Queries, Sight, Unquantized
-from jkv.cache import noise
+from jkv.backends.interface import CHUNK, Own, Partial, Queries, Sight, Unquantized
 from jkv.cache.layout import Layout
 from jkv.cache.record import Parts
 from jkv.cache.storage import Storage
-from jkv.encodings import Dense
-from jkv.spec.format import decode
 from jkv.step.call import Options
 from jkv.step.plan import sees_own, sight_of
 
@@ -38,38 +31,18 @@ class Attended(NamedTuple):
         return cls(out, jnp.full(q.shape[:-1], -jnp.inf, jnp.float32))
 
 
-class _Own(NamedTuple):
-    """A call's own tokens."""
-
-    tokens: Parts  # rounded to their logical dtypes
-    decoded: Parts | None  # what their codes will give; None where no query can tell the two apart
-    slots: Array
-
-
 def attend_and_write(
     storage: Storage, q: Array, tokens: Parts, slots: Array, options: Options
 ) -> tuple[Attended, Storage]:
     """The usual step: causal, with each chunk written before the next attends."""
-    layout, backend = storage.layout, backend_of(storage.layout)
-
-    # Unless XLA knows that the reads come first, the next write goes into a copy of the cache. Hence the barriers.
-    if q.shape[1] == 1 and backend.decodes_in_kernels(layout):
-        queries = _queries(storage, q, sight_of(storage, slots, once_written=True), options)
-        storage = backend.write(storage, tokens, slots)
-        whole, storage = lax.optimization_barrier(backend.attend_newest(storage, queries))
-        return _normalize(queries.unpadded(whole), q), storage
 
     def run_chunk(carry: tuple[Attended, Storage], offset: Array) -> tuple[Attended, Storage]:
         (result, storage), (own_q, fresh, at) = carry, _chunk_at((q, tokens, slots), offset)
-        queries, own = _queries(storage, own_q, sight_of(storage, at), options), _own_tokens(storage, fresh, at)
-        whole = backend.attend(storage, queries, _unquantized(layout, at, own, None))
-        whole, storage = lax.optimization_barrier((whole, storage))
-        storage = backend.write(storage, fresh, at + zero_after(whole.total)[:, None])
-        keys, _ = layout.record.join(own.tokens)
-        storage = noise.observe(storage, queries.vectors, keys, at >= 0, options.scale)
+        queries = _queries(storage, own_q, sight_of(storage, at), options)
+        whole, storage = backend_of(storage.layout).step(storage, queries, fresh, at)
         return _fill_in(result, _normalize(whole, own_q), offset), storage
 
-    return _each_chunk(run_chunk, (Attended.blank(layout, q), storage), slots)
+    return _each_chunk(run_chunk, (Attended.blank(storage.layout, q), storage), slots)
 
 
 def attend_only(
@@ -77,11 +50,11 @@ def attend_only(
 ) -> Attended:
     """Any other step. Each chunk of queries meets all the call's tokens as floats, under a mask that broadcasts."""
     layout, backend = storage.layout, backend_of(storage.layout)
-    own = None if tokens is None else _own_tokens(storage, tokens, slots)
+    own = None if tokens is None else backend.own(storage, tokens, slots)
 
     def run_chunk(result: Attended, offset: Array) -> Attended:
         own_q, at, allowed = _chunk_at((q, slots, mask), offset)
-        queries = _queries(storage, own_q, sight_of(storage, at), options)
+        queries = _queries(storage, own_q, sight_of(storage, at), options).before(storage.ends)
         if own is None or q.shape[1] <= CHUNK:
             whole = backend.attend(storage, queries, [] if own is None else _unquantized(layout, at, own, allowed))
         else:
@@ -96,11 +69,6 @@ def write_only(storage: Storage, tokens: Parts, slots: Array) -> Storage:
         return backend_of(storage.layout).write(storage, *_chunk_at((tokens, slots), offset))
 
     return _each_chunk(run_chunk, storage, slots)
-
-
-def zero_after(read: Array) -> Array:
-    """A zero for each row, which XLA cannot know before it has computed `read`. On a CPU, a barrier is not enough."""
-    return (read.reshape(len(read), -1)[:, 0] < -jnp.inf).astype(jnp.int32)
 
 
 def _each_chunk(run: Callable[[Carry, Any], Carry], carry: Carry, slots: Array) -> Carry:
@@ -134,29 +102,13 @@ def _normalize(whole: Partial, q: Array) -> Attended:
     return Attended(like_q(out).astype(q.dtype), like_q(whole.peak + jnp.log(whole.total)))
 
 
-def _own_tokens(storage: Storage, tokens: Parts, slots: Array) -> _Own:
-    layout, tokens = storage.layout, storage.layout.record.rounded(tokens)
-    is_lossless = all(type(part.format.encoding) is Dense for part in layout.record.parts)
-    if is_lossless or slots.shape[1] <= layout.exact.recent:
-        return _Own(tokens, None, slots)
-    calibration, encode = storage.token_calibration, backend_of(layout).encode
-    decoded = (
-        part.basis(calibration).leave(decode(part.format, encode(part, x, calibration)))
-        for part, x in zip(layout.record.parts, tokens)
-    )
-    return _Own(tokens, tuple(decoded), slots)
-
-
-def _unquantized(layout: Layout, slots: Array, own: _Own, mask: Array | None) -> list[Unquantized]:
-    seen = sees_own(layout, slots, own.slots, mask)
-    if own.decoded is None or layout.spec.exact is None:
-        return [Unquantized(own.decoded or own.tokens, seen)]
+def _unquantized(layout: Layout, slots: Array, own: Own, mask: Array | None) -> list[Unquantized]:
     is_exact = layout.is_exact(slots[:, :, None], own.slots[:, None])
-    return [Unquantized(own.decoded, seen & ~is_exact), Unquantized(own.tokens, seen & is_exact)]
+    return own.as_seen(layout, sees_own(layout, slots, own.slots, mask), is_exact)
 
 
 def _add_many(
-    layout: Layout, so_far: Partial, queries: Queries, slots: Array, own: _Own, mask: Array | None
+    layout: Layout, so_far: Partial, queries: Queries, slots: Array, own: Own, mask: Array | None
 ) -> Partial:
     """Adds a long call's own tokens a chunk at a time, leaving out the chunks that none of these queries sees."""
     queries = queries._replace(sinks=None)

@@ -67,11 +67,10 @@ def range_faults(layout: Layout, tokens: Parts) -> Array | None:
     return on_any_head(layout, functools.reduce(jnp.maximum, found)) if found else None
 
 
-def sight_of(storage: Storage, slots: Array, *, once_written: bool = False) -> Sight:
-    """What queries at those slots see of the cache, as it is or once their own tokens are in it."""
-    layout, own = storage.layout, storage.rows.counters
-    end = slots + 1 if once_written else jnp.minimum(slots + 1, own.ends[:, None])
-    exact_from = jnp.maximum(layout.first_recent(slots), own.oldest_exact[:, None])
+def sight_of(storage: Storage, slots: Array) -> Sight:
+    """What queries at those slots see, once their own tokens are in the cache."""
+    layout, end = storage.layout, slots + 1
+    exact_from = jnp.maximum(layout.first_recent(slots), storage.rows.counters.oldest_exact[:, None])
     return Sight(layout.first_visible(slots), jnp.minimum(exact_from, end), end)
 
 

@@ -1,48 +1,54 @@
-"""Native code for CPUs. The C++ in `native/` attends and encodes, and XLA moves records into and out of the tiles."""
+"""Native code for CPUs. One call of the C++ in `native/` encodes a chunk's tokens, attends, and writes them."""
 
 from collections.abc import Sequence
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jkv.backends import xla
-from jkv.backends.cpu import jobs, library
-from jkv.backends.cpu.geometry import KINDS
-from jkv.backends.interface import Partial, Queries, Unquantized
-from jkv.backends.lowering import Target, native_or_portable
+from jkv.backends.cpu import job, library
+from jkv.backends.cpu.geometry import KINDS, encodes
+from jkv.backends.cpu.job import Job
+from jkv.backends.interface import Partial, Queries, Target, Unquantized
 from jkv.cache.layout import Layout
-from jkv.cache.record import Part
+from jkv.cache.record import Parts
 from jkv.cache.storage import Storage
-from jkv.encodings import Encoded, RotatedInt
-from jkv.spec.calibration import Calibration
-
-
-def _attend_in_xla(layout: Layout, storage: Storage, queries: Queries, own: Sequence[Unquantized]) -> Partial:
-    return xla.BACKEND.attend(storage, queries, own)
-
-
-def _is_native(target: Target) -> bool:
-    """An export takes XLA, since it must run anywhere. So does a process that got the cache but lacks the kernel."""
-    return target.platform == "cpu" and not target.is_export and not library.missing()
-
-
-_attend = native_or_portable(jobs.attend, _attend_in_xla, _is_native)
-_encode = native_or_portable(jobs.encode, xla.BACKEND.encode, _is_native)
+from jkv.encodings import Encoded
 
 
 class Cpu(xla.Xla):
+    """XLA reads, and encodes what the kernel cannot."""
+
+    def encode(self, storage: Storage, tokens: Parts) -> list[Encoded]:
+        if not encodes(layout := storage.layout):
+            return super().encode(storage, tokens)
+        records = job.run(layout, Job(storage, tokens=tokens)).records
+        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 1), [part.unpack(records) for part in layout.record.parts])
+
+    def write(self, storage: Storage, tokens: Parts, slots: Array) -> Storage:
+        if not encodes(storage.layout):
+            return super().write(storage, tokens, slots)
+        return job.run(storage.layout, Job(storage, tokens=tokens, slots=slots)).storage
+
+    def attend(self, storage: Storage, queries: Queries, own: Sequence[Unquantized]) -> Partial:
+        return job.run(storage.layout, Job(storage, queries, own)).whole
+
+    def step(self, storage: Storage, queries: Queries, tokens: Parts, slots: Array) -> tuple[Partial, Storage]:
+        if not encodes(storage.layout):
+            return super().step(storage, queries, tokens, slots)
+        done = job.run(storage.layout, Job(storage, queries, (), tokens, slots))
+        return done.whole, done.storage
+
+    def runs_on(self, layout: Layout, target: Target) -> bool:
+        """An export takes XLA, since it must run anywhere. So does a process with the cache but not the kernel."""
+        return target.platform == "cpu" and not target.is_export and not library.missing()
+
     def unsupported(self, layout: Layout) -> str | None:
         for part in layout.record.parts:
             if type(part.format.encoding) not in KINDS:
                 return f"its kernel decodes the built-in encodings only, got {part.format}"
         return library.missing()
-
-    def encode(self, part: Part, x: Array, calibration: Calibration | None) -> Encoded:
-        # Native sums round in another order, which can tip a code over. A float32 cache gets exactly `roundtrip`'s.
-        is_native = isinstance(part.format.encoding, RotatedInt) and part.format.dtype.itemsize == 2
-        return (_encode if is_native else super().encode)(part, x, calibration)
-
-    def attend(self, storage: Storage, queries: Queries, own: Sequence[Unquantized]) -> Partial:
-        return _attend(storage.layout, storage, queries, own)
 
 
 BACKEND = Cpu()

@@ -11,7 +11,7 @@ import numpy as np
 from jkv.cache import record
 from jkv.cache.layout import Layout
 from jkv.encodings import Affine, Dense, Encoded, Fp8, RotatedInt, TurboQuantPolar
-from jkv.encodings.rotated_int import ROUNDS, TRIALS
+from jkv.encodings.rotated_int import TRIALS
 from jkv.spec.format import Format
 
 
@@ -23,6 +23,10 @@ class Kind(enum.IntEnum):
     SIGNED = enum.auto()
     TABLE = enum.auto()
     AFFINE = enum.auto()
+
+    @classmethod
+    def of(cls, dtype: np.dtype) -> "Kind":
+        return cls[dtype.name.upper()]
 
 
 # By exact class: a subclass may decode in its own way. Dense codes are of the kind of their dtype.
@@ -42,34 +46,43 @@ class Part(ctypes.Structure):
         *_integers("kind dim start is_rotated"),
         ("low", Field),
         ("high", Field),
-        *_integers("first_scale has_gain group_size dtype"),
+        *_integers("first_scale has_gain group_size dtype given"),
         ("offset", ctypes.c_float),
+        ("multipliers", ctypes.c_float * TRIALS),
         ("table", ctypes.c_float * 256),
     )
 
 
 class Geometry(ctypes.Structure):
     _fields_ = (
-        *_integers("tiles heads words tile blocks queries visits floats keep first_coded splits key_dim key_parts"),
-        ("keys", Part * 2),
-        ("values", Part),
+        *_integers("tiles heads words tile blocks visits query_tokens group query_dtype tokens writes floats"),
+        *_integers("keep span first first_owners recent_cells key_dim key_parts part_count value_part"),
+        ("parts", Part * 2),
     )
 
 
-class Grid(ctypes.Structure):
-    _fields_ = (*_integers("blocks tokens heads dim bits statistics rounds"), ("multipliers", ctypes.c_float * TRIALS))
+def encodes(layout: Layout) -> bool:
+    """Whether the kernel can also encode the formats that it decodes."""
+    return all(type(part.format.encoding) in (Dense, Fp8, RotatedInt) for part in layout.record.parts)
 
 
-def geometry(layout: Layout, codes: tuple[int, ...], **sizes: int) -> Geometry:
-    """For codes of that shape. `sizes` are the members that depend on the call."""
-    (*lead, heads, words, _, tile), keys = codes, tuple(map(_part, layout.record.scored))
-    of_layout = {"keep": layout.keep, "first_coded": layout.exact.first, "key_dim": layout.spec.head_dim}
-    parts = {"key_parts": len(keys), "keys": keys, "values": _part(layout.record.values)}
-    return Geometry(math.prod(lead), heads, words, tile, **sizes, **of_layout, **parts)
-
-
-def grid(encoding: RotatedInt, shape: tuple[int, ...], statistics: int) -> Grid:
-    return Grid(*shape, encoding.bits, statistics, ROUNDS, _multipliers(encoding) if encoding.bits < 8 else ())
+def geometry_of(layout: Layout, codes: tuple[int, ...], blocks: int, tokens: record.Parts) -> Geometry:
+    """For codes of that shape, and any new tokens. The other members depend on the job."""
+    (*lead, heads, words, _, tile), parts = codes, layout.record.parts
+    given = [x.dtype for x in tokens] or [part.format.dtype for part in parts]
+    return Geometry(
+        *(math.prod(lead), heads, words, tile, blocks, layout.most_visits),
+        tokens=tokens[0].shape[1] if tokens else 0,
+        keep=layout.keep,
+        span=layout.span,
+        first=layout.exact.first,
+        recent_cells=layout.recent_cells,
+        key_dim=layout.spec.head_dim,
+        key_parts=len(layout.record.scored),
+        part_count=len(parts),
+        value_part=parts.index(layout.record.values),
+        parts=tuple(map(_part, parts, given)),
+    )
 
 
 @functools.cache
@@ -78,8 +91,8 @@ def _multipliers(encoding: RotatedInt) -> tuple[float, ...]:
         return tuple(jax.jit(encoding.multiplier)(np.arange(TRIALS, dtype=np.float32)).tolist())
 
 
-def _part(part: record.Part) -> Part:
-    encoding, dtype = part.format.encoding, Kind[part.format.dtype.name.upper()]
+def _part(part: record.Part, given: np.dtype) -> Part:
+    encoding, dtype = part.format.encoding, Kind.of(part.format.dtype)
     kind = KINDS[type(encoding)] or dtype
     return Part(
         kind=kind,
@@ -90,7 +103,9 @@ def _part(part: record.Part) -> Part:
         has_gain=kind in (Kind.FP8, Kind.SIGNED, Kind.TABLE),
         group_size=getattr(encoding, "group_size", 0),
         dtype=dtype,
+        given=Kind.of(given),
         offset=encoding.offset,
+        multipliers=_multipliers(encoding) if kind == Kind.SIGNED and encoding.refines else (),
         table=_levels(part.format) if kind in (Kind.SIGNED, Kind.TABLE) else (),
         **{name: Field(field.row, field.words, field.width) for name, field in zip(("low", "high"), part.fields)},
     )

@@ -21,6 +21,8 @@ def _load() -> ctypes.CDLL | str:
         library = ctypes.CDLL(spec.origin)
     except OSError as error:
         return f"its kernel does not load: {error}"
+    if not hasattr(library, "jkv_step"):
+        return "its kernel was built from other sources; install jkv again"
     library.jkv_path.restype = library.jkv_jaxlib.restype = ctypes.c_char_p
     library.jkv_use_path.restype = ctypes.c_bool
     # Registering a handler from newer headers would stop JAX's whole CPU platform from starting.
@@ -29,8 +31,7 @@ def _load() -> ctypes.CDLL | str:
         return f"its kernel was built for jaxlib {built_with} or later; install jkv again"
     if (wanted := os.environ.get(PATH_VARIABLE)) and not library.jkv_use_path(wanted.encode()):
         return f"{PATH_VARIABLE}={wanted} names no vector path of this processor"
-    for target in ("jkv_attend", "jkv_encode"):
-        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, target)), platform="cpu")
+    jax.ffi.register_ffi_target("jkv_step", jax.ffi.pycapsule(library.jkv_step), platform="cpu")
     return library
 
 

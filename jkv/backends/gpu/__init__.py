@@ -41,7 +41,7 @@ class Gpu(PallasBackend):
         coded = coded._replace(weighted=coded.weighted[..., : storage.layout.record.values.dim])
         return complete(storage, coded, queries, own)
 
-    def attend_newest(self, storage: Storage, queries: Queries) -> tuple[Partial, Storage]:
+    def attend_newest(self, storage: Storage, queries: Queries) -> Partial:
         splits = attend.splits_for(storage.layout, queries, even=False)
         return finish.finish(storage, queries, splits, attend.attend(storage, queries, splits))
 

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from jkv.arrays import ceil_div
-from jkv.backends.base import one_by_one
+from jkv.backends.base import loadable, one_by_one
 from jkv.backends.gpu import chip
 from jkv.backends.gpu.flash import Inputs, Split, padded, shared_memory
 from jkv.backends.gpu.matrices import COLUMNS, ROWS
 from jkv.backends.gpu.splits import Splits
 from jkv.backends.gpu.tiles import as_rows
-from jkv.backends.gpu.vectors import loadable, signs_for
+from jkv.backends.gpu.vectors import signs_for
 from jkv.backends.interface import Partial, Queries
 from jkv.cache.layout import Layout
 from jkv.cache.record import Record

@@ -1,4 +1,4 @@
-"""The last kernel of a decode step: it merges the splits, adds the exact tokens and the sinks, and samples the noise.
+"""The last kernel of a decode step: it merges the splits, and adds the exact tokens and the sinks.
 
 A thread block takes up to eight queries of one row and head.
 """
@@ -13,19 +13,18 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jkv.arrays import ceil_div
-from jkv.backends.base import one_by_one
+from jkv.backends.base import loadable, one_by_one
 from jkv.backends.gpu import chip, compat
 from jkv.backends.gpu.splits import Run, Splits
-from jkv.backends.gpu.vectors import Vectors, loadable, signs_for
+from jkv.backends.gpu.vectors import Vectors, signs_for
 from jkv.backends.interface import Partial, Queries, Sight
 from jkv.backends.scores import MASKED, final_scores, weights_of
-from jkv.cache import exact, noise
+from jkv.cache import exact
 from jkv.cache.addressing import Row, Rows
 from jkv.cache.layout import Layout
 from jkv.cache.storage import Storage
 from jkv.encodings import floats
 from jkv.encodings.base import spread
-from jkv.spec.basis import Basis
 
 _UNROLL = 4  # so that a loop's loads overlap
 
@@ -39,21 +38,18 @@ class _Inputs(NamedTuple):
     signs: Any
 
 
-def finish(storage: Storage, queries: Queries, splits: Splits, coded: Partial) -> tuple[Partial, Storage]:
+def finish(storage: Storage, queries: Queries, splits: Splits, coded: Partial) -> Partial:
     queries = queries._replace(vectors=loadable(queries.vectors), sight=queries.of_rows)
     buffers, signs = exact.by_owner(storage.buffers), signs_for(storage.layout.record)
     inputs = _Inputs(storage.rows, coded, jax.tree.map(jnp.atleast_1d, queries), buffers, storage.calibration, signs)
-    whole, estimate = _launch(
-        (storage.layout, splits), inputs, storage.noise if noise.samples_the_ring(storage) else None
-    )
-    return whole, storage if estimate is None else storage._replace(noise=estimate)
+    return _launch((storage.layout, splits), inputs)
 
 
 @one_by_one
-def _launch(static: tuple[Layout, Splits], inputs: _Inputs, estimate: Array | None) -> tuple[Partial, Array | None]:
+def _launch(static: tuple[Layout, Splits], inputs: _Inputs) -> Partial:
     (layout, splits), (batch, heads, count, _) = static, inputs.queries.vectors.shape
     vectors = Vectors.for_record(layout.record, count)
-    groups, estimate_ref = ceil_div(count, vectors.count), jax.tree.map(jax.new_ref, estimate)
+    groups = ceil_div(count, vectors.count)
 
     def body(inputs: _Inputs, outputs: Partial, _: tuple) -> None:
         index, head, offset = lax.axis_index("row"), lax.axis_index("head"), lax.axis_index("group") * vectors.count
@@ -66,14 +62,10 @@ def _launch(static: tuple[Layout, Splits], inputs: _Inputs, estimate: Array | No
             whole = block.with_exact(whole, buffer, own, sight)
         for ref, x in zip(outputs, block.with_sinks(whole)):
             compat.store(ref.at[index, head, pl.ds(offset, vectors.count)], x)
-        if estimate_ref is not None:
-            is_due = (offset == 0) & noise.is_due(row, jnp.where(sight.end > 0, 1, 0))
-            pl.when(is_due)(lambda: block.sample_noise(estimate_ref, inputs.buffers[0], products[0]))
 
     shapes = ((batch, heads, groups * vectors.count, *rest) for rest in ([layout.record.values.dim], [], []))
     outputs = Partial(*(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes))
-    whole = chip.launch("jkv_finish", {"group": groups, "head": heads, "row": batch}, body, inputs, outputs)
-    return whole, jax.tree.map(jax.freeze, estimate_ref)
+    return chip.launch("jkv_finish", {"group": groups, "head": heads, "row": batch}, body, inputs, outputs)
 
 
 @dataclasses.dataclass
@@ -139,34 +131,6 @@ class _Block:
             lambda i: self.vectors.zeros() + sinks[self.head, i], self.vectors.places(), self.offset, sinks.shape[1]
         )
         return _merged(so_far, Partial(self.vectors.zeros(so_far.weighted.shape[1]), self.vectors.zeros() + 1, logits))
-
-    def sample_noise(self, estimate: Any, ring: exact.Buffer, products: Array) -> None:
-        layout, index, cells = self.row.layout, self.row.index, exact.cell_count(ring)
-        count = min(self.inputs.queries.vectors.shape[2], noise.QUERY_HEADS)
-        before = estimate[index, self.head]  # the sums over the queries keep every warp from writing it too early
-        calibration = jax.tree.map(lambda ref: self.vectors.repeated(ref.at[index, self.head]), self.inputs.calibration)
-        basis = Basis(layout.spec.key_format, calibration)
-
-        def if_sampled(cell: Array, x: Array) -> Array:
-            is_new = exact.newest_in_cell(layout, self.row.end, cell) >= self.row.end - noise.RUN
-            return jnp.where(is_new & (cell < cells), x * (1 / noise.RUN), 0.0)
-
-        def add_sizes(i: Array, total: Array) -> Array:
-            """Of a few keys, which take the queries' places."""
-            keys, _ = self._tokens(ring, lambda ref: self.vectors.load_from(ref, i * self.vectors.count))
-            return total + if_sampled(
-                self.vectors.places() + i * self.vectors.count, jnp.square(basis.calibrated(keys)).sum(1)
-            )
-
-        key_size = lax.fori_loop(0, ceil_div(cells, self.vectors.count), add_sizes, self.vectors.zeros()).sum() * (
-            1 / layout.spec.head_dim
-        )
-        mean = spread(if_sampled(self._cells(ring), products).sum(1), products)
-        variance = if_sampled(self._cells(ring), jnp.square(products - mean)).sum(1)
-        found = noise.sample(
-            basis, self.q, variance, key_size, lambda x: jnp.where(self.vectors.places() < count, x, 0.0).sum() / count
-        )
-        estimate[index, self.head] = noise.blend(before, found, 1)
 
     def _cells(self, buffer: exact.Buffer) -> Array:
         return self.vectors.iota(self.vectors.padded(exact.cell_count(buffer)), 1)

@@ -18,7 +18,6 @@ from jkv.cache.record import Part, Record
 from jkv.encodings.rotation import Rotation, factors, signs
 from jkv.spec.basis import Basis
 from jkv.spec.calibration import Calibration
-from jkv.spec.format import DTYPES
 
 WARP, WARPS = 32, 4
 
@@ -136,11 +135,6 @@ class Vectors:
             return total, later, earlier
 
         return 2 * lax.fori_loop(1, size, add, (x, x, x))[0] - size * x
-
-
-def loadable(x: Array) -> Array:
-    """In a dtype that a kernel can widen."""
-    return x if x.dtype.name in DTYPES else x.astype(jnp.float32)
 
 
 def signs_for(record: Record) -> np.ndarray:

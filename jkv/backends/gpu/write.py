@@ -12,11 +12,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jkv.arrays import ceil_div, div
-from jkv.backends.base import one_by_one
+from jkv.backends.base import loadable, one_by_one
 from jkv.backends.gpu import chip, compat
 from jkv.backends.gpu.matrices import join
 from jkv.backends.gpu.tiles import as_rows
-from jkv.backends.gpu.vectors import Vectors, copy_line, loadable, signs_for
+from jkv.backends.gpu.vectors import Vectors, copy_line, signs_for
 from jkv.cache import exact
 from jkv.cache.addressing import Row, Rows
 from jkv.cache.kvcache import Counters

@@ -6,7 +6,6 @@ from jkv.backends.floats import add_floats, floats_of
 from jkv.backends.interface import Partial, Queries, Unquantized
 from jkv.backends.pallas import PallasBackend, holds_exact_tokens
 from jkv.backends.tpu import attend, grid, memory, read, write
-from jkv.cache import noise
 from jkv.cache.layout import Layout
 from jkv.cache.storage import Storage
 
@@ -30,9 +29,8 @@ class Tpu(PallasBackend):
         coded = attend.attend(storage.layout, storage, queries._replace(sinks=None), None)
         return add_floats(queries.unpadded(coded), queries, floats_of(storage, queries, own))
 
-    def attend_newest(self, storage: Storage, queries: Queries) -> tuple[Partial, Storage]:
-        whole = attend.attend(storage.layout, storage, queries, [])
-        return whole, noise.observe(storage, queries.vectors, None, queries.sight.end > 0, queries.scale)
+    def attend_newest(self, storage: Storage, queries: Queries) -> Partial:
+        return attend.attend(storage.layout, storage, queries, [])
 
 
 BACKEND = Tpu()

@@ -9,7 +9,6 @@ from jkv.backends.base import Backend
 from jkv.backends.floats import complete
 from jkv.backends.interface import Partial, Queries, Unquantized
 from jkv.backends.xla import attend, tiles
-from jkv.cache import noise
 from jkv.cache.layout import Layout
 from jkv.cache.record import Parts
 from jkv.cache.storage import Storage
@@ -31,18 +30,11 @@ class Xla(Backend):
         return min(ceil_div(even, 8) * 8, reach.span)
 
     def write(self, storage: Storage, tokens: Parts, slots: Array) -> Storage:
-        record, calibration = storage.layout.record, storage.token_calibration
-        tokens = record.rounded(tokens)
-        encoded = [self.encode(part, x, calibration) for part, x in zip(record.parts, tokens)]
-        return storage.finish_write(tiles.write(storage, encoded, slots), tokens, slots)
+        tokens = storage.layout.record.rounded(tokens)
+        return storage.finish_write(tiles.write(storage, self.encode(storage, tokens), slots), tokens, slots)
 
     def attend(self, storage: Storage, queries: Queries, own: Sequence[Unquantized]) -> Partial:
         return complete(storage, attend.attend(storage, queries), queries, own)
-
-    def attend_newest(self, storage: Storage, queries: Queries) -> tuple[Partial, Storage]:
-        """For a step in which XLA stands in for kernels that write first."""
-        whole = self.attend(storage, queries, [])
-        return whole, noise.observe(storage, queries.vectors, None, queries.sight.end > 0, queries.scale)
 
     def unsupported(self, layout: Layout) -> str | None:
         return None

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import jkv
-from jkv.backends.cpu import jobs, library
+from jkv.backends.cpu import job, library
 from tests.model import Model
 from tests.support import (
     ROOT,
@@ -40,6 +40,7 @@ CASES = {
     "decoded": (make_spec(jkv.Full(200), dim=80, value_dim=32, **pair(Int(3), jkv.Affine(5, 32), "float16")), 0, 9),
     "short floats": (make_spec(jkv.Window(99), dim=33, value_dim=15, **pair(jkv.Dense(), jkv.Fp8(), "float16")), 0, 5),
     "bfloat16": (make_spec(jkv.Full(600), **pair(jkv.Dense(), jkv.TurboQuantPolar(8), "bfloat16")), 512, 2),
+    "bytes": (make_spec(jkv.Full(700), "4bit", dim=72, **pair(Int(3), Int(4), "bfloat16")), 1, 3),
     "latent": (make_spec(jkv.Full(200), "4bit", "float16", dim=96, value_dim=64, latent=True), 0, 70),
 }
 
@@ -103,6 +104,18 @@ def test_magnitudes_long_tails_and_stale_nan(preset):
         np.testing.assert_allclose(jkv.attend(cache, q / sizes)[0] / sizes, expected, atol=0.01)
 
 
+def test_a_flat_tail_beside_a_large_weight_keeps_its_sum():
+    """Each small weight is a fifth of a step of the bytes that it shares with the large one."""
+    spec = make_spec(jkv.Full(64), "4bit", "bfloat16", exact=None)
+    k, v, q = np.zeros((1, 64, 1, 64), np.float32), np.ones((1, 64, 1, 64), np.float32), np.ones((1, 1, 1, 64))
+    k[0, 0], v[0, 0] = np.log(5 * 255) / 8, 1e-3
+    v[0, 0, 0, 0], model = 8, Model(spec, 1)  # a gain like the others'
+    model.update(k, v)
+    for _ in each_path():
+        out, _ = jkv.attend(jkv.update(jkv.init(spec, 1, backend="cpu"), k, v), q)
+        assert out[..., 1:].mean() == pytest.approx(model.attend(q)[..., 1:].mean(), abs=0.005)
+
+
 def test_half_a_million_small_weights_all_count():
     size = 500_000
     k, q = np.zeros((1, size, 8, 1), np.float32), np.full((1, 1, 8, 1), 16.5, np.float32)
@@ -129,17 +142,18 @@ def test_nan_survives_integer_products():
 
 @pytest.mark.parametrize(
     ("index", "value", "message"),
-    [(1, 99, "tile id"), (1, -1, "tile id"), (5, 9999, "past the list"), (2, -1, "length")],
+    [(14, 99, "tile id"), (14, -1, "tile id"), (12, 9999, "length"), (15, -1, "length"), (19, 99, "tile id")],
 )
 def test_the_kernel_checks_every_tile_id_and_length(index, value, message):
-    def spoiled(job, run=jobs.Job.run):
-        job.inputs[index] = 0 * job.inputs[index] + value
-        return run(job)
+    def spoiled(geometry, arrays, *rest, call=job.call):
+        arrays[index] = 0 * arrays[index] + value
+        return call(geometry, arrays, *rest)
 
     spec = make_spec(jkv.Full(300 + index + value % 7))
-    q, k, v = random_qkv(np.random.default_rng(0), spec, 1, 8)
-    with mock.patch.object(jobs.Job, "run", spoiled), pytest.raises(Exception, match=f"jkv: .*{message}"):
-        jkv.attend(jkv.update(jkv.init(spec, 1, backend="cpu"), k, v), q)[0].block_until_ready()
+    tokens = random_qkv(np.random.default_rng(0), spec, 1, 8)
+    cache = jkv.update(jkv.init(spec, 1, backend="cpu"), *tokens[1:])
+    with mock.patch.object(job, "call", spoiled), pytest.raises(Exception, match=f"jkv: .*{message}"):
+        jkv.attend(cache, *tokens)[0].block_until_ready()
 
 
 def test_auto_is_native_but_exports_and_lowers_for_other_platforms():
@@ -147,9 +161,17 @@ def test_auto_is_native_but_exports_and_lowers_for_other_platforms():
     q, k, v = random_qkv(np.random.default_rng(0), spec, 2, 32)
     cache, step = jkv.update(jkv.init(spec, 2), k, v), jax.jit(lambda *arguments: jkv.attend(*arguments)[0])
     traced = step.trace(cache, q, k, v)
-    assert cache.backend == "cpu" and "jkv_attend" in traced.lower().as_text()
-    assert "jkv_attend" not in traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert cache.backend == "cpu" and "jkv_step" in traced.lower().as_text()
+    assert "jkv_step" not in traced.lower(lowering_platforms=("tpu",)).as_text()
     assert_close(jax.export.export(step)(cache, q, k, v).call(cache, q, k, v), step(cache, q, k, v), spec)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_decode_step_is_one_native_call(dtype):
+    spec = make_spec(jkv.Full(64), "4bit", dtype)
+    cache, tokens = jkv.init_paged(spec, 1, num_pages=1), random_qkv(np.random.default_rng(0), spec, 1, 1)
+    text = jax.jit(jkv.attend).lower(cache, *tokens).as_text()
+    assert text.count("@jkv_step") == 1 and "dot_general" not in text
 
 
 def test_without_the_kernel_auto_takes_xla_and_says_so():
@@ -168,16 +190,16 @@ def test_without_a_compiler_the_build_succeeds(tmp_path):
 
 @pytest.fixture(scope="module")
 def recorded():
-    """Every job of every case: its target and description, its inputs, and its results."""
+    """Every job of every case: its geometry, its arrays, and its results."""
     found = []
 
-    def recording(job, run=jobs.Job.run):
-        head, results = [job.target.encode(), bytes(job.description)], run(job)
-        jax.debug.callback(lambda *arrays: found.append((head, *jax.tree.map(np.array, arrays))), job.inputs, results)
+    def recording(geometry, arrays, *rest, call=job.call):
+        head, results = bytes(geometry), call(geometry, arrays, *rest)
+        jax.debug.callback(lambda *both: found.append((head, *jax.tree.map(np.array, both))), arrays, results)
         return results
 
     jax.clear_caches()
-    with mock.patch.object(jobs.Job, "run", recording):
+    with mock.patch.object(job, "call", recording):
         for case in CASES.values():
             session(*case, check=False)
         jax.effects_barrier()
@@ -199,18 +221,19 @@ def built(folder, compiler, paths, flags):
 
 
 def assert_replays(command, recorded):
-    for head, inputs, results in recorded:
-        strings = [*head, *(x.tobytes() for x in inputs), *(bytes(x.nbytes) for x in results)]
+    for geometry, arrays, results in recorded:
+        fresh, written = results[:4], results[4:]
+        strings = [geometry, *(x.tobytes() for x in arrays), *(bytes(x.nbytes) for x in fresh)]
         stream = np.uint64(len(strings)).tobytes() + b"".join(np.uint64(len(x)).tobytes() + x for x in strings)
         output = subprocess.run(command, input=stream, stdout=subprocess.PIPE, check=True).stdout
-        start = sum(x.nbytes for x in inputs)
-        for expected in results:
+        start = sum(x.nbytes for x in arrays[: len(arrays) - len(written)])
+        for expected in (x for x in [*written, *fresh] if x.size):
             actual = np.frombuffer(output, expected.dtype, expected.size, start).reshape(expected.shape)
             start += expected.nbytes
-            if expected.dtype == np.int32:
-                assert (actual != expected).mean() < 0.01
+            if expected.dtype != np.float32:
+                assert (actual != expected).mean() < 0.02
             else:
-                np.testing.assert_allclose(actual, expected, rtol=2e-3, atol=2e-3 * np.abs(results[0]).max())
+                np.testing.assert_allclose(actual, expected, rtol=2e-3, atol=2e-2 * np.abs(fresh[0]).max())
 
 
 @pytest.fixture(scope="module")

@@ -24,6 +24,7 @@ struct Operand {
   Place *places;
 
   bool is_paired() const { return is_direct && takes_pairs(*part); }
+  bool is_in_bytes() const { return is_direct && takes_bytes(*part, field.width); }
 };
 
 // Up to kGroup queries, and their running softmax.
@@ -34,19 +35,18 @@ struct Group {
   int low[kGroup], high[kGroup];
   Floats total[kGroup], scaled[kGroup];  // sums of the weights, plain and times the values' gains
   Floats decay;                          // what this turn shrinks earlier weights by; lane i is for query i % kGroup
-  Floats weight_units[kGroup];
+  Floats weight_units[kMostChunks / kByteRun][kGroup];  // pairs have one for the whole turn
   Floats *weighted;
   Floats scores[kMostChunks][kGroup];  // which then become weights
 };
 
-class Item {
+class Attention {
  public:
-  // Lays the scratch memory out. With none, it only counts the bytes.
-  Item(const jkv::Attention &job, void *scratch) : job_(job), g_(job.geometry), scratch_(static_cast<char *>(scratch)) {
-    const int most_queries = min(g_.queries, jkv::kItemQueries);
+  Attention(const jkv::Job &job, Arena &memory) : job_(job), g_(job.geometry), floats_(job, memory) {
+    const int most_queries = min(g_.queries(), jkv::kItemQueries);
     int most_decoded = kMostChunks * kStrip;
     for (int i = 0; i <= g_.key_parts; i++) {
-      const Part &part = i < g_.key_parts ? g_.keys[i] : g_.values;
+      const Part &part = i < g_.key_parts ? g_.parts[i] : g_.values();
       const bool is_widened = can_widen(part);
       jkv::Field field = is_widened ? jkv::Field{0, 2 * part.low.words, 2 * part.low.width} : part.low;
       const bool has_codec = (is_widened || !part.high.width) && with_codec(part, field.width, [](auto) {});
@@ -54,43 +54,42 @@ class Item {
       if (!is_direct) field = {0, part.dim, 32};
       int seats = ceil_div(field.words * (32 / field.width), kStrip) * kStrip;
       (i < g_.key_parts ? keys_[i] : values_) = {&part, is_direct, is_direct && is_widened,
-                                                 field, seats,     take<Place>(part.dim)};
+                                                 field, seats,     memory.take<Place>(part.dim)};
       most_decoded = max(most_decoded, is_direct && is_widened ? field.words * kMostChunks : part.dim * kStrip);
     }
-    turn_chunks_ = max(min(kTurnBytes / (g_.words * 4 * kLanes), kMostChunks), kMostChunks / 2) / kStrip * kStrip;
-    for (Words *&spare : spare_) spare = take<Words>(turn_chunks_ * g_.words);
-    decoded_ = take<Floats>(most_decoded);
-    rotated_ = take<float>(g_.key_dim), float_scores_ = take<Floats>(ceil_div(g_.floats + 2, kLanes));
-    groups_ = take<Group>(ceil_div(most_queries, kGroup));
+    turn_chunks_ = max(min(kTurnBytes / (g_.words * 4 * kLanes), kMostChunks), kMostChunks / 2) / kByteRun * kByteRun;
+    weighted_vectors_ = values_.seats * kGroup / (values_.is_in_bytes() ? 4 : kLanes);
+    for (Words *&spare : spare_) spare = memory.take<Words>(turn_chunks_ * g_.words);
+    decoded_ = memory.take<Floats>(most_decoded), rotated_ = memory.take<float>(g_.key_dim);
+    queries_ = memory.take<float>(most_queries * g_.key_dim);
+    groups_ = memory.take<Group>(ceil_div(most_queries, kGroup));
     for (int i = 0; i < ceil_div(most_queries, kGroup); i++) {
       float *queries[2] = {};
-      for (int k = 0; k < g_.key_parts; k++) queries[k] = take<float>(keys_[k].seats * kGroup);
-      Floats *weighted = take<Floats>(values_.seats * kGroup / kLanes);
-      if (scratch)
+      for (int k = 0; k < g_.key_parts; k++) queries[k] = memory.take<float>(keys_[k].seats * kGroup);
+      Floats *weighted = memory.take<Floats>(weighted_vectors_);
+      if (groups_)
         groups_[i].queries[0] = queries[0], groups_[i].queries[1] = queries[1], groups_[i].weighted = weighted;
     }
   }
 
-  size_t scratch_bytes() const { return used_; }
-
-  void attend(int64_t index) {
+  void run(int64_t index) {
     auto next_digit = [&](int base) { return int(exchange(index, index / base) % base); };
-    const int first_query = next_digit(ceil_div(g_.queries, jkv::kItemQueries)) * jkv::kItemQueries;
-    const int head = next_digit(g_.heads), split = next_digit(g_.splits), block = next_digit(g_.blocks);
-    const int queries = min(g_.queries - first_query, jkv::kItemQueries);
-    head_ = size_t(block) * g_.heads + head;
-    first_ = head_ * g_.queries + first_query, first_in_block_ = size_t(block) * g_.queries + first_query;
+    first_query_ = next_digit(ceil_div(g_.queries(), jkv::kItemQueries)) * jkv::kItemQueries;
+    const int head = next_digit(g_.heads), split = next_digit(job_.splits);
+    block_ = next_digit(g_.blocks), head_ = size_t(block_) * g_.heads + head;
+    const int queries = count_queries(split);
+    if (!queries) return;
     const Range seen = begin(queries);
 
-    const Range kept = {g_.first_coded, split == 0 ? min(g_.keep, seen.end) : 0};
-    Walk walk(job_, block, head, kept, share({max(seen.begin, max(g_.keep, g_.first_coded)), seen.end}, split));
+    const Range kept = {g_.first, split == 0 ? min(g_.keep, seen.end) : 0};
+    Walk walk(job_, block_, head, kept, share({max(seen.begin, max(g_.keep, g_.first)), seen.end}, split));
     Chunk lists[2][kMostChunks];
     for (int side = 0, count = walk.take(lists[0], turn_chunks_, spare_[0]); count; side ^= 1) {
       Chunk *chunks = lists[side], *following = lists[side ^ 1];
       int next_count = walk.take(following, turn_chunks_, spare_[side ^ 1]);
       for (int c = 0; c < min(count, next_count); c++)
         if (following[c].stride == chunks[c].stride) chunks[c].soon = following[c].words;
-      for (int c = count; c % kStrip; c++) chunks[c] = chunks[c - 1];  // scored, then ignored
+      for (int c = count; c % kByteRun; c++) chunks[c] = chunks[c - 1];  // decoded, then ignored
       for (int k = 0; k < g_.key_parts; k++) score(k, chunks, count);
       for (int i = 0; i < group_count_; i++) weigh(groups_[i], chunks, count);
       add_values(chunks, count);
@@ -100,36 +99,43 @@ class Item {
   }
 
  private:
-  template <class T>
-  T *take(size_t count) {
-    size_t at = exchange(used_, used_ + (count * sizeof(T) + 63) / 64 * 64);
-    return scratch_ ? reinterpret_cast<T *>(scratch_ + at) : nullptr;
-  }
+  size_t first_result() const { return head_ * g_.queries() + first_query_; }
+  size_t token_of(int query) const { return size_t(block_) * g_.query_tokens + (first_query_ + query) / g_.group; }
 
-  Basis basis_of(const Part &part) const {
-    if (!part.is_rotated || part.start < 0) return {part.dim, part.is_rotated ? job_.signs : nullptr, nullptr, nullptr};
-    const size_t at = head_ * g_.key_dim + part.start;
-    return {part.dim, job_.signs, job_.key_mean + at, job_.key_scale + at};
+  // Padding at the end sees nothing, and gets its results at once.
+  int count_queries(int split) const {
+    const jkv::Partial out = job_.of_split(split);
+    int count = min(g_.queries() - first_query_, jkv::kItemQueries);
+    for (; count && !g_.floats && job_.end[token_of(count - 1)] <= 0; count--) {
+      const size_t at = first_result() + count - 1;
+      const float sink = split ? kMasked : job_.sinks[at % (size_t(g_.heads) * g_.queries())];
+      __builtin_memset(out.weighted + at * g_.values().dim, 0, g_.values().dim * sizeof(float));
+      out.total[at] = sink > kMasked, out.peak[at] = max(kMasked, sink);
+    }
+    return count;
   }
 
   // Sets the groups up, and gives the range that any of their queries sees.
   Range begin(int queries) {
     Range seen = {INT32_MAX, 0};
     group_count_ = ceil_div(queries, kGroup);
+    const int elements = queries * g_.key_dim;
+    load_numbers(job_.queries, g_.query_dtype, first_result() * g_.key_dim, elements, queries_);
+    set_each(queries_, elements, [scale = *job_.scale](auto x) { return x * scale; }, queries_);
     for (int i = 0; i < queries; i++) {
       Group &group = groups_[i / kGroup];
       const int g = i % kGroup;
       if (g == 0) {
         for (int k = 0; k < g_.key_parts; k++) __builtin_memset(group.queries[k], 0, keys_[k].seats * kGroup * 4);
-        __builtin_memset(group.weighted, 0, values_.seats * kGroup * 4);
+        __builtin_memset(group.weighted, 0, weighted_vectors_ * sizeof(Floats));
       }
       group.size = g + 1, group.bias[g] = 0, group.peak[g] = kMasked;
-      group.low[g] = job_.low[first_in_block_ + i], group.high[g] = job_.high[first_in_block_ + i];
+      group.low[g] = job_.low[token_of(i)], group.high[g] = job_.high[token_of(i)];
       group.total[g] = group.scaled[g] = Floats{};
       if (group.high[g] > 0) seen = {min(seen.begin, group.low[g]), max(seen.end, group.high[g])};
       for (int k = 0; k < g_.key_parts; k++) {
-        group.bias[g] +=
-            basis_of(g_.keys[k]).query(job_.queries + (first_ + i) * g_.key_dim + g_.keys[k].start, rotated_);
+        const Basis basis = Basis::of(job_, g_.parts[k], head_);
+        group.bias[g] += basis.query(queries_ + i * g_.key_dim + g_.parts[k].start, rotated_);
         float sum = 0;
         each_seat(keys_[k], [&](int e, int seat) { sum += group.queries[k][seat * kGroup + g] = rotated_[e]; });
         const jkv::Field &field = keys_[k].field;
@@ -146,11 +152,13 @@ class Item {
 
   // One split's run of a range. It begins at a whole vector of every path.
   Range share(Range whole, int split) const {
+    if (whole.begin >= whole.end) return {0, 0};
+    const int splits = min(job_.splits, ceil_div(whole.end - whole.begin, jkv::kLeastSplit));
     auto bound = [&](int64_t i) {
-      int64_t slot = whole.begin + (int64_t(whole.end) - whole.begin) * i / g_.splits;
-      return i == g_.splits ? whole.end : max(whole.begin, int(slot / 16 * 16));
+      int64_t slot = whole.begin + (int64_t(whole.end) - whole.begin) * i / splits;
+      return i >= splits ? whole.end : max(whole.begin, int(slot / 16 * 16));
     };
-    return whole.begin < whole.end ? Range{bound(split), bound(split + 1)} : Range{0, 0};
+    return {bound(split), bound(split + 1)};
   }
 
   // Adds one part of the keys to the scores.
@@ -159,14 +167,14 @@ class Item {
     const Part &part = *keys.part;
     auto multiply = [&](auto codec, const Chunk *source, int first) {
       Floats gains[kStrip], products[kStrip][kGroup];
-      for (int c = 0; c < kStrip; c++) gains[c] = chunks[first + c].gain(part);
+      JKV_UNROLL for (int c = 0; c < kStrip; c++) gains[c] = chunks[first + c].gain(part);
       for (Group *group = groups_; group < groups_ + group_count_; group++)
         with_constant(group->size, [&](auto size) {
           multiply_keys<size>(codec, keys.field, source, group->queries[k], products);
-          for (int g = 0; g < size; g++) {
+          JKV_UNROLL for (int g = 0; g < size.value; g++) {
             // Without an offset, a sum that overflowed must not turn the score into NaN.
             const float offset = part.offset ? part.offset * group->query_sums[k][g] : 0;
-            for (int c = 0; c < kStrip; c++) {
+            JKV_UNROLL for (int c = 0; c < kStrip; c++) {
               Floats &score = group->scores[first + c][g];
               score = (products[c][g] * group->query_units[k][g] + offset) * gains[c] +
                       (k ? score : filled(group->bias[g]));
@@ -210,33 +218,58 @@ class Item {
     group.decay = exp_of(earlier_peaks - peaks);
 
     Floats gains[kMostChunks];
-    for (int c = 0; c < count; c++) gains[c] = chunks[c].gain(g_.values);
+    for (int c = 0; c < count; c++) gains[c] = chunks[c].gain(g_.values());
     for (int g = 0; g < group.size; g++) {
       Floats total = {}, scaled = {};  // apart from the running sums, beside which each small weight would round away
       const float peak = group.peak[g];
-      for (int c = 0; c < count; c++) {
-        Floats weight = exp_of(group.scores[c][g] - peak);
-        total += weight, scaled += group.scores[c][g] = weight * gains[c];
-      }
+      auto exponentiate = [&](auto is_coarse) {
+        for (int c = 0; c < count; c++) {
+          Floats weight = exp_of<is_coarse>(group.scores[c][g] - peak);
+          total += weight, scaled += group.scores[c][g] = weight * gains[c];
+        }
+      };
+      g_.values().dtype == jkv::kBfloat16 ? exponentiate(std::true_type{}) : exponentiate(std::false_type{});
       group.total[g] = group.total[g] * group.decay[g] + total;
       group.scaled[g] = group.scaled[g] * group.decay[g] + scaled;
-      if (values_.is_paired()) group.weight_units[g] = pair_weights(group.scores, g, count);
+      narrow_weights(group, g, count);
     }
   }
 
+  void narrow_weights(Group &group, int g, int count) const {
+#if defined(__AVX2__)
+    if (values_.is_in_bytes()) {
+      for (int c = count; c % kByteRun; c++) group.scores[c][g] = Floats{};
+      for (int c = 0; c < count; c += kByteRun) group.weight_units[c / kByteRun][g] = byte_weights(group.scores + c, g);
+      if (group.decay[g] != 1)
+        for (int i = g; i < weighted_vectors_; i += kGroup) group.weighted[i] *= group.decay[g];
+      return;
+    }
+#endif
+    if (values_.is_paired()) group.weight_units[0][g] = pair_weights(group.scores, g, count);
+  }
+
   void add_values(const Chunk *chunks, int count) {
-    const Part &part = g_.values;
+    const Part &part = g_.values();
     auto multiply = [&](auto codec, const jkv::Field &field, const Chunk *source, int first_seat) {
       for (Group *group = groups_; group < groups_ + group_count_; group++)
         with_constant(group->size, [&](auto size) {
           Floats *weighted = group->weighted + first_seat * kGroup / kLanes;
-          multiply_values<size>(codec, field, source, count, group->scores, group->weight_units, group->decay,
+          multiply_values<size>(codec, field, source, count, group->scores, group->weight_units[0], group->decay,
                                 weighted);
         });
     };
     Chunk decoded[kMostChunks];
     if (values_.is_direct) {
-      const Chunk *source = for_codec(values_, chunks, count + count % 2, decoded);
+      const Chunk *source = for_codec(values_, chunks, ceil_div(count, kByteRun) * kByteRun, decoded);
+#if defined(__AVX2__)
+      if (values_.is_in_bytes()) {
+        for (Group *group = groups_; group < groups_ + group_count_; group++)
+          with_constant(group->size, [&](auto size) {
+            multiply_nibbles<size>(values_.field, source, count, group->scores, group->weight_units, group->weighted);
+          });
+        return;
+      }
+#endif
       with_product_codec(part, values_.field.width, [&](auto codec) { multiply(codec, values_.field, source, 0); });
       return;
     }
@@ -264,23 +297,29 @@ class Item {
   }
 
   // Gives the results in the true basis. The first split adds the floats.
-  void finish(int split, int queries) const {
-    const size_t first = first_ + size_t(split) * g_.blocks * g_.heads * g_.queries, floats = head_ * g_.floats;
-    const FloatTokens tokens = {g_.floats, g_.key_dim, g_.values.dim, job_.float_keys + floats * g_.key_dim,
-                                job_.float_values + floats * g_.values.dim, *job_.softcap};
+  void finish(int split, int queries) {
+    const Part &values = g_.values();
+    const jkv::Partial result = job_.of_split(split);
+    if (split == 0) floats_.load_copies(head_, token_of(0), token_of(queries - 1));
     for (int i = 0; i < queries; i++) {
       const Group &group = groups_[i / kGroup];
       const int g = i % kGroup;
-      const float offset = g_.values.offset ? g_.values.offset * sum_of(group.scaled[g]) : 0;
-      const float *weighted = reinterpret_cast<const float *>(group.weighted);
-      float *out = job_.weighted + (first + i) * g_.values.dim;
-      each_seat(values_, [&](int e, int seat) { out[e] = weighted[seat * kGroup + g] + offset; });
-      float &total = job_.total[first + i] = sum_of(group.total[g]), &peak = job_.peak[first + i] = group.peak[g];
-      basis_of(g_.values).leave(out, total);
-      if (split == 0)
-        tokens.add(job_.queries + (first + i) * g_.key_dim, job_.seen + (first_in_block_ + i) * g_.floats,
-                   job_.sinks[first + i], float_scores_, out, total, peak);
+      const size_t at = first_result() + i;
+      const float offset = values.offset ? values.offset * sum_of(group.scaled[g]) : 0;
+      float *out = result.weighted + at * values.dim;
+      each_seat(values_, [&](int e, int seat) { out[e] = weighted_at(group, g, seat) + offset; });
+      float &total = result.total[at] = sum_of(group.total[g]), &peak = result.peak[at] = group.peak[g];
+      Basis::of(job_, values, head_).leave(out, total);
+      if (split == 0) floats_.add(queries_ + i * g_.key_dim, head_, first_query_ + i, {out, &total, &peak});
     }
+  }
+
+  float weighted_at(const Group &group, int g, int seat) const {
+    if (!values_.is_in_bytes()) return reinterpret_cast<const float *>(group.weighted)[seat * kGroup + g];
+    const Floats &shares = group.weighted[(seat / 8 * 2 + seat % 2) * kGroup + g];
+    float sum = 0;
+    for (int lane = 0; lane < kLanes; lane += 4) sum += shares[lane + seat % 8 / 2];
+    return sum;
   }
 
   // Calls `use(element, seat)`, with the place that each element has in the products' order.
@@ -292,16 +331,16 @@ class Item {
         use(plane * words + word, word * planes + plane);
   }
 
-  const jkv::Attention &job_;
+  const jkv::Job &job_;
   const jkv::Geometry &g_;
-  char *scratch_;
-  size_t used_ = 0;
-  size_t head_ = 0, first_ = 0, first_in_block_ = 0;  // flat indices: of the head, and of the first query
+  FloatTokens floats_;
+  int block_ = 0, first_query_ = 0;
+  size_t head_ = 0;  // counted through all the blocks
   Operand keys_[2], values_;
-  int turn_chunks_, group_count_ = 0;
+  int turn_chunks_, weighted_vectors_, group_count_ = 0;
   Words *spare_[2];
-  Floats *decoded_, *float_scores_;
-  float *rotated_;
+  Floats *decoded_;
+  float *queries_, *rotated_;  // the first are scaled, and in the true basis
   Group *groups_;
 };
 

@@ -1,6 +1,7 @@
-// One vector at a time, with its elements in the lanes: products, and the basis of jkv/calibration.py.
+// One vector at a time, with its elements in the lanes: products, and the basis of jkv/spec/basis.py.
 #pragma once
 
+#include "job.h"
 #include "vectors.h"
 
 namespace {
@@ -35,6 +36,13 @@ struct Basis {
   int dim;
   const float *signs;         // null if the encoding does not rotate
   const float *mean, *scale;  // null without a calibration
+
+  // `head` counts through all the blocks.
+  static Basis of(const jkv::Job &job, const jkv::Part &part, size_t head) {
+    if (!part.is_rotated || part.start < 0) return {part.dim, part.is_rotated ? job.signs : nullptr, nullptr, nullptr};
+    const size_t at = head * job.geometry.key_dim + part.start;
+    return {part.dim, job.signs, job.key_mean + at, job.key_scale + at};
+  }
 
   void enter(const float *x, float *out) const {
     if (!mean) return rotate(x, out);

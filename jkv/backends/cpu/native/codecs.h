@@ -27,6 +27,11 @@ struct Bfloat16 : InFloats {
   }
 };
 
+// A float's bits, rounded so that its lowest ones can be dropped.
+JKV_INLINE Words nearest_bits(Words bits, int dropped) {
+  return (bits + ((bits >> dropped) & 1) + ((1u << (dropped - 1)) - 1)) & (~0u << dropped);
+}
+
 // A float with a short exponent: float16, or fp8, which has no infinity.
 template <int kBits, int kExponent>
 struct ShortFloat : InFloats {
@@ -41,6 +46,17 @@ struct ShortFloat : InFloats {
     Floats level = subnormal < normal ? subnormal : normal;
     if (kBits == 16) level = normal >= 65536.f ? (Floats)(rebiased | 0x7F800000u) : level;
     return with_sign(level, top);
+  }
+
+  // The code of the nearest level, for a number that is in range or not finite.
+  static JKV_INLINE Words code_of(Floats x) {
+    constexpr int kDropped = 24 + kExponent - kBits;
+    constexpr float kRounder = 2.f * (1 << kDropped) / (1 << kBias);  // its last bit is worth the smallest step
+    const Floats size = magnitude(x);
+    const Words normal = (nearest_bits((Words)size, kDropped) - ((127 - kBias) << 23)) >> kDropped;
+    const Words finite = size < 2.f / (1 << kBias) ? (Words)(size + kRounder) - (Words)filled(kRounder) : normal;
+    const Words other = ((Words)size >> kDropped | (Words)(x != x)) & ((1 << (kBits - 1)) - 1);
+    return (size < __builtin_inff() ? finite : other) | (Words)x >> 31 << (kBits - 1);
   }
 };
 using Float16 = ShortFloat<16, 5>;
@@ -73,6 +89,11 @@ struct Pairs {
   template <class Levels>
   static JKV_INLINE Sum add(Sum sum, Levels levels, Floats factors) { return add_pairs(sum, levels, (Words)factors); }
 };
+
+// Signed codes of 4 bits as bytes, to multiply by weights of 8 bits. `multiply_nibbles` has its own loop.
+JKV_INLINE bool takes_bytes(const jkv::Part &part, int width) {
+  return kHasPairs && part.kind == jkv::kSigned && width == 4 && part.dtype == jkv::kBfloat16;
+}
 
 constexpr float kSignedNibbles[] = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
 
@@ -115,9 +136,7 @@ JKV_INLINE Floats look_up(const float *table, Words codes, int bits) {
 // The nearest value of a logical dtype.
 JKV_INLINE Floats round_to(Floats x, jkv::Kind dtype) {
   if (dtype == jkv::kFloat32) return x;
-  int dropped = dtype == jkv::kBfloat16 ? 16 : 13;
-  Words bits = (Words)x;
-  Floats rounded = (Floats)((bits + ((bits >> dropped) & 1) + ((1u << (dropped - 1)) - 1)) & (~0u << dropped));
+  Floats rounded = (Floats)nearest_bits((Words)x, dtype == jkv::kBfloat16 ? 16 : 13);
   // The last bit of 0.75 is worth float16's smallest step.
   return dtype == jkv::kBfloat16 ? rounded : magnitude(x) < 0x1p-14f ? (x + 0.75f) - 0.75f : rounded;
 }

@@ -1,4 +1,4 @@
-// The two jobs of the kernel: attention, and encoding. ../jobs.py builds their arrays.
+// The kernel's job: to encode some new tokens, attend, and write them, or any part of that. ../job.py builds it.
 #pragma once
 
 #include <stddef.h>
@@ -6,7 +6,7 @@
 
 namespace jkv {
 
-// Geometry and Grid arrive as bytes. ../geometry.py lists the same members in the same order.
+// Geometry arrives as bytes. ../geometry.py lists the same members in the same order.
 
 enum Kind : int32_t { kFloat32, kBfloat16, kFloat16, kFp8, kSigned, kTable, kAffine };
 
@@ -14,6 +14,8 @@ enum Kind : int32_t { kFloat32, kBfloat16, kFloat16, kFp8, kSigned, kTable, kAff
 struct Field {
   int32_t row, words, width;
 };
+
+constexpr int kTrials = 16, kDirections = 4, kRounds = 8;  // as in encodings/rotated_int.py
 
 // A vector in a token's record. It decodes to `(level + offset) * gain`.
 struct Part {
@@ -26,77 +28,80 @@ struct Part {
   int32_t has_gain;
   int32_t group_size;  // of kAffine
   Kind dtype;          // the logical one
+  Kind given;          // the dtype of the new tokens
   float offset;
-  float table[256];  // of kTable: each code's level
+  float multipliers[kTrials];  // of kSigned
+  float table[256];            // of kTable: each code's level
 };
 
 struct Geometry {
   int32_t tiles, heads, words, tile;  // the shape of the codes
-  int32_t blocks, queries, visits, floats;
-  int32_t keep, first_coded;  // of the retention, and past the exact first tokens
-  int32_t splits;             // runs of the tokens that are attended to apart
-  int32_t key_dim, key_parts;
-  Part keys[2], values;
+  int32_t blocks, visits;
+  int32_t query_tokens, group;  // a head has `query_tokens * group` queries
+  Kind query_dtype;
+  int32_t tokens, writes;  // how many new ones a block has, and whether they go into the cache
+  int32_t floats;
+  int32_t keep, span;                         // of the retention
+  int32_t first, first_owners, recent_cells;  // of the exact tokens
+  int32_t key_dim, key_parts, part_count, value_part;
+  Part parts[2];
+
+  int32_t queries() const { return query_tokens * group; }
+  const Part &values() const { return parts[value_part]; }
 };
 
-struct Attention {
+// Attention over some of the tokens, as in ../../interface.py.
+struct Partial {
+  float *weighted, *total, *peak;  // [blocks, heads, queries]
+};
+
+struct Job {
   Geometry geometry;
-  const uint32_t *codes;
-  const int32_t *tiles, *skip;  // [blocks, visits] and [blocks]
-  const float *queries;         // [blocks, heads, queries, key_dim], in the true basis
-  const int32_t *low, *high;    // [blocks, queries]
-  const float *softcap;         // 0 for none
-  const float *signs;           // of the rotation, as many as the longer of a key and a value has elements
-  const float *key_mean, *key_scale;  // [blocks, heads, key_dim] if the keys are rotated
-  const float *float_keys, *float_values;  // [blocks, heads, floats, dim]
+  const float *signs;                   // of the rotation, as many as the longest part has elements
+  const float *key_mean, *key_scale;    // [blocks, heads, key_dim] if the keys are rotated
+  const float *directions[kDirections];  // the same: the queries' mean and axes
+
+  const void *queries;                     // [blocks, heads, queries, key_dim], in the true basis
+  const float *scale, *softcap;            // a softcap of 0 is none
+  const float *sinks;                      // [heads, queries]; -inf for none
+  const int32_t *low, *high, *end;         // [blocks, query_tokens]: a `Sight`, which takes in the new tokens
+  const int32_t *tiles, *skip;             // [blocks, visits] and [blocks]
+  const float *float_keys, *float_values;  // [blocks, heads, floats, dim]: further tokens
   const int32_t *seen;                     // [blocks, queries, floats]
-  const float *sinks;                      // [blocks, heads, queries]; -inf for none
-  float *weighted, *total, *peak;          // [splits, blocks, heads, queries]
+
+  const void *tokens[2];           // for each part, [blocks, tokens, heads, dim]
+  const int32_t *slots, *targets;  // [blocks, tokens]: each one's slot and tile, or -1
+  const int32_t *first_owner;      // [blocks]
+
+  uint32_t *codes;
+  void *first[2], *recent[2];  // for each part, [owners or blocks, cells, heads, dim]
+
+  Partial result;     // which is that of the first split until the last phase
+  uint32_t *records;  // [blocks, heads, words, tokens]: those of the new tokens
+
+  int32_t splits;       // runs of the tokens that are attended to apart
+  float *later_splits;  // room for their partials
+
+  Partial of_split(int split) const;
+  int64_t floats_of_a_split() const;
+  // The slot of a block's first new token, or one past any slot.
+  int32_t start(int64_t block) const;
 };
 
-constexpr int kTrials = 16, kDirections = 4;
-
-// What `RotatedInt` rounds to, and how many vectors there are.
-struct Grid {
-  int32_t blocks, tokens, heads, dim, bits;
-  int32_t statistics;  // 0, or the key's mean and scale followed by some directions
-  int32_t rounds;      // of refinement
-  float multipliers[kTrials];
-};
-
-struct Encoding {
-  Grid grid;
-  const float *vectors;      // [blocks, tokens, heads, dim], in the true basis
-  const float *signs;        // [dim]
-  const float *calibration;  // [blocks, heads, statistics, dim]
-  int32_t *codes, *gains;    // for each element, and for each vector
-};
-
-// An array of 4-byte numbers.
 struct Buffer {
   void *data;
-  size_t size;
+  size_t bytes;
 };
 
-// The bytes of a job's first member, and a buffer for each of its pointers, in their order.
+// The bytes of a job's geometry, and a buffer for each of its arrays, in their order. Any further ones are ignored.
 struct Call {
-  const void *description;
-  size_t description_bytes;
+  const void *geometry;
+  size_t geometry_bytes;
   const Buffer *buffers;
   size_t buffer_count;
 };
 
-// Fills in the job, or says what is wrong. After this, no index that the kernel computes is out of bounds.
-const char *prepare(Attention &job, const Call &call);
-const char *prepare(Encoding &job, const Call &call);
-
-// A job falls into items that threads take in any order. Each has one block and head. One of attention also has one
-// split, and this many queries at most.
-constexpr int kItemQueries = 64;
-int64_t count_items(const Attention &job);
-int64_t count_items(const Encoding &job);
-
-// One thread's memory, aligned to 64 bytes.
+// One thread's memory, or a job's, aligned to 64 bytes.
 class Scratch {
  public:
   ~Scratch();
@@ -107,19 +112,21 @@ class Scratch {
   size_t bytes_ = 0;
 };
 
+// Fills in the job, or says what is wrong. After this, no index that the kernel computes is out of bounds.
+const char *prepare(Job &job, const Call &call, int threads, Scratch &memory);
+
+// A job falls into phases, and each into items that threads take in any order. An item has one block and head. One of
+// attention also has one split, and this many queries at most.
+enum Phase { kEncode, kAttend, kFinish, kPhases };
+constexpr int kItemQueries = 64;
+constexpr int kLeastSplit = 512;  // tokens
+int64_t count_items(const Job &job, int phase);
+
 // path.cc is compiled once for each of these.
 struct Path {
   const char *name;
-  void (*attend)(const Attention &, int64_t item, Scratch &);
-  void (*encode)(const Encoding &, int64_t item, Scratch &);
+  void (*run[kPhases])(const Job &, int64_t item, Scratch &);
 };
-
-inline void run_item(const Path &path, const Attention &job, int64_t item, Scratch &scratch) {
-  path.attend(job, item, scratch);
-}
-inline void run_item(const Path &path, const Encoding &job, int64_t item, Scratch &scratch) {
-  path.encode(job, item, scratch);
-}
 
 const Path &current_path();
 

@@ -18,10 +18,12 @@ constexpr bool kIsInMemory = true;
 template <>
 constexpr bool kIsInMemory<Decoded> = false;
 
-// `products[c][g]` is query g times the levels of the tokens in `strip[c]`. The queries are `[seats][kGroup]`.
+// `products[c][g]` is query g times the levels of the tokens in `chunks[c]`. The queries are `[seats][kGroup]`.
 template <int kQueries, class Codec>
-void multiply_keys(Codec codec, const jkv::Field &field, const Chunk *strip, const float *queries,
+JKV_INLINE void multiply_keys(Codec codec, const jkv::Field &field, const Chunk *chunks, const float *queries,
                    Floats (*products)[kGroup]) {
+  Chunk strip[kStrip];  // copies, which stay in registers
+  JKV_UNROLL for (int c = 0; c < kStrip; c++) strip[c] = chunks[c];
   constexpr int kPlanes = 32 / Codec::kWidth / Codec::kTogether;
   typename Codec::Sum sums[kStrip][kQueries] = {};
   for (int row = field.row; row < field.row + field.words; row++) {
@@ -31,9 +33,10 @@ void multiply_keys(Codec codec, const jkv::Field &field, const Chunk *strip, con
       if (kIsInMemory<Codec> && c * kLanes % 16 == 0) strip[c].prefetch(row);
     }
     JKV_UNROLL for (int plane = 0; plane < kPlanes; plane++, queries += kGroup) {
-      JKV_UNROLL for (int c = 0; c < kStrip; c++) {
-        auto levels = codec(words[c], plane * Codec::kWidth);
-        JKV_UNROLL for (int g = 0; g < kQueries; g++) sums[c][g] = codec.add(sums[c][g], levels, filled(queries[g]));
+      decltype(codec(Words{}, 0)) levels[kStrip];
+      JKV_UNROLL for (int c = 0; c < kStrip; c++) levels[c] = codec(words[c], plane * Codec::kWidth);
+      JKV_UNROLL for (int g = 0; g < kQueries; g++) {
+        JKV_UNROLL for (int c = 0; c < kStrip; c++) sums[c][g] = codec.add(sums[c][g], levels[c], filled(queries[g]));
       }
     }
   }
@@ -91,6 +94,55 @@ template <class T>
 JKV_INLINE T unit_for(T top, T sum) {
   return max(top * (1.f / 32767), 0x1p-126f - T{}) + (sum - sum);
 }
+
+// Chunks whose weights, as bytes, share a unit in each quad. Their products with levels of 8 just fit 16 bits.
+constexpr int kByteRun = 8;
+
+#if defined(__AVX2__)
+// Turns query g's weights for a run of chunks into bytes, each lane with all four of its quad, and gives their unit.
+// Each weight is rounded at another threshold, so that a flat tail of small ones keeps its sum.
+JKV_INLINE Floats byte_weights(Floats (*weights)[kGroup], int g) {
+  Floats top = {}, sum = {};
+  JKV_UNROLL for (int c = 0; c < kByteRun; c++) top = max(top, weights[c][g]), sum += weights[c][g];
+  top = over_quads(top, [](Floats a, Floats b) { return max(a, b); }, Lanes{});
+  sum = over_quads(sum, [](Floats a, Floats b) { return a + b; }, Lanes{});
+  const Floats unit = max(top * (1.f / 255), filled(0x1p-126f)) + (sum - sum), steps = 1 / unit;
+  const Floats thresholds = to_floats(lane_numbers(Lanes{}) % 4 * kByteRun) * (1.f / 32) - 31.f / 64;
+  JKV_UNROLL for (int c = 0; c < kByteRun; c++) {
+    const Floats whole = (weights[c][g] * steps + (thresholds + c * 5 % kByteRun * (1.f / 32))) + 0x1.8p23f;
+    weights[c][g] = (Floats)look_up_bytes((Words)whole, 0x0C080400 | Words{});
+  }
+  return unit;
+}
+
+// `multiply_values` for `takes_bytes`, with a unit for each run. `weighted` has a vector for each word, nibble and
+// query, in which lane j of every quad has a share of the element in byte j.
+template <int kQueries>
+void multiply_nibbles(const jkv::Field &field, const Chunk *chunks, int count, const Floats (*weights)[kGroup],
+                      const Floats (*units)[kGroup], Floats *weighted) {
+  const Words transposed = each_quad<0x0C080400, 0x0D090501, 0x0E0A0602, 0x0F0B0703>(Lanes{});
+  const Words levels = each_quad<0x03020100, 0x07060504, 0xFBFAF9F8, 0xFFFEFDFC>(Lanes{});
+  for (int first = 0; first < count; first += kByteRun, units++) {
+    const Chunk *run = chunks + first;
+    for (int word = 0; word < field.words; word++) {
+      Ints sums[2][kQueries] = {};
+      JKV_UNROLL for (int c = 0; c < kByteRun; c++) {
+        if (c * kLanes % 16 == 0) run[c].prefetch(field.row + word);
+        const Words bytes = look_up_bytes(run[c].word(field.row + word), transposed);
+        const Words low = look_up_bytes(levels, bytes & 0x0F0F0F0F), high = look_up_bytes(levels, bytes >> 4 & 0x0F0F0F0F);
+        JKV_UNROLL for (int g = 0; g < kQueries; g++) {
+          sums[0][g] = add_bytes(sums[0][g], (Words)weights[first + c][g], low);
+          sums[1][g] = add_bytes(sums[1][g], (Words)weights[first + c][g], high);
+        }
+      }
+      JKV_UNROLL for (int i = 0; i < 2 * kQueries; i++) {
+        const int nibble = i / kQueries, g = i % kQueries;
+        weighted[(2 * word + nibble) * kGroup + g] += to_floats(byte_sums(sums[nibble][g])) * (*units)[g];
+      }
+    }
+  }
+}
+#endif
 
 // Packs query g's weights in pairs, in place, and gives their unit. Each lane has its own, so that a large weight
 // rounds few small ones to zero.

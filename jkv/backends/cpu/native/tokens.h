@@ -42,49 +42,72 @@ struct Range {
 // Walks through one head's tokens in two ranges of slots: the kept ones, and the others.
 class Walk {
  public:
-  Walk(const jkv::Attention &job, int block, int head, Range kept, Range others)
-      : job_(job), g_(job.geometry), block_(block), head_(head), range_(kept), next_(others) {}
+  Walk(const jkv::Job &job, int block, int head, Range kept, Range others)
+      : job_(job), g_(job.geometry), block_(block), head_(head), start_(job.start(block)), range_(kept), next_(others) {}
 
   // Lists up to `most` more chunks, and says how many. `spare` has room for as many copies of a chunk.
   int take(Chunk *chunks, int most, Words *spare) {
     int count = 0;
     while (count < most && !is_done()) {
-      int logical = range_.begin / g_.tile, lane = range_.begin % g_.tile;
-      int end = lane + min(g_.tile - lane, range_.end - range_.begin);
-      for (const uint32_t *words = tile(logical); lane < end && count < most; count++) {
-        int tokens = min(end - lane, kLanes - lane % kLanes);
-        chunks[count] = {words + lane, g_.tile, words + lane, range_.begin, tokens};
-        if (tokens < kLanes) isolate(chunks[count], spare + count * g_.words);
-        lane += tokens, range_.begin += tokens;
+      Run run = run_at(range_.begin);
+      if (run.count < kLanes || run.lane % kLanes) {
+        chunks[count] = gathered(run, spare + count * g_.words), count++;
+        continue;
       }
+      for (; run.count >= kLanes && count < most; run.count -= kLanes, run.words += kLanes, range_.begin += kLanes)
+        chunks[count++] = {run.words, run.stride, run.words, range_.begin, kLanes};
     }
     return count;
   }
 
  private:
+  // Tokens whose records lie side by side, in a tile or among the new ones.
+  struct Run {
+    const uint32_t *words;
+    int stride, lane, count;
+  };
+
   bool is_done() {
     if (range_.begin >= range_.end) range_ = next_, next_ = {0, 0};
     return range_.begin >= range_.end;
   }
 
-  const uint32_t *tile(int logical) const {
-    int visit = int64_t(logical) * g_.tile < g_.keep ? logical : logical - job_.skip[block_];
-    size_t id = job_.tiles[size_t(block_) * g_.visits + visit];
-    return job_.codes + (id * g_.heads + head_) * g_.words * g_.tile;
-  }
-
-  // The lanes beside a short chunk may be stale NaN, or past the end of the codes, so it moves to where they are zeros.
-  void isolate(Chunk &chunk, Words *copy) const {
-    for (int row = 0; row < g_.words; row++) {
-      copy[row] = Words{};
-      __builtin_memcpy(copy + row, chunk.words + row * chunk.stride, chunk.count * sizeof(uint32_t));
+  Run run_at(int slot) const {
+    if (slot >= start_) {
+      const uint32_t *words = job_.records + (size_t(block_) * g_.heads + head_) * g_.words * g_.tokens;
+      return {words + (slot - start_), g_.tokens, 0, range_.end - slot};
     }
-    chunk.words = chunk.soon = reinterpret_cast<uint32_t *>(copy), chunk.stride = kLanes;
+    const int logical = slot / g_.tile, lane = slot % g_.tile;
+    const int visit = int64_t(logical) * g_.tile < g_.keep ? logical : logical - job_.skip[block_];
+    const size_t id = job_.tiles[size_t(block_) * g_.visits + visit];
+    const uint32_t *words = job_.codes + (id * g_.heads + head_) * g_.words * g_.tile;
+    return {words + lane, g_.tile, lane, min(g_.tile - lane, min(range_.end, start_) - slot)};
   }
 
-  const jkv::Attention &job_;
+  // The lanes beside a short run may be stale NaN, or past the end of the codes, so it moves to where they are zeros.
+  // Small pages share a chunk, and in a larger tile the next one begins at a whole vector.
+  Chunk gathered(Run run, Words *copy) {
+    uint32_t *out = reinterpret_cast<uint32_t *>(copy);
+    const int slot = range_.begin, words = g_.words;
+    const int count = min(range_.end - slot, g_.tile < kLanes ? kLanes : kLanes - run.lane % kLanes);
+    if (count < kLanes) __builtin_memset(copy, 0, words * sizeof(Words));
+    for (int lane = 0; lane < count; lane++, run.words++, run.count--) {
+      if (!run.count) run = run_at(slot + lane);
+      if (g_.tile < kLanes && slot + lane + kAhead < range_.end) prefetch(run_at(slot + lane + kAhead));
+      JKV_UNROLL for (int row = 0; row < words; row++) out[row * kLanes + lane] = run.words[ptrdiff_t(row) * run.stride];
+    }
+    range_.begin += count;
+    return {out, kLanes, out, slot, count};
+  }
+
+  void prefetch(Run run) const {
+    for (int i = 0; !run.lane && i < g_.words * g_.tile + 15; i += 16) __builtin_prefetch(run.words + i);
+  }
+
+  static constexpr int kAhead = 16;  // tokens
+  const jkv::Job &job_;
   const jkv::Geometry &g_;
-  int block_, head_;
+  int block_, head_, start_;
   Range range_, next_;
 };
 

@@ -35,6 +35,7 @@ typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 using Lanes = std::make_integer_sequence<int, kLanes>;
 
 template <class T>
@@ -48,6 +49,15 @@ JKV_INLINE T max(T a, T b) {
   return b > a ? b : a;
 }
 
+// Beside a constant, GCC makes that a comparison and a blend.
+#if defined(__AVX2__)
+JKV_INLINE Floats max(Floats a, Floats b) {
+  Floats larger;
+  asm("vmaxps %2, %1, %0" : "=v"(larger) : "v"(b), "vm"(a));
+  return larger;
+}
+#endif
+
 template <class T>
 JKV_INLINE T exchange(T &place, T value) {
   T old = place;
@@ -56,6 +66,23 @@ JKV_INLINE T exchange(T &place, T value) {
 }
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// Hands out pieces of some memory. With none, it only counts the bytes.
+class Arena {
+ public:
+  explicit Arena(void *memory) : memory_(static_cast<char *>(memory)) {}
+  size_t used() const { return used_; }
+
+  template <class T>
+  T *take(size_t count) {
+    const size_t at = exchange(used_, used_ + (count * sizeof(T) + 63) / 64 * 64);
+    return memory_ ? reinterpret_cast<T *>(memory_ + at) : nullptr;
+  }
+
+ private:
+  char *memory_;
+  size_t used_ = 0;
+};
 
 JKV_INLINE Words load(const uint32_t *words) {
   Words loaded;
@@ -73,6 +100,13 @@ JKV_INLINE Floats filled(float x) {
   return (Floats)(bits | Words{});
 }
 JKV_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+JKV_INLINE Words widened(Halves x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return (Words)_mm256_cvtepu16_epi32((__m128i)x);  // GCC would go through memory
+#else
+  return __builtin_convertvector(x, Words);
+#endif
+}
 JKV_INLINE Floats to_floats(Floats x) { return x; }
 JKV_INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7FFFFFFFu); }
 JKV_INLINE Floats with_sign(Floats positive, Words sign) { return (Floats)((Words)positive | (sign & 0x80000000u)); }
@@ -139,14 +173,21 @@ JKV_INLINE Floats look_up_16(const float *table, Words index) {
 // Adds the products of both 16-bit halves of each lane. Only x86 does that faster than two products of floats.
 #if defined(__AVX2__)
 constexpr bool kHasPairs = true;
+
+// Left to itself, GCC reorders a chain of integer sums, and runs out of registers.
+JKV_INLINE Ints pinned(Ints sum) {
+  asm("" : "+v"(sum));
+  return sum;
+}
+
 JKV_INLINE Ints add_pairs(Ints sum, Shorts a, Words b) {
 #if defined(__AVX512VNNI__)
   asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // around the intrinsic, GCC copies every sum
   return sum;
 #elif defined(__AVX512F__)
-  return sum + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+  return pinned(sum + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b));
 #else
-  return sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  return pinned(sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b));
 #endif
 }
 #else
@@ -154,13 +195,61 @@ constexpr bool kHasPairs = false;
 Ints add_pairs(...) = delete;
 #endif
 
+// Products of unsigned bytes with signed ones, added up in fours. Without VNNI the sums have 16 bits until the end.
+#if defined(__AVX512VNNI__)
+JKV_INLINE Ints add_bytes(Ints sum, Words a, Words b) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+JKV_INLINE Ints byte_sums(Ints sum) { return sum; }
+#elif defined(__AVX2__)
+JKV_INLINE Ints add_bytes(Ints sum, Words a, Words b) {
+#if defined(__AVX512F__)
+  return pinned((Ints)((Shorts)sum + (Shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b)));
+#else
+  return pinned((Ints)((Shorts)sum + (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b)));
+#endif
+}
+JKV_INLINE Ints byte_sums(Ints sum) { return add_pairs(Ints{}, (Shorts)sum, 0x10001 | Words{}); }
+#endif
+
+// In each quad, which is four lanes, byte i becomes the byte of `table` that the low bits of `index[i]` name.
+#if defined(__AVX512F__)
+JKV_INLINE Words look_up_bytes(Words table, Words index) {
+  return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)index);
+}
+#elif defined(__AVX2__)
+JKV_INLINE Words look_up_bytes(Words table, Words index) {
+  return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)index);
+}
+#endif
+
+// The same four words in each quad.
+template <uint32_t... kWord, int... kLane>
+JKV_INLINE Words each_quad(std::integer_sequence<int, kLane...>) {
+  constexpr uint32_t words[] = {kWord...};
+  return Words{words[kLane % 4]...};
+}
+
+// Combines the lanes of each quad, and leaves the result in all four.
+template <class Combine, int... kLane>
+JKV_INLINE Floats over_quads(Floats x, Combine combine, std::integer_sequence<int, kLane...>) {
+  x = combine(x, shuffled<(kLane ^ 1)...>(x, x));
+  return combine(x, shuffled<(kLane ^ 2)...>(x, x));
+}
+
 // The nearest whole number, in the low 16 bits. Unlike a cast, it is defined for NaN too.
 JKV_INLINE Words nearest_short(Floats x) { return (Words)(x + 0x1.8p23f) & 0xFFFF; }
 
-// e to the x, for x <= 0. NaN stays NaN.
+// e to the x, for x <= 0. NaN stays NaN. A coarse one is within 1e-4, for weights that are rounded further.
+template <bool kIsCoarse = false>
 JKV_INLINE Floats exp_of(Floats x) {
   constexpr float kRounder = 0x1.8p23f + 127;  // leaves a whole number's biased exponent in the low bits
-  Floats twos = x * 1.44269504f, whole = twos + kRounder, r = (twos - (whole - kRounder)) * 0.693147181f;
+  Floats twos = x * 1.44269504f, whole = twos + kRounder, rest = twos - (whole - kRounder), r = rest * 0.693147181f;
+  if constexpr (kIsCoarse) {
+    Floats series = 1 + rest * (0.693283f + rest * (0.242211f + rest * 0.0550087f));
+    return (Floats)((Ints)(series * (Floats)((Words)whole << 23)) & ~(x < -87.f));
+  }
   Floats series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
   return x < -87.f ? Floats{} : series * (Floats)((Words)whole << 23);
 }
