@@ -58,6 +58,7 @@ def _lower(platform: str | None, context: Any, *leaves: Any, native: Any, portab
 
 _choice = Primitive("jkv_native_or_portable")
 _choice.multiple_results = True
+_choice.is_high = lambda *_, **__: False  # type: ignore[method-assign]  # its own lowering sees to the jaxpr inside
 _choice.def_impl(lambda *leaves, native, **_: jaxpr_as_fun(native)(*leaves))
 _choice.def_abstract_eval(lambda *_, native, **__: native.out_avals)
 mlir.register_lowering(_choice, functools.partial(_lower, None))

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jkv.arrays import is_traced, standard_promotion, where_rows
+from jkv.encodings.base import spread
 from jkv.errors import Fault, KVCacheError, expect_type
 from jkv.inputs import Numbers, floating
 
@@ -107,27 +108,41 @@ def _statistics(q: Array, k: Array) -> Calibration:
 @standard_promotion
 def from_moments(queries: Moments, keys: Moments) -> Calibration:
     (query_mean, query_covariance), (key_mean, key_covariance) = queries.pooled(), keys.pooled()
-    key_std, query_std = (_floored(jnp.sqrt(x.diagonal(0, 1, 2))) for x in (key_covariance, query_covariance))
-    # This balance of key and query channels minimises the variance of a score's error.
-    scale = jnp.sqrt(key_std / query_std)
-    scale /= jnp.exp(jnp.log(scale).mean(-1, keepdims=True))
-    query_spread = jnp.sqrt(jnp.square(query_std * scale).mean(-1, keepdims=True))
+    key_variance, query_variance = (x.diagonal(0, 1, 2) for x in (key_covariance, query_covariance))
+    scale = jnp.exp(balance(key_variance, query_variance))
+    query_spread = jnp.sqrt(channel_mean(jnp.square(_deviation(query_variance) * scale)))
     axes = _leading_axes(lax.stop_gradient(query_covariance * scale[:, None] * scale[..., None])) / scale
     return Calibration(key_mean, scale, query_mean / query_spread, tuple(axes))
 
 
+def channel_mean(x: Array) -> Array:
+    """Of each vector, and repeated along it."""
+    return spread(x.sum(-1), x) * (1 / x.shape[-1])
+
+
+def balance(key_variance: Array, query_variance: Array) -> Array:
+    """The log of the scale for each channel that minimises the variance of a score's error."""
+    logs = jnp.log(_deviation(key_variance) / _deviation(query_variance)) / 2
+    return logs - channel_mean(logs)
+
+
+def _deviation(variance: Array) -> Array:
+    """A channel that was still in the sample may move later, so none is trusted to be tiny."""
+    return jnp.maximum(std := jnp.sqrt(variance), 0.1 * channel_mean(std) + 1e-6)
+
+
 def _leading_axes(covariance: Array) -> Array:
-    """`[axes, heads, dim]`, such that the covariance is about `I + sum(axis axis')`, times a constant."""
+    """`[axes, heads, dim]`."""
     variances, vectors = jnp.linalg.eigh(covariance)  # the largest come last
     count = min(QUERY_AXES, variances.shape[1] - 1)
     rest = variances[:, : variances.shape[1] - count].mean(-1, keepdims=True)
-    excess = jnp.maximum(variances - rest, 0) / (rest + _DAMPING * variances.mean(-1, keepdims=True) + 1e-12)
-    return jnp.moveaxis(vectors * jnp.sqrt(excess)[:, None], -1, 0)[::-1][:count]
+    lengths = axis_length(variances, rest, variances.mean(-1, keepdims=True))
+    return jnp.moveaxis(vectors * lengths[:, None], -1, 0)[::-1][:count]
 
 
-def _floored(std: Array) -> Array:
-    """A channel that was still in the sample may move later, so none is trusted to be tiny."""
-    return jnp.maximum(std, 0.1 * std.mean(-1, keepdims=True) + 1e-6)
+def axis_length(along: Array, elsewhere: Array, overall: Array) -> Array:
+    """From mean variances, such that the covariance is about `I + sum(axis axis')`, times a constant."""
+    return jnp.sqrt(jnp.maximum(along - elsewhere, 0) / (elsewhere + _DAMPING * overall + 1e-12))
 
 
 def check_calibration(calibration: Calibration, heads: int, dim: int) -> Calibration:

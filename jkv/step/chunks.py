@@ -107,9 +107,7 @@ def _unquantized(layout: Layout, slots: Array, own: Own, mask: Array | None) -> 
     return own.as_seen(layout, sees_own(layout, slots, own.slots, mask), is_exact)
 
 
-def _add_many(
-    layout: Layout, so_far: Partial, queries: Queries, slots: Array, own: Own, mask: Array | None
-) -> Partial:
+def _add_many(layout: Layout, so_far: Partial, queries: Queries, slots: Array, own: Own, mask: Array | None) -> Partial:
     """Adds a long call's own tokens a chunk at a time, leaving out the chunks that none of these queries sees."""
     queries = queries._replace(sinks=None)
 

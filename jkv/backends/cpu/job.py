@@ -58,7 +58,9 @@ def run(layout: Layout, job: Job) -> Done:
         arrays += held
 
     lead, count = (geometry.blocks, geometry.heads), geometry.query_tokens * geometry.group
-    results = [jax.ShapeDtypeStruct((*lead, count, *rest), jnp.float32) for rest in ([layout.record.values.dim], [], [])]
+    results = [
+        jax.ShapeDtypeStruct((*lead, count, *rest), jnp.float32) for rest in ([layout.record.values.dim], [], [])
+    ]
     results.append(jax.ShapeDtypeStruct((*lead, geometry.words, geometry.tokens), jnp.int32))
     weighted, total, peak, records, *held = call(geometry, arrays, results, len(held) * geometry.writes)
     if slots is not None:

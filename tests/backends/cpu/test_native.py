@@ -142,7 +142,7 @@ def test_nan_survives_integer_products():
 
 @pytest.mark.parametrize(
     ("index", "value", "message"),
-    [(14, 99, "tile id"), (14, -1, "tile id"), (12, 9999, "length"), (15, -1, "length"), (19, 99, "tile id")],
+    [(14, 99, "tile id"), (14, -1, "tile id"), (13, 9999, "length"), (15, -1, "length"), (19, 99, "tile id")],
 )
 def test_the_kernel_checks_every_tile_id_and_length(index, value, message):
     def spoiled(geometry, arrays, *rest, call=job.call):
