@@ -19,7 +19,7 @@ import jkv
 from benchmarks import families
 from benchmarks.report import MODEL, RESULTS, report
 from jkv import models
-from jkv.cache import noise
+from jkv.cache import watch
 from jkv.fitting.fidelity import Reference, bits_per_element, summarize
 from jkv.models.calibration import builtin_text
 
@@ -92,7 +92,7 @@ class Judge:
         warns = any("jkv.fit" in str(each.message) for each in caught)
         return figures | {
             "top token": result.top_token_agreement,
-            "noise": float(max(map(noise.level, filled))[0]),
+            "noise": max(float(watch.levels(x).max()) for x in [np.zeros((1, 1)), *filter(lambda x: x is not None, map(watch.estimate_of, filled))]),
             "warns": warns,
         }
 

@@ -50,6 +50,7 @@ class Fault(enum.IntEnum):
     BAD_LAYER = enum.auto()
     BAD_STARTS = enum.auto()
     TOO_FEW_TOKENS = enum.auto()
+    RUIN = enum.auto()
 
     def error(self, where: str = "") -> KVCacheError:
         field, cause = _CAUSES[self]
@@ -60,7 +61,16 @@ class Fault(enum.IntEnum):
         return jnp.where(condition, jnp.int32(self), otherwise)
 
 
+NOISE_REMEDY = (
+    "jkv.fit calibrates every layer and chooses formats that suit the model. Without it, only contiguous caches of "
+    '"8bit", "k8v4", "4bit" and "3bit" calibrate themselves'
+)
 _CAUSES = {
+    Fault.RUIN: (
+        "key_format",
+        f"the errors of this cache's formats wreck attention on this model; {NOISE_REMEDY}. "
+        "With calibration=False this is only a warning",
+    ),
     Fault.OVERFLOW: ("capacity", "overflow: the tokens do not fit the capacity"),
     Fault.BAD_TRIM: ("n", "trim refused: n is negative or greater than the length"),
     Fault.DEEP_TRIM: ("rollback", "trim refused: it needs tokens that have left the ring; raise rollback"),

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jkv.arrays import standard_promotion
 from jkv.backends.interface import Own, Partial, Queries, Sight, Target, Unquantized
+from jkv.backends.watch import Fresh, learn, observe
 from jkv.cache.layout import Layout
 from jkv.cache.record import Parts
 from jkv.cache.storage import Storage
@@ -67,12 +68,20 @@ class Backend(abc.ABC):
         whole, storage = lax.optimization_barrier((self.attend(storage, queries.before(storage.ends), own), storage))
         return whole, self.write(storage, tokens, slots + zero_after(whole.total)[:, None])
 
+    def watch(self, storage: Storage, fresh: Fresh) -> Storage:
+        """Learns from a call's tokens and rates their noise, before they are written."""
+        return observe(learn(storage, fresh, self.write) if storage.layout.sample_size else storage, fresh)
+
     def own(self, storage: Storage, tokens: Parts, slots: Array) -> Own:
         parts, tokens = storage.layout.record.parts, storage.layout.record.rounded(tokens)
         if all(type(part.format.encoding) is Dense for part in parts) or slots.shape[1] <= storage.layout.exact.recent:
             return Own(tokens, None, slots)
+        return Own(tokens, self.decoded(storage, tokens), slots)
+
+    def decoded(self, storage: Storage, tokens: Parts) -> Parts:
+        """What the codes of some rounded tokens would give."""
         each = zip(storage.bases, self.encode(storage, tokens))
-        return Own(tokens, tuple(basis.leave(decode(basis.format, encoded)) for basis, encoded in each), slots)
+        return tuple(basis.leave(decode(basis.format, encoded)) for basis, encoded in each)
 
 
 def zero_after(read: Array) -> Array:

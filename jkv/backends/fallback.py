@@ -12,6 +12,7 @@ from jkv.backends.base import Backend
 from jkv.backends.interface import Partial, Queries, Unquantized
 from jkv.backends.lowering import native_or_portable
 from jkv.backends.pallas import PallasBackend, is_interpreted, warn_once
+from jkv.backends.watch import Fresh
 from jkv.cache.layout import Layout
 from jkv.cache.record import Parts
 from jkv.cache.storage import Storage
@@ -21,7 +22,7 @@ from jkv.spec.reach import Reach
 
 @dataclasses.dataclass(frozen=True)
 class KernelsOrXla(Backend):
-    """XLA takes any layout."""
+    """XLA takes any layout. An array that an operation leaves alone stays the same object: see `views.py`."""
 
     kernels: Backend
 
@@ -35,7 +36,8 @@ class KernelsOrXla(Backend):
         return self._run(storage.layout, lambda backend, *given: backend.encode(*given), storage, tokens)
 
     def write(self, storage: Storage, tokens: Parts, slots: Array) -> Storage:
-        return self._run(storage.layout, lambda backend, *given: backend.write(*given), storage, tokens, slots)
+        written = self._run(storage.layout, lambda backend, *given: backend.write(*given), storage, tokens, slots)
+        return storage.after_write(written.codes, written.buffers, written.rows.counters)
 
     def read(self, layout: Layout, codes: Array, tiles: Array) -> Parts:
         return self._run(layout, lambda backend, *given: backend.read(layout, *given), codes, tiles)
@@ -44,7 +46,14 @@ class KernelsOrXla(Backend):
         return self._run(storage.layout, lambda backend, *given: backend.attend(*given), storage, queries, own)
 
     def step(self, storage: Storage, queries: Queries, tokens: Parts, slots: Array) -> tuple[Partial, Storage]:
-        return self._run(storage.layout, lambda backend, *given: backend.step(*given), storage, queries, tokens, slots)
+        given = (storage, queries, tokens, slots)
+        whole, written = self._run(storage.layout, lambda backend, *given: backend.step(*given), *given)
+        return whole, storage.after_write(written.codes, written.buffers, written.rows.counters)
+
+    def watch(self, storage: Storage, fresh: Fresh) -> Storage:
+        watched = self._run(storage.layout, lambda backend, *given: backend.watch(*given), storage, fresh)
+        changed = watched._replace(rows=storage.rows) if storage.layout.sample_size else storage
+        return changed._replace(watch=watched.watch._replace(policy=storage.watch.policy))
 
     def _run(self, layout: Layout, operation: Callable[..., Any], *arguments: Any) -> Any:
         if isinstance(self.kernels, PallasBackend) and is_interpreted():  # on any device

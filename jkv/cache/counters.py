@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jkv.arrays import where_rows
-from jkv.cache import pages
+from jkv.cache import pages, watch
 from jkv.cache.kvcache import KVCache, ends_of
 from jkv.errors import Fault
 from jkv.spec.calibration import Calibration, is_usable
@@ -20,6 +20,10 @@ def faults_of(cache: KVCache) -> Array:
 
 def is_flagged(cache: KVCache) -> Array:
     return cache._faults != 0
+
+
+def gives_nan(cache: KVCache) -> Array:
+    return is_flagged(cache) | watch.is_ruined(cache)
 
 
 def flag(cache: KVCache, faults: Array) -> KVCache:
@@ -55,9 +59,9 @@ def trim(cache: KVCache, n: Array) -> KVCache:
 
 
 def reset(cache: KVCache, rows: Array) -> KVCache:
-    """Where `rows` is true, a row forgets all but its calibration and its pages."""
-    cache = trim(cache, jnp.where(rows, ends_of(cache), 0))
-    forgotten = {name: getattr(cache, name) for name in ("lengths", "_dropped", "_noise")}
+    """Where `rows` is true, a row forgets all but its pages, and any calibration that it was given."""
+    cache = watch.forget(trim(cache, jnp.where(rows, ends_of(cache), 0)), rows)
+    forgotten = {name: getattr(cache, name) for name in ("lengths", "_dropped")}
     faults = jnp.where(rows, calibration_fault(cache._calibration), cache._faults)
     return dataclasses.replace(cache, _faults=faults, **jax.tree.map(lambda x: where_rows(rows, 0, x), forgotten))
 

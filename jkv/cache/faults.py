@@ -1,4 +1,4 @@
-"""Turns the faults that rows carry into errors, and ruinous noise into a warning."""
+"""Turns the faults that rows carry into errors, and their noise into a warning or an error."""
 
 import warnings
 from collections.abc import Iterable
@@ -8,16 +8,16 @@ import numpy as np
 from jax import Array
 
 from jkv.arrays import is_traced, on_host
-from jkv.cache import noise
-from jkv.cache.kvcache import KVCache
+from jkv.cache import noise, watch
+from jkv.cache.kvcache import KVCache, Policy
 from jkv.cache.trees import tree_of
-from jkv.errors import Fault, KVCacheError
+from jkv.errors import NOISE_REMEDY, Fault, KVCacheError
 from jkv.spec.layer import CacheSpec
 
 _warned_of: set[CacheSpec] = set()
 
 
-def raise_if_concrete(caches: dict[str, KVCache], faults: Iterable[Array]) -> None:
+def raise_if_concrete(caches: dict[str, KVCache], faults: Iterable[Array | np.ndarray]) -> None:
     """Raises the faults that one call met in each named layer, unless the call is being traced."""
     if is_traced(faults := list(faults)):
         return
@@ -30,10 +30,19 @@ def raise_if_concrete(caches: dict[str, KVCache], faults: Iterable[Array]) -> No
             raise Fault(codes[index]).error(where)
 
 
+def report_step(before: KVCache, faults: Array, estimate: Array | None) -> None:
+    """Raises or warns of what a step has newly met, unless it is being traced. `estimate` is its noise afterwards."""
+    raise_if_concrete({"0": before}, [faults])
+    if estimate is not None and not is_traced(estimate) and (levels := watch.levels(estimate)).max() > noise.LIMIT:
+        levels *= watch.levels(watch.estimate_of(before)) <= noise.RUIN
+        raise_if_concrete({"0": before}, [_ruin(before, levels)])
+        _warn("0", before, levels)
+
+
 def check(caches: object) -> None:
     """Reports what went wrong in traced calls, which flag a row where an eager call would raise.
 
-    It also warns, once, if a layer's key format is so coarse for this model that it wrecks attention.
+    It also warns, once, if a layer's format is so coarse for this model that it blurs attention.
 
     Args:
         caches: A cache, or a pytree of caches and recurrent state. Call it outside `jit`.
@@ -43,13 +52,8 @@ def check(caches: object) -> None:
     """
     raise_faults(layers := tree_of(caches).caches)
     for name, cache in layers.items():
-        if cache.spec not in _warned_of and (ruined := noise.is_ruinous(cache)).any():
+        if cache._watch is not None and _warn(name, cache, watch.levels(cache._watch.noise)):
             _warned_of.update(each.spec for each in layers.values())
-            warnings.warn(
-                f"{_layer(name, np.argwhere(ruined)[0][:-1])}: the errors of {cache.key_format} are large enough to "
-                "wreck attention on this model. jkv.fit calibrates every layer and chooses formats that suit it.",
-                stacklevel=2,
-            )
 
 
 def warn_again_of(spec: CacheSpec) -> None:
@@ -62,6 +66,31 @@ def raise_faults(layers: dict[str, KVCache]) -> None:
     if any(isinstance(codes, jax.core.Tracer | jax.ShapeDtypeStruct) for codes in faults):
         raise KVCacheError("check needs concrete caches; call it outside jit", "caches")
     raise_if_concrete(layers, faults)
+    for name, cache in layers.items():
+        if cache._watch is not None:
+            raise_if_concrete({name: cache}, [_ruin(cache, watch.levels(cache._watch.noise))])
+
+
+def _lacks(cache: KVCache, bit: Policy) -> np.ndarray:
+    assert cache._watch is not None
+    return on_host(cache._watch.policy) & bit.value == 0
+
+
+def _ruin(cache: KVCache, levels: np.ndarray) -> np.ndarray:
+    return ((levels > noise.RUIN) & _lacks(cache, Policy.ONLY_WARNS)) * Fault.RUIN.value
+
+
+def _warn(name: str, cache: KVCache, levels: np.ndarray) -> bool:
+    is_loud = (levels > noise.LIMIT) & _lacks(cache, Policy.IS_SILENT)
+    if cache.spec in _warned_of or not is_loud.any():
+        return False
+    _warned_of.add(cache.spec)
+    warnings.warn(
+        f"{_layer(name, np.argwhere(is_loud)[0][:-1])}: the errors of {cache.key_format} keys and {cache.value_format} "
+        f"values are large enough to blur attention on this model (noise {levels.max():.2g}); {NOISE_REMEDY}",
+        stacklevel=3,
+    )
+    return True
 
 
 def _layer(name: str, stack: Iterable[int]) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from jkv.arrays import ceil_div, on_host
 from jkv.cache import exact, pages
 from jkv.cache.addressing import rows_of
-from jkv.cache.kvcache import Counters, KVCache, Pages, counters_of, table_of
+from jkv.cache.kvcache import Counters, KVCache, Pages, Watch, counters_of, table_of
 from jkv.cache.layout import Layout
 from jkv.cache.leaves import Leaf, blueprint, page_counts
 from jkv.errors import Fault
@@ -46,7 +46,10 @@ class Cells:
                 yield from (bits[cell] for cell in cells.tolist())
 
     def statistic(self, name: str) -> np.ndarray:
-        """Of the calibration, `[rows, heads, dim]`."""
+        """Of the calibration or the `Watch`, `[rows, heads, ...]`."""
+        if name in Watch._fields:
+            own = getattr(self._cache._watch, name)
+            return np.zeros(0) if own is None else own  # a pool has no use for queries
         assert self._cache._calibration is not None
         return statistics(self._cache._calibration)[name]
 
@@ -78,14 +81,16 @@ def blank(
 ) -> KVCache:
     """A cache with counters but no tokens yet, for a restore to fill through `Cells`.
 
-    `counters` are the rows' lengths, oldest and oldest exact slots. With `heads`, it is a shard with that many.
-    A paged one needs a `pool`: its table, and its number of pages.
+    `counters` are the rows' lengths, oldest and oldest exact slots, and policies. With `heads`, it is a shard with
+    that many. A paged one needs a `pool`: its table, and its number of pages.
     """
     own = dataclasses.replace(layout, spec=dataclasses.replace(layout.spec, num_kv_heads=heads)) if heads else layout
     arrays: Any = np.array(counters, np.int32)
     sizes = () if pool is None else (pool[1], pool[0].shape[1])
     cache = jax.tree.map(_aligned_zeros, blueprint(own, arrays.shape[1], *sizes))
     cache = dataclasses.replace(cache, _layout=layout, lengths=arrays[0], _oldest=arrays[1], _oldest_exact=arrays[2])
+    if cache._watch is not None:
+        cache._watch.policy[:] = arrays[3]
     return cache if pool is None else _on_pages(cache, pool[0])
 
 

@@ -1,6 +1,7 @@
 """The pytree of one layer."""
 
 import dataclasses
+import enum
 import math
 from typing import Any, NamedTuple, TypeGuard
 
@@ -12,7 +13,7 @@ from jkv.arrays import is_traced, on_host, standard_promotion
 from jkv.cache.layout import Layout
 from jkv.cache.record import Parts
 from jkv.errors import KVCacheError
-from jkv.spec.calibration import Calibration
+from jkv.spec.calibration import Calibration, neutral_like
 from jkv.spec.format import Format, vector_bytes
 from jkv.spec.layer import CacheSpec
 from jkv.spec.placement import Placement
@@ -32,6 +33,22 @@ class Pages(NamedTuple):
     @property
     def writable(self) -> Array:
         return jnp.diff(self.owned, axis=-1, prepend=0) != 0
+
+
+class Policy(enum.IntEnum):
+    """The bits of `Watch.policy`. With none set, a row keeps the calibration that it has, and ruin is a fault."""
+
+    LEARNS = 1
+    ONLY_WARNS = 2
+    IS_SILENT = 4  # only in the trials of `fit`
+
+
+class Watch(NamedTuple):
+    """What a quantized cache makes of its tokens. See `watch.py`."""
+
+    policy: Array  # int32 [batch]
+    noise: Array  # float32 [batch, heads, ...]: a `Noise`
+    queries: Array | None  # [batch, heads, tokens * dim]: the bfloat16 bits of one query a token, to learn from
 
 
 class Counters(NamedTuple):
@@ -83,7 +100,7 @@ class KVCache:
     _first: Parts | None  # of each row, or of each page, so that a shared prefix has them
     _recent: Parts | None  # slot t lies in cell t % cells
     _calibration: Calibration | None  # [batch, heads, dim]: each row has its own
-    _noise: Array | None  # [batch, heads], unless the keys are dense: see `noise.py`
+    _watch: Watch | None  # unless all is dense
     _pages: Pages | None
     _owners: Array | None = None  # only in a view: see `views.py`
     _probe: Any = None  # only during `fit`: see `probes.py`
@@ -102,13 +119,14 @@ class KVCache:
 
     @property
     def calibration(self) -> Calibration | None:
-        """Arrays `[kv_heads, head_dim]`. Neutral if none was given; None if the keys' encoding has no use for one.
+        """Arrays `[kv_heads, head_dim]`. None if the keys' encoding has no use for one.
 
-        If the rows have different ones it raises, or under a trace is NaN.
+        It is neutral if none was given or learned, and if the rows have learned different ones: `take` a row for
+        its own. If they were given different ones it raises, or under a trace is NaN.
         """
         if isinstance(self.lengths, jax.ShapeDtypeStruct):
-            return jax.eval_shape(_common, self._calibration)[0]
-        calibration, differs = _common(self._calibration)
+            return jax.eval_shape(_common, self._calibration, self._watch)[0]
+        calibration, differs = _common(self._calibration, self._watch)
         if calibration is None or is_traced(calibration):
             return jax.tree.map(lambda x: jnp.where(differs, jnp.full_like(x, jnp.nan), x), calibration)
         if on_host(differs):
@@ -157,11 +175,15 @@ class KVCache:
 
 @jax.jit
 @standard_promotion
-def _common(calibration: Calibration | None) -> tuple[Calibration | None, Array]:
-    """The first row's, and whether another differs. As a sum, since an axis sharded explicitly cannot be indexed."""
+def _common(calibration: Calibration | None, watch: Watch | None) -> tuple[Calibration | None, Array]:
+    """The first row's, and whether another was given another. A sum, since an explicit axis cannot be indexed."""
+    if calibration is None or watch is None:
+        return None, jnp.bool_(False)
     first = jax.tree.map(lambda x: jnp.where(jnp.arange(x.shape[-3])[:, None, None] == 0, x, 0).sum(-3), calibration)
     pairs = zip(jax.tree.leaves(calibration), jax.tree.leaves(first))
-    return first, jnp.array([(abs(each - x[..., None, :, :]) > 0).any() for each, x in pairs], bool).any()
+    differs = jnp.array([(abs(each - x[..., None, :, :]) > 0).any() for each, x in pairs], bool).any()
+    is_learned = differs & (watch.policy & Policy.LEARNS.value != 0).all()
+    return jax.tree.map(lambda x, y: jnp.where(is_learned, x, y), neutral_like(first), first), differs & ~is_learned
 
 
 def layout_of(cache: KVCache) -> Layout:
@@ -180,6 +202,10 @@ def ends_of(cache: KVCache) -> Array:
 def calibrations_of(cache: KVCache) -> Calibration | None:
     """Each row's."""
     return cache._calibration
+
+
+def watch_of(cache: KVCache) -> Watch | None:
+    return cache._watch
 
 
 def table_of(cache: KVCache) -> Any:

@@ -43,6 +43,11 @@ class Layout(Reach):
         return record_of(self.spec)
 
     @property
+    def sample_size(self) -> int:
+        """A pool learns nothing, since a page must mean the same to every request."""
+        return 0 if self.page_size else super().sample_size
+
+    @property
     def keep_tiles(self) -> int:
         return ceil_div(self.keep, self.tile)
 

@@ -10,9 +10,9 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jkv.cache.counters import calibration_fault, flag
-from jkv.cache.kvcache import KVCache, Pages
+from jkv.cache.kvcache import KVCache, Pages, Watch
 from jkv.cache.layout import Layout
-from jkv.encodings import Dense
+from jkv.cache.noise import Noise
 from jkv.errors import KVCacheError
 from jkv.spec.calibration import QUERY_AXES, Calibration
 from jkv.spec.placement import sharding
@@ -48,7 +48,13 @@ def blueprint(layout: Layout, batch: int, num_pages: int = 0, row_pages: int = 0
     counter: Any = Leaf((batch,), _INT, "b")
     zeros, ones = (Leaf((batch, heads, spec.head_dim), np.dtype("float32"), "bh.", fill) for fill in (0, 1))
     neutral: Any = (zeros, ones, zeros, (zeros,) * QUERY_AXES)
-    noise: Any = Leaf((batch, heads), np.dtype("float32"), "bh")
+    watch: Any = (
+        counter,
+        Leaf((batch, heads, Noise.places(spec).level.stop), np.dtype("float32"), "bh."),
+        Leaf((batch, heads, (layout.sample_size - 1) * spec.head_dim), np.dtype("uint16"), "bh.")
+        if layout.sample_size > 1
+        else None,
+    )
     pages: Any = (
         Leaf((batch, row_pages), _INT, "b.", -1),
         *[Leaf((batch, row_pages), _INT, "b.")] * 2,
@@ -66,7 +72,7 @@ def blueprint(layout: Layout, batch: int, num_pages: int = 0, row_pages: int = 0
         _recent=exact((batch,), "b", layout.recent_cells),
         # Present even when neutral, so that calibrated and uncalibrated caches share a trace.
         _calibration=Calibration(*neutral) if spec.key_format.encoding.rotated else None,
-        _noise=None if isinstance(spec.key_format.encoding, Dense) else noise,
+        _watch=Watch(*watch) if layout.is_lossy else None,
         _pages=Pages._make([*pages, counter]) if paged else None,
     )
 
@@ -113,9 +119,11 @@ def shardings_of(cache: KVCache) -> KVCache:
     return jax.tree.map(of_axes, axes_of(cache))
 
 
-def allocate(leaves: KVCache, calibration: Calibration | None = None) -> KVCache:
+def allocate(leaves: KVCache, calibration: Calibration | None, policy: Any) -> KVCache:
     """An empty cache from its blueprint. Each row gets the calibration, and a flag if that is not usable."""
     cache = jax.tree.map(lambda leaf: jnp.full(leaf.shape, leaf.fill, leaf.dtype), leaves)
+    if cache._watch is not None:
+        cache = dataclasses.replace(cache, _watch=cache._watch._replace(policy=cache._watch.policy + policy))
     if calibration is None:
         return cache
     copies = jax.tree.map(lambda x, own: jnp.broadcast_to(x, own.shape), calibration, cache._calibration)

@@ -1,107 +1,113 @@
-"""A running estimate of how far the keys' errors move the scores, as a share of the scores' own spread.
+"""The estimate of noise: how far a format's errors move attention, in one KV head of one row.
 
-One sample is one token's queries and the 16 keys up to it. A decode step takes one from the recent ring, as soon as
-token 0 has left it and at every 64th token after that.
+Its level is the larger of two shares. One is the error of a score over the spread of the scores, in the worst query
+head. The other is the error of a value over its typical channel. Both follow from running moments of the tokens, so
+they need no token at hand. The rules are elementwise, with sums along a vector, for XLA and the GPU's kernel alike.
 """
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jkv.arrays import on_host, pick, where_rows
-from jkv.cache import exact
-from jkv.cache.addressing import Row
-from jkv.cache.kvcache import KVCache
-from jkv.cache.storage import Storage
-from jkv.encodings.base import spread
-from jkv.spec.basis import Basis
+from jkv.arrays import where_rows
+from jkv.cache.layout import Layout
+from jkv.cache.record import Part, Parts, Record
+from jkv.encodings import Dense, Fp8
+from jkv.spec.calibration import Calibration, channel_mean
+from jkv.spec.layer import CacheSpec, value_dim_of
+from jkv.spec.learning import dot, typical
 
-# Above this, `check` warns. docs/fitting.md has the figures on either side. A calibration keeps sound keys far below
-# its lower limit, so there it also catches a text that has drifted away from the sample.
-LIMIT, CALIBRATED_LIMIT = 1.0, 0.4
-RUN, PERIOD = 16, 64  # tokens
-QUERY_HEADS = 8  # of a KV head, at most, in a sample
-_KEPT = 0.75  # of the estimate, at each sample
+# Above the first, a cache warns. Above the second, the row is ruined. docs/fitting.md has the figures on either side.
+LIMIT, RUIN = 1.0, 10.0
+PERIOD = 32  # a row samples this many tokens, and from then on one in so many
+_MEMORY = 256  # samples
+_KEPT = 0.75  # of the level, at each sample
 
 
-def samples_the_ring(storage: Storage) -> bool:
-    return storage.noise is not None and storage.layout.recent_cells >= RUN
+class Noise(NamedTuple):
+    """A cache holds these side by side in one array. The last two have one number each."""
+
+    key_mean: Any
+    key_variance: Any
+    value_squares: Any
+    samples: Any
+    level: Any
+
+    @classmethod
+    def places(cls, spec: CacheSpec) -> "Noise":
+        """The slice of each."""
+        end = 2 * spec.head_dim + value_dim_of(spec)
+        bounds = (0, spec.head_dim, 2 * spec.head_dim, end, end + 1, end + 2)
+        return cls._make(map(slice, bounds, bounds[1:]))
+
+    def including(self, count: Any, key_mean: Array, key_variance: Array, value_squares: Array) -> "Noise":
+        """With the moments of `count` more tokens, as far as they are finite."""
+        share, shift = count / jnp.maximum(self.samples + count, 1), key_mean - self.key_mean
+        moments = (
+            self.key_mean + share * shift,
+            (1 - share) * (self.key_variance + share * shift * shift) + share * key_variance,
+            (1 - share) * self.value_squares + share * value_squares,
+        )
+        mean, variance, squares = (jnp.where(jnp.abs(new) < jnp.inf, new, old) for new, old in zip(moments, self))
+        return Noise(mean, variance, squares, jnp.minimum(self.samples + count, _MEMORY), self.level)
+
+    def of_scores(self, record: Record, calibration: Calibration | None, q: Array) -> Array:
+        """The square of the first share, for each scaled query."""
+        error = sum(self._score_error(part, calibration, q) for part in record.scored)
+        spread, size = ((q * q * x).sum(-1) for x in (self.key_variance, self.key_mean * self.key_mean))
+        # Equal keys err alike. And where scores hardly differ, an error well below 1 still changes little.
+        return _finite(jnp.where(spread > 1e-11 * size, error / jnp.maximum(spread, 1), 0.0))
+
+    def _score_error(self, part: Part, calibration: Calibration | None, q: Array) -> Array:
+        basis, encoding, q = part.basis(calibration), part.format.encoding, part.of_key(q)
+        variance = part.of_key(self.key_variance)
+        if basis.calibration is not None:
+            scale = basis.calibration.key_scale
+            q, variance = q * scale, variance / (scale * scale)
+            for harmful in basis.harmful if encoding.refines else ():  # the encoder leaves little error along these
+                along = harmful * scale
+                q -= along * dot(q, along) / (1 + dot(along, along))
+        squares = variance + jnp.square(basis.calibrated(part.of_key(self.key_mean)))
+        return (q * q * _errors(part, squares)).sum(-1)
+
+    def of_values(self, record: Record) -> Array:
+        """The square of the second share. A latent's values are part of its keys, and count there."""
+        errors = _errors(record.values, self.value_squares) * (record.values.start is None)
+        share = (typical(errors) / typical(self.value_squares)).max(-1)
+        return _finite(jnp.where(errors.sum(-1) > 0, share, 0.0))
+
+    def rated(self, count: Any, worst: Array) -> Array:
+        """The level, once `count` more queries have met the `worst` squared share. Ruin lasts."""
+        kept = jnp.exp(count * jnp.log(jnp.where((self.samples >= 4) & (self.level <= RUIN), _KEPT, 1.0)))
+        return kept * self.level + (1 - kept) * jnp.sqrt(worst)
 
 
-def is_due(row: Row, count: Any) -> Array:
-    """Whether to sample the ring of a row that has just written `count` tokens."""
-    since = row.end - (RUN + 1)
-    return (since // PERIOD > (since - count) // PERIOD) & (row.end - RUN >= row.oldest_exact)
+def with_tokens(layout: Layout, estimate: Array, tokens: Parts, counted: Array) -> Array:
+    """For XLA: a cache's array with the moments of those tokens `[batch, tokens, heads, dim]` that are `counted`."""
+    keys, values = layout.record.join([x.astype(jnp.float32) for x in tokens])
+    count = counted.sum(1, jnp.float32)[:, None, None]
+
+    def mean(x: Array) -> Array:
+        return where_rows(~counted, 0, x).sum(1) / jnp.maximum(count, 1)
+
+    old, centre = Noise(*(estimate[..., x] for x in Noise.places(layout.spec))), mean(keys)
+    return jnp.concatenate(old.including(count, centre, mean(jnp.square(keys - centre[:, None])), mean(values**2)), -1)
 
 
-def sample(basis: Basis, q: Array, variance: Array, key_size: Array, over_queries: Callable[[Array], Array]) -> Array:
-    """For XLA and kernels alike.
-
-    `variance` is that of each query's scores, `key_size` the mean square of the calibrated keys' elements, and
-    `over_queries(x)` the mean of `x`.
-    """
-    calibration, format = basis.calibration, basis.format
-    if calibration is not None:
-        q *= calibration.key_scale
-        for harmful in basis.harmful:  # the encoder leaves little error along these
-            along = harmful * calibration.key_scale
-            q -= along * spread((q * along).sum(-1) / (1 + jnp.square(along).sum(-1)), q)
-    size = over_queries(jnp.square(q).sum(-1) * key_size)
-    # Where scores hardly differ, an error well below 1 still changes little.
-    found = format.encoding.relative_error(format.dtype) * jnp.sqrt(size / jnp.maximum(over_queries(variance), 1))
-    return jnp.where(found < jnp.inf, found, 0)
+def is_due(samples: Any, first: Any, last: Any) -> Array:
+    """Whether to sample a call that writes the slots from `first` to `last`. Token 0 is a sink, unlike any other."""
+    return (last > 0) & ((samples < PERIOD) | (last % PERIOD <= last - first))
 
 
-def blend(before: Array, mean: Array, samples: Any) -> Array:
-    """The estimate after some samples with that mean."""
-    return jnp.where(before == 0, mean, mean + (before - mean) * _KEPT**samples)
+def _errors(part: Part, squares: Array) -> Array:
+    """The mean square error of each element, from the mean squares of what is encoded."""
+    encoding = part.format.encoding
+    if isinstance(encoding, Dense):
+        return squares * 0
+    sizes = squares if isinstance(encoding, Fp8) else channel_mean(squares)  # a float errs by its own size
+    return sizes * encoding.relative_error(part.format.dtype) ** 2
 
 
-def observe(storage: Storage, q: Array, keys: Array | None, valid: Array, scale: Array) -> Storage:
-    """Samples a chunk that has just been written. `q` is `[batch, heads, tokens * group, dim]`.
-
-    `keys` may be None for a chunk of fewer than `RUN`, whose sample comes from the ring.
-    """
-    before, (batch, size), count = storage.noise, valid.shape, valid.sum(1, jnp.int32, keepdims=True)
-    if before is None or not (size >= RUN or samples_the_ring(storage)):
-        return storage
-    runs = size // RUN
-    due = jnp.arange(1, runs + 1) * RUN <= count if runs else is_due(storage.rows.all(), count)
-
-    def update() -> Array:
-        # Both are [batch, runs, queries or 1, keys or 1, heads, dim].
-        queries = jnp.moveaxis(q.reshape(*q.shape[:2], size, -1, q.shape[3])[:, :, :, :QUERY_HEADS], 1, 3)
-        queries = (queries[:, RUN - 1 :: RUN] if runs else pick(queries, count - 1))[:, :, :, None]
-        own = keys[:, : runs * RUN] if runs and keys is not None else _newest_keys(storage)
-        own = own.reshape(batch, -1, 1, RUN, *own.shape[2:])
-        calibration = jax.tree.map(lambda x: x[:, None, None, None], storage.calibration)
-        basis, queries = Basis(storage.layout.spec.key_format, calibration), queries.astype(jnp.float32) * scale
-        variance = (queries * own).sum(-1).var(3, keepdims=True)
-        key_size = jnp.square(basis.calibrated(own)).mean(-1).mean(3, keepdims=True)
-        samples = sample(basis, queries, variance, key_size, lambda x: x.mean((2, 3)))
-        taken = due.sum(1, jnp.float32, keepdims=True)
-        return blend(before, where_rows(~due, 0, samples).sum(1) / jnp.maximum(taken, 1), taken)
-
-    # A GPU would wait longer for the condition than for the work.
-    noise = lax.platform_dependent(cuda=update, default=lambda: lax.cond(due.any(), update, lambda: before + 0))
-    return storage._replace(noise=noise)
-
-
-def _newest_keys(storage: Storage) -> Array:
-    keys, _ = storage.layout.record.join(exact.read(storage.rows, storage.buffers[0])[0])
-    return pick(keys, storage.layout.recent_cell(storage.ends[:, None] - RUN + jnp.arange(RUN, dtype=jnp.int32)))
-
-
-def level(cache: KVCache) -> np.ndarray:
-    """On the host, the estimate of each row."""
-    return np.zeros(cache.lengths.shape) if cache._noise is None else on_host(cache._noise).mean(-1)
-
-
-def is_ruinous(cache: KVCache) -> np.ndarray:
-    if (own := level(cache)).max() <= CALIBRATED_LIMIT or cache._calibration is None:
-        return own > LIMIT
-    return own > np.where(on_host(cache._calibration.key_mean).any((-2, -1)), CALIBRATED_LIMIT, LIMIT)
+def _finite(x: Array) -> Array:
+    return jnp.where(x < jnp.inf, x, 0.0)

@@ -2,14 +2,15 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkv.arrays import ceil_div
-from jkv.cache import counters, exact, pages
-from jkv.cache.kvcache import KVCache, ends_of
+from jkv.arrays import ceil_div, where_rows
+from jkv.cache import counters, exact, noise, pages, watch
+from jkv.cache.kvcache import KVCache, Policy, ends_of
 from jkv.cache.layout import Layout
 from jkv.cache.leaves import allocate, blueprint, page_counts
 from jkv.cache.record import Parts
@@ -19,26 +20,28 @@ from jkv.cache.views import rows_view
 from jkv.errors import MAX_LENGTH, Fault
 from jkv.spec.calibration import Calibration
 from jkv.spec.format import decode, overflows, rounded
+from jkv.spec.learning import from_first_tokens
+from jkv.spec.reach import LARGEST_SAMPLE
 
 
-def recode(source: KVCache, layout: Layout, calibration: Calibration | None) -> tuple[KVCache, Array]:
-    """The converted cache, and why each row could not be. A part whose format and calibration stay keeps its codes."""
+def recode(source: KVCache, layout: Layout, calibration: Calibration | None, policy: Any) -> tuple[KVCache, Array]:
+    """The converted cache, and why each row could not be. A part whose format and calibration stay keeps its codes.
+
+    With a `policy`, the rows get that and the `calibration`, or a neutral one. With None they keep their own.
+    """
     source, ends = pages.settle(source), ends_of(source)
     oldest = jnp.where(source._oldest > source._layout.keep, source._oldest, 0)
+    watched, is_rebased = _watched(source, layout, calibration, policy)
     target = dataclasses.replace(
-        _with_statistics_for(source, layout, calibration),
+        watched,
         _layout=layout,
         _oldest=jnp.maximum(oldest, layout.oldest_held(jnp.minimum(ends, layout.max_length))),
         _oldest_exact=layout.oldest_exact_held(ends),
     )
     target, rows, slots = _moved(source, target)
-    unchanged = [
-        old.format == new.format and (calibration is None or new.start is None)
-        for old, new in zip(source._layout.record.parts, layout.record.parts)
-    ]
     faults = jnp.zeros_like(ends)
-    if not all(unchanged):
-        recode_tile = functools.partial(_recode_tile, source, target, unchanged)
+    if not _has_formats_of(source, layout) or is_rebased is not None:
+        recode_tile = functools.partial(_recode_tile, source, target, is_rebased)
         tiles, too_large = lax.map(lambda tile: recode_tile(*tile), (lax.collapse(target._codes, 0, 2), rows, slots))
         codes = tiles.reshape(len(target._codes), -1, *tiles.shape[1:])
         target, faults = dataclasses.replace(target, _codes=codes), faults.at[rows].max(too_large)
@@ -54,14 +57,51 @@ def recode(source: KVCache, layout: Layout, calibration: Calibration | None) -> 
     return counters.trim(target, jnp.maximum(ends - layout.max_length, 0)), faults
 
 
-def _with_statistics_for(source: KVCache, layout: Layout, calibration: Calibration | None) -> KVCache:
-    """With the calibration and the estimate of noise that the new keys need."""
-    fresh = allocate(blueprint(layout, len(source.lengths)))
-    noise, neutral = jax.tree.map(lambda x: x[:, : source._codes.shape[2]], (fresh._noise, fresh._calibration))
-    is_same = calibration is None and source.key_format == layout.spec.key_format
-    given = calibration or source._calibration or neutral
-    of_rows = neutral and jax.tree.map(lambda x, like: jnp.broadcast_to(x, like.shape), given, neutral)
-    return dataclasses.replace(source, _noise=source._noise if is_same else noise, _calibration=of_rows)
+def _has_formats_of(cache: KVCache, layout: Layout) -> bool:
+    return (cache.key_format, cache.value_format) == (layout.spec.key_format, layout.spec.value_format)
+
+
+def _watched(source: KVCache, layout: Layout, given: Calibration | None, policy: Any) -> tuple[KVCache, Array | None]:
+    """With the calibration and the `Watch` that the new layout needs, and the rows whose keys then have another basis.
+
+    What a row cannot carry over it makes anew, from the oldest tokens that it holds.
+    """
+    old, batch, heads = source._layout, len(source.lengths), source._codes.shape[2]
+    empty = allocate(blueprint(layout, batch), None, 0)
+    calibration, new = jax.tree.map(lambda x: x[:, :heads] if x.ndim > 1 else x, (empty._calibration, empty._watch))
+    if new is None:
+        return dataclasses.replace(source, _calibration=None, _watch=None), None
+    is_rebased = None if policy is None or calibration is None else jnp.ones(batch, bool)
+    if calibration is not None and (own := source._calibration if policy is None else given) is not None:
+        calibration = jax.tree.map(lambda x, like: jnp.broadcast_to(x, like.shape), own, calibration)
+    new = new._replace(policy=new.policy + (watch.policy_of(source) if policy is None else policy))
+    if policy is None and source._watch is not None and old.sample_size == layout.sample_size:
+        new = new._replace(queries=source._watch.queries)
+
+    slots = jnp.where(source._oldest > old.keep, source._oldest, 0)[:, None] + jnp.arange(
+        LARGEST_SAMPLE, dtype=jnp.int32
+    )
+    tokens, count = (
+        _best_known(source, tiles_at(source, slots, LARGEST_SAMPLE)[:, 0], slots),
+        ends_of(source) - slots[:, 0],
+    )
+    if (size := layout.sample_size) and (policy is not None or not 0 < old.sample_size <= size):
+        is_unlearned = new.policy & Policy.LEARNS.value != 0
+        if policy is None and old.sample_size:
+            is_unlearned &= watch.is_learning(old, new.policy, ends_of(source), source._oldest_exact)
+        keys = layout.record.join(layout.record.rounded(tokens))[0][:, :size]
+        learned = from_first_tokens(keys, jnp.zeros_like(keys[:, size > 1 :]), count)
+        calibration = jax.tree.map(
+            functools.partial(where_rows, is_unlearned & (ends_of(source) >= size)), learned, calibration
+        )
+        is_rebased = is_unlearned if is_rebased is None else is_rebased
+    if source._watch is not None and _has_formats_of(source, layout) and is_rebased is None:
+        new = new._replace(noise=source._watch.noise)
+    else:
+        new = new._replace(
+            noise=noise.with_tokens(layout, new.noise, tokens, (slots > 0) & (slots < ends_of(source)[:, None]))
+        )
+    return dataclasses.replace(source, _calibration=calibration, _watch=new), is_rebased
 
 
 def _moved(source: KVCache, target: KVCache) -> tuple[KVCache, Array, Array]:
@@ -100,21 +140,24 @@ def _best_known(source: KVCache, tiles: Array, slots: Array, *, slack: bool = Fa
 
 
 def _recode_tile(
-    source: KVCache, target: KVCache, unchanged: list[bool], tile: Array, row: Array, slots: Array
+    source: KVCache, target: KVCache, is_rebased: Array | None, tile: Array, row: Array, slots: Array
 ) -> tuple[Array, Array]:
     """The tile in the target's formats, and a fault if a token that the row holds overflows them."""
     source, new_bases = rows_view(source, row[None]), storage_of(rows_view(target, row[None])).bases
     tokens = _best_known(source, tile[None], slots[None])
     held = source._layout.in_range(slots, source._oldest, ends_of(source))[:, None, None]
     encoded, fault = [], jnp.int32(0)
-    parts = zip(source._layout.record.parts, target._layout.record.parts, new_bases, tokens, unchanged)
-    for old, new, basis, x, is_unchanged in parts:
-        if is_unchanged:
-            encoded.append(jax.tree.map(lambda y: jnp.moveaxis(y, -1, 0), old.unpack(tile[:, :, 0])))
+    parts = zip(source._layout.record.parts, target._layout.record.parts, new_bases, tokens)
+    for old, new, basis, x in parts:
+        kept = jax.tree.map(lambda y: jnp.moveaxis(y, -1, 0), old.unpack(tile[:, :, 0]))
+        if old.format == new.format and (is_rebased is None or new.start is None):
+            encoded.append(kept)
             continue
         if (too_large := overflows(x, new.format)) is not None:
             fault = new.range_fault.where((too_large & held).any(), fault)
         encoded.append(jax.tree.map(lambda y: y[0], basis.encode(rounded(x, new.format))))
+        if old.format == new.format and is_rebased is not None:
+            encoded[-1] = jax.tree.map(functools.partial(jnp.where, is_rebased[row]), encoded[-1], kept)
     return jnp.moveaxis(target._layout.record.pack(encoded), 0, -1)[:, :, None], fault
 
 

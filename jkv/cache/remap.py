@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jkv.cache import pages
+from jkv.cache import pages, watch
 from jkv.cache.counters import flag
 from jkv.cache.kvcache import KVCache, Pages
 from jkv.cache.layout import Layout
@@ -49,7 +49,7 @@ def assign_pages(cache: KVCache, table: Array, lengths: Array) -> tuple[KVCache,
         _oldest=jnp.maximum(oldest, jnp.where(same_text, cache._oldest, layout.oldest_held(lengths))),
         _oldest_exact=jnp.where(same_text, cache._oldest_exact, lengths),
     )
-    return flag(cache, faults), faults
+    return flag(watch.forget(cache, (faults == 0) & (lengths == 0)), faults), faults
 
 
 def _skips_a_copy(layout: Layout, old: Pages, table: Array, lengths: Array) -> Array:

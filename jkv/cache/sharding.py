@@ -82,6 +82,11 @@ class QueryHeads:
         self.axes = head_axes(placement, count) if placement else ()
         self._replicas = self.axes[len(head_axes(placement, layout.spec.num_kv_heads)) :] if placement else ()
 
+    @property
+    def are_apart(self) -> bool:
+        """Whether the queries of one KV head lie on several devices."""
+        return bool(self._replicas)
+
     def filled(self, q: Array) -> Array:
         if not self._replicas:
             return q

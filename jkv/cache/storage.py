@@ -25,7 +25,7 @@ class Storage(NamedTuple):
     codes: Any
     buffers: list[exact.Buffer]
     calibration: Calibration | None  # [batch, heads, dim]
-    noise: Any
+    watch: Any  # None if all is dense
 
     @property
     def layout(self) -> Layout:
@@ -54,7 +54,7 @@ class Storage(NamedTuple):
 
 
 def storage_of(cache: KVCache) -> Storage:
-    return Storage(rows_of(cache), cache._codes, exact.buffers_of(cache), cache._calibration, cache._noise)
+    return Storage(rows_of(cache), cache._codes, exact.buffers_of(cache), cache._calibration, cache._watch)
 
 
 def append(cache: KVCache, write: Callable[[Storage], tuple[Result, Storage]]) -> tuple[Result, KVCache]:
@@ -69,5 +69,6 @@ def append(cache: KVCache, write: Callable[[Storage], tuple[Result, Storage]]) -
         _codes=new.codes,
         _first=bits.get(exact.First),
         _recent=bits.get(exact.Recent),
-        _noise=new.noise,
+        _calibration=new.calibration,
+        _watch=new.watch,
     )

@@ -1,13 +1,15 @@
 """Copies rows, still encoded, between caches that differ in capacity, retention, tile or paging."""
 
 import dataclasses
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jkv.arrays import ceil_div, pick, unraveled, where_rows
-from jkv.cache import exact, pages
+from jkv.cache import exact, pages, watch
 from jkv.cache.addressing import rows_of, visited_tiles
 from jkv.cache.counters import oldest_of
 from jkv.cache.kvcache import KVCache, ends_of
@@ -65,9 +67,16 @@ def copy_rows(cache: KVCache, rows: Array, layout: Layout) -> KVCache:
         _layout=layout,
         _codes=tiles_at(view, layout.slots_in_cells(ends_of(view)), layout.tile),
         _first=view._first and _first_of_rows(view),
+        _watch=view._watch and view._watch._replace(queries=_no_queries(view, layout)),
         _pages=None,
         _owners=None,
     )
+
+
+def _no_queries(cache: KVCache, layout: Layout) -> Array | None:
+    """Those that these rows would have in another layout, before they have met any."""
+    shape = (len(cache.lengths), cache._codes.shape[-4], (layout.sample_size - 1) * layout.spec.head_dim)
+    return jnp.zeros(shape, jnp.uint16) if layout.sample_size > 1 else None
 
 
 def fork_rows(cache: KVCache, rows: Array) -> KVCache:
@@ -99,9 +108,23 @@ def put_row(cache: KVCache, chosen: Array, other: KVCache) -> KVCache:
         cache = _put_first(cache, _first_of_rows(other), chosen & holds_first)
     per_row = {
         name: jax.tree.map(lambda new, old: where_rows(chosen, new, old), getattr(other, name), getattr(cache, name))
-        for name in ("lengths", "_dropped", "_oldest", "_oldest_exact", "_faults", "_recent", "_noise")
+        for name in ("lengths", "_dropped", "_oldest", "_oldest_exact", "_faults", "_recent")
     }
+    if cache._watch is not None:
+        per_row |= _adopted(cache, chosen, other)
     return pages.record_refill(dataclasses.replace(cache, **per_row), chosen)
+
+
+def _adopted(cache: KVCache, chosen: Array, other: KVCache) -> dict[str, Any]:
+    """A row keeps its policy. It takes over the other's noise and, if it would learn one, its calibration."""
+    assert cache._watch is not None and other._watch is not None
+    own, theirs = cache._watch, other._watch
+    is_alike = other._layout.sample_size == cache._layout.sample_size
+    new = (theirs.noise, theirs.queries if is_alike else _no_queries(other, cache._layout))
+    noise, queries = jax.tree.map(functools.partial(where_rows, chosen), new, (own.noise, own.queries))
+    put = functools.partial(where_rows, chosen & watch.owns_calibration(cache))
+    calibration = jax.tree.map(put, other._calibration, cache._calibration)
+    return {"_watch": own._replace(noise=noise, queries=queries), "_calibration": calibration}
 
 
 def _without_lost_pages(cache: KVCache) -> KVCache:

@@ -12,9 +12,10 @@ from jkv.cache.faults import warn_again_of
 from jkv.cache.kvcache import KVCache
 from jkv.cache.layout import Layout
 from jkv.cache.leaves import allocate, blueprint, shardings_of
+from jkv.cache.watch import Wanted, policy_for
 from jkv.create.first_use import is_trusted
 from jkv.errors import KVCacheError, expect_type, integer
-from jkv.spec.calibration import Calibration, check_calibration
+from jkv.spec.calibration import check_calibration
 from jkv.spec.layer import CacheSpec
 from jkv.spec.placement import Placement, batch_shards
 
@@ -24,7 +25,7 @@ def init(
     batch_size: int,
     *,
     backend: str = "auto",
-    calibration: Calibration | None = None,
+    calibration: Wanted = None,
     placement: Placement | None = None,
 ) -> KVCache:
     """An empty cache for one layer, in which each row has room of its own.
@@ -34,7 +35,8 @@ def init(
         batch_size: The number of rows.
         backend: `"xla"`, `"cpu"`, `"tpu"` or `"gpu"`. `"auto"` takes the device's kernels where they can run the cache,
             and XLA otherwise.
-        calibration: From `calibrate`. Formats that have no use for one ignore it.
+        calibration: By default each row with `RotatedInt` keys learns its own, from its first tokens. One from
+            `calibrate` serves all the rows, if the format has a use for it. With False there is none.
         placement: How to shard the cache over a mesh.
 
     Returns:
@@ -76,24 +78,25 @@ def divisible(field: str, count: int, placement: Placement | None) -> int:
     return count
 
 
-def usable_calibration(spec: CacheSpec, calibration: Calibration | None) -> Calibration | None:
+def usable_calibration(spec: CacheSpec, calibration: Wanted) -> Wanted:
     """A caller's calibration, checked; None if the keys' encoding has no use for one."""
-    if calibration is None:
-        return None
+    if calibration is None or calibration is False:
+        return calibration
     calibration = without_gradient(check_calibration(calibration, spec.num_kv_heads, spec.head_dim))
     return calibration if spec.key_format.encoding.rotated else None
 
 
 @standard_promotion
-def create(empty: KVCache, calibration: Calibration | None) -> KVCache:
+def create(empty: KVCache, calibration: Wanted) -> KVCache:
     """From its blueprint."""
     warn_again_of(empty.spec)
     leaves, structure = jax.tree.flatten(empty)
-    return _allocator(structure, tuple(leaves))(usable_calibration(empty.spec, calibration))
+    wanted = usable_calibration(empty.spec, calibration)
+    return _allocator(structure, tuple(leaves))(wanted or None, policy_for(wanted))
 
 
 @functools.lru_cache(256)
-def _allocator(structure: Any, leaves: tuple) -> Callable[[Calibration | None], KVCache]:
+def _allocator(structure: Any, leaves: tuple) -> Callable[..., KVCache]:
     """A jitted function, so that each device makes its own shard and no other."""
     empty = jax.tree.unflatten(structure, leaves)
     build = functools.partial(allocate, empty)

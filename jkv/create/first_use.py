@@ -26,7 +26,7 @@ import numpy as np
 from jkv import backends
 from jkv.arrays import ceil_div
 from jkv.cache import remap
-from jkv.cache.kvcache import KVCache
+from jkv.cache.kvcache import KVCache, Policy
 from jkv.cache.layout import Layout
 from jkv.cache.leaves import allocate, blueprint
 from jkv.cache.record import Part
@@ -41,7 +41,8 @@ from jkv.step.read import read
 # Relative RMS error. bfloat16 alone gives about 0.004, and a wrong kernel about 1.
 TOLERANCE = 0.02
 # The first row goes round a ring that is longer than a TPU's block of 2,048 tokens, and the second ends within a tile.
-_WINDOW, _LENGTHS, _STEPS = Window(2400, keep=2), (2600, 330), 2
+# The third completes its sample of 17 tokens in the first decode step, and then reads a code.
+_WINDOW, _LENGTHS, _STEPS = Window(2400, keep=2), (2600, 330, 16), 2
 _TIMEOUT = 300  # seconds, nearly all for compiling
 _ONE_PROCESS_PLATFORMS = ("tpu",)
 _CHILD = "import pickle, sys; pickle.load(sys.stdin.buffer)()"
@@ -225,12 +226,13 @@ def _results(layout: Layout) -> list[np.ndarray]:
 
 
 def _empty(layout: Layout, rng: np.random.Generator) -> KVCache:
-    """With a calibration that is not neutral, and with any pages out of order."""
+    """With a calibration that is not neutral, which the last row learns anew, and with any pages out of order."""
     batch, width = len(_LENGTHS), layout.page_size and ceil_div(max(_LENGTHS) + _STEPS, layout.page_size)
     mean, scale, query_mean, *axes = jnp.float32(rng.normal(0, 0.3, (3 + QUERY_AXES, 2, layout.spec.head_dim)))
     calibration = Calibration(mean, jnp.exp(scale), query_mean, tuple(axes))
     is_rotated = layout.spec.key_format.encoding.rotated
-    cache = allocate(blueprint(layout, batch, batch * width, width), calibration if is_rotated else None)
+    policy = np.int32(np.arange(batch) == batch - 1) * np.int32(Policy.LEARNS)
+    cache = allocate(blueprint(layout, batch, batch * width, width), calibration if is_rotated else None, policy)
     if not width:
         return cache
     return remap.assign_pages(cache, jnp.int32(rng.permutation(batch * width).reshape(batch, -1)), cache.lengths)[0]

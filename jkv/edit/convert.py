@@ -17,6 +17,7 @@ from jkv.cache.leaves import axes_of, blueprint
 from jkv.cache.recode import recode
 from jkv.cache.sharding import on_any_head, per_shard
 from jkv.cache.trees import Caches, batch_size, name_of, tree_of
+from jkv.cache.watch import Wanted, policy_for
 from jkv.create.empty import choose_layout_like, usable_calibration
 from jkv.encodings import Encoding
 from jkv.errors import KVCacheError, expect_type, integer, one_of
@@ -25,13 +26,14 @@ from jkv.spec.layer import PRESETS, SHAPE_FIELDS, CacheSpec, Preset
 
 
 @standard_promotion
-def convert(cache: KVCache, spec: CacheSpec, *, calibration: Calibration | None = None) -> KVCache:
+def convert(cache: KVCache, spec: CacheSpec, *, calibration: Wanted = None) -> KVCache:
     """The same tokens under another spec. Keys or values whose format stays keep their codes.
 
     Args:
         cache: One layer's cache.
         spec: It may differ from the cache's in formats, capacity, retention, exact tokens and rollback.
-        calibration: A new one, with which the keys are encoded again. By default the cache keeps its own.
+        calibration: A new one, or False for none, with which the keys are encoded again. By default each row keeps
+            its own, and one that would have learned a calibration in the new format learns it now, from its keys.
 
     Returns:
         The new cache. It is a fault if that needs tokens which the old one no longer holds.
@@ -41,26 +43,29 @@ def convert(cache: KVCache, spec: CacheSpec, *, calibration: Calibration | None 
     for field in SHAPE_FIELDS:
         if (old := getattr(cache.spec, field)) != (new := getattr(spec, field)):
             raise KVCacheError(f"convert cannot change {field} from {old} to {new}", field)
-    converted, faults = _convert(cache, usable_calibration(spec, calibration), layout)
+    wanted = usable_calibration(spec, calibration)
+    converted, faults = _convert(cache, wanted or None, None if wanted is None else policy_for(wanted), layout)
     raise_if_concrete({"0": cache}, [faults])
     return converted
 
 
 @functools.partial(jax.jit, static_argnames="layout")
-def _convert(cache: KVCache, calibration: Calibration | None, layout: Layout) -> tuple[KVCache, Array]:
+def _convert(cache: KVCache, calibration: Calibration | None, policy: Any, layout: Layout) -> tuple[KVCache, Array]:
     narrows = any(
         jnp.finfo(new.format.dtype).maxexp < jnp.finfo(old.format.dtype).maxexp
         for old, new in zip(layout_of(cache).record.parts, layout.record.parts)
     )
 
-    def local(cache: KVCache, calibration: Calibration | None, bad_calibration: Array) -> tuple[KVCache, Array]:
-        converted, faults = recode(cache, layout, calibration)
+    def local(
+        cache: KVCache, calibration: Calibration | None, policy: Any, bad_calibration: Array
+    ) -> tuple[KVCache, Array]:
+        converted, faults = recode(cache, layout, calibration, policy)
         faults = jnp.maximum(on_any_head(layout, faults) if narrows else faults, bad_calibration)
         return counters.flag(converted, faults), faults
 
     # With one page, a blueprint has the axes of any paged cache.
-    run = per_shard(layout, local, (axes_of(cache), "h", ""), (axes_of(blueprint(layout, 1, 1, 1)), "b"))
-    return run(cache, calibration, counters.calibration_fault(calibration))
+    run = per_shard(layout, local, (axes_of(cache), "h", "", ""), (axes_of(blueprint(layout, 1, 1, 1)), "b"))
+    return run(cache, calibration, policy, counters.calibration_fault(calibration))
 
 
 def maybe_quantize(caches: Caches, to: str | Encoding, *, after: int = 0, calibration: Any = None) -> Caches:
@@ -72,7 +77,7 @@ def maybe_quantize(caches: Caches, to: str | Encoding, *, after: int = 0, calibr
         caches: A cache, or a pytree of caches and recurrent state.
         to: A preset's name, or an encoding for both keys and values.
         after: A layer is converted once its longest row has this many tokens.
-        calibration: One `Calibration`, or a pytree like `caches` with one, or None, for each layer.
+        calibration: As in `convert`: one for all the layers, or a pytree like `caches` with one for each.
 
     Returns:
         The caches, converted or as they were.
@@ -94,15 +99,16 @@ def maybe_quantize(caches: Caches, to: str | Encoding, *, after: int = 0, calibr
     return tree.rebuilt(results)
 
 
-def _one_a_layer(calibration: Any, names: list[str]) -> list[Calibration | None]:
-    if isinstance(calibration, Calibration | None):
+def _one_a_layer(calibration: Any, names: list[str]) -> list[Wanted]:
+    if isinstance(calibration, Calibration | None) or calibration is False:
         return [calibration] * len(names)
     leaves = jax.tree.leaves_with_path(calibration, is_leaf=lambda node: isinstance(node, Calibration | None))
     given = {name_of(path): leaf for path, leaf in leaves}
     for name in names:
         if name not in given:
             raise KVCacheError(f"calibration has no entry for layer {name}; arrange it like the caches", "calibration")
-        expect_type("calibration", given[name], Calibration | None, "a Calibration")
+        if given[name] is not False:
+            expect_type("calibration", given[name], Calibration | None, "a Calibration")
     return [given[name] for name in names]
 
 

@@ -9,18 +9,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkv.arrays import is_traced, standard_promotion, where_rows
-from jkv.cache import counters, pages, transfer
+from jkv.arrays import is_traced, on_host, standard_promotion, where_rows
+from jkv.cache import counters, pages, transfer, watch
 from jkv.cache.faults import raise_if_concrete
 from jkv.cache.kvcache import KVCache, calibrations_of, ends_of, layout_of
 from jkv.cache.layout import Layout
 from jkv.cache.leaves import axes_of, blueprint
 from jkv.cache.probes import refuse_probes
+from jkv.cache.recode import recode
 from jkv.cache.sharding import batch_axes, first_row, per_shard
 from jkv.cache.trees import Caches, tree_of
 from jkv.edit import recurrent
 from jkv.errors import Fault, KVCacheError
 from jkv.inputs import Numbers, integers
+from jkv.spec.calibration import Calibration
 from jkv.spec.placement import batch_shards
 
 
@@ -105,7 +107,9 @@ def insert(caches: Caches, row: Numbers, other: Caches) -> Caches:
     Args:
         caches: A cache, or a pytree of caches and recurrent state. A paged row must have its pages already.
         row: The row to replace. It may be traced.
-        other: The same pytree with batch size 1, and the same specs and calibrations. A `Full` may have any capacity.
+        other: The same pytree with batch size 1, and the same specs. A `Full` may have any capacity. If both were
+            given calibrations, those must be equal. Keys that have learned their own are encoded again for a cache
+            that learns none, such as a pool.
 
     Returns:
         The caches with the new row.
@@ -121,9 +125,8 @@ def insert(caches: Caches, row: Numbers, other: Caches) -> Caches:
     for name, array in tree.arrays.items():
         recurrent.check_alike(name, array, source.nodes[name])
     layers = list(tree.caches.values())
-    inserted, faults, done = _insert(
-        layers, integers("row", row, ()), list(map(_beside, layers, source.caches.values()))
-    )
+    others = [_in_basis_of(cache, _beside(cache, own)) for cache, own in zip(layers, source.caches.values())]
+    inserted, faults, done = _insert(layers, integers("row", row, ()), others)
     raise_if_concrete(tree.caches, faults)
     return tree.rebuilt(inserted, lambda name, x: recurrent.replaced(x, done, source.nodes[name]))
 
@@ -148,6 +151,28 @@ def _beside(cache: KVCache, other: KVCache) -> KVCache:
     return jax.device_put(other, jax.NamedSharding(cache.placement.mesh, jax.P()))
 
 
+def _in_basis_of(cache: KVCache, other: KVCache) -> KVCache:
+    """Encoding takes long to compile, so an eager call first asks whether it is needed."""
+    if calibrations_of(cache) is None or not layout_of(other).sample_size:
+        return other
+    is_needed = _needs_basis(cache, other)
+    return _rebased(cache, other, is_needed) if is_traced(is_needed) or on_host(is_needed) else other
+
+
+@jax.jit
+def _needs_basis(cache: KVCache, other: KVCache) -> Array:
+    return _mismatch(cache, other).all() & watch.owns_calibration(other).all()
+
+
+@jax.jit
+def _rebased(cache: KVCache, other: KVCache, is_needed: Array) -> KVCache:
+    def local(other: KVCache, calibration: Calibration, is_needed: Array) -> KVCache:
+        return lax.cond(is_needed, lambda: recode(other, layout_of(other), calibration, 0)[0], lambda: other)
+
+    axes = _unsplit_axes(axes_of(other))
+    return per_shard(layout_of(cache), local, (axes, "h", ""), axes)(other, cache.calibration, is_needed)
+
+
 @jax.jit
 def _insert(layers: list[KVCache], row: Array, others: list[KVCache]) -> tuple[list[KVCache], list[Array], Array]:
     """Also gives, for each row, whether it was replaced."""
@@ -166,12 +191,12 @@ def _insert(layers: list[KVCache], row: Array, others: list[KVCache]) -> tuple[l
 
 
 def _mismatch(cache: KVCache, other: KVCache) -> Array:
-    """For each row, a fault if its calibration is not that of `other`."""
+    """For each row, a fault if it must keep a calibration which is not that of `other`."""
     pairs = zip(jax.tree.leaves(calibrations_of(cache)), jax.tree.leaves(other.calibration))
     differs = functools.reduce(
         jnp.logical_or, ((a != b).any((1, 2)) for a, b in pairs), jnp.zeros_like(cache.lengths, bool)
     )
-    return Fault.CALIBRATION.where(differs)
+    return Fault.CALIBRATION.where(differs & ~watch.owns_calibration(cache))
 
 
 def _refusal(cache: KVCache, other: KVCache, chosen: Array, faults: Array) -> Array:

@@ -15,7 +15,7 @@ from jkv.cache.faults import raise_faults
 from jkv.cache.kvcache import KVCache, is_cache
 from jkv.cache.probes import attach, probe_of
 from jkv.cache.trees import Tree
-from jkv.encodings import Dense
+from jkv.cache.watch import lenient
 from jkv.errors import KVCacheError
 from jkv.fitting.empty import emptied_like, empty_tree
 from jkv.inputs import Numbers, binary, floating
@@ -118,7 +118,7 @@ def unquantized(cache: KVCache, *, abstract: bool = False) -> KVCache:
 
 def run(forward: Forward, tree: Tree, caches: Iterable[KVCache]) -> tuple[Array, list[KVCache]]:
     """The logits, and the filled caches in the order of `tree`."""
-    given = list(caches)
+    given = list(map(lenient, caches))
     if not all(isinstance(cache.lengths, Array) for cache in given):
         raise KVCacheError("fidelity needs real caches, which hold their calibrations", "caches")
     result = forward(jax.tree.map(_own_copy, tree.rebuilt(given)))
@@ -168,10 +168,9 @@ def _exact_tokens(spec: CacheSpec) -> int:
 
 def _shows_codes(spec: CacheSpec) -> bool:
     """Whether a query sees any quantized token in a long text. In a tiny window, all are exact."""
-    reach, formats = Reach(spec), (spec.key_format, spec.value_format)
-    if reach.is_ring and spec.retention.span <= reach.exact.recent and reach.keep <= reach.exact.first:
-        return False
-    return not all(isinstance(each.encoding, Dense) for each in formats)
+    reach = Reach(spec)
+    is_tiny = reach.is_ring and spec.retention.span <= reach.exact.recent and reach.keep <= reach.exact.first
+    return reach.is_lossy and not is_tiny
 
 
 @jax.jit

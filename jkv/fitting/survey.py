@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jkv.arrays import on_host
-from jkv.cache import noise
+from jkv.cache import noise, watch
 from jkv.cache.faults import raise_faults
 from jkv.cache.kvcache import KVCache
 from jkv.cache.probes import attach, probe_of
@@ -98,7 +98,7 @@ class Survey:
             own = on_host(probe_of(cache).errors).astype(np.float64).sum(-2).reshape(-1, len(probe_of(cache).shadows))
             errors.append(np.pad(own, ((0, 0), (0, 2 - own.shape[1]))))
         self._errors[bits, recent] = np.concatenate(errors)
-        self._noise[bits] = [noise.level(probe_of(cache).shadows[0]).max() for cache in filled]
+        self._noise[bits] = [watch.levels(watch.estimate_of(probe_of(cache).shadows[0])).max() for cache in filled]
         kl = self._reference.scores(logits)[0]
         blamed = np.minimum(owners[self._reference.scored.nonzero()[1]], layers)
         self._tokens.append((kl, blamed, np.append(self._errors[bits, recent].sum(1) * gain**2, 0)[blamed]))
@@ -106,7 +106,8 @@ class Survey:
     def _trial(self, index: int, cache: KVCache, bits: int, recent: int, owners: np.ndarray, gain: float) -> Trial:
         rows, encoding, exact = cache.lengths.shape, RotatedInt(bits), self._exact_tokens(index, recent)
         choices = [Preset(encoding, Dense(), exact), Preset(Dense(), encoding, exact)][: 2 - cache.spec.latent]
-        shadows = tuple(emptied_like(cache, c.applied(cache.spec), self._calibrations[index]) for c in choices)
+        empty = (emptied_like(cache, c.applied(cache.spec), self._calibrations[index]) for c in choices)
+        shadows = tuple(watch.lenient(each, silent=True) for each in empty)
         layers = np.arange(*self._bounds[index : index + 2]).reshape(*rows[:-1], 1, 1)
         chosen = jnp.asarray(np.broadcast_to(owners == layers, (*rows, len(owners))))
         errors = jnp.zeros((*rows, len(shadows)), jnp.float32)
@@ -139,7 +140,7 @@ class Survey:
     def _risk(self, index: int, bits: int) -> float:
         """Keys that `check` would nearly warn of may be harmless on the sample, but are a last resort."""
         near, factor = _EXTRAPOLATED.get(bits, (bits, 1))
-        return 100 if self._noise[near][index] * factor**0.5 > 0.7 * noise.CALIBRATED_LIMIT else 1
+        return 100 if self._noise[near][index] * factor**0.5 > 0.7 * noise.LIMIT else 1
 
     def _sensitivity(self) -> np.ndarray:
         layers = self._bounds[-1]

@@ -11,11 +11,11 @@ from jkv.cache.leaves import axes_of, blueprint, blueprint_of
 from jkv.cache.sharding import per_shard
 from jkv.cache.trees import Caches, Tree
 from jkv.cache.views import each_layer
+from jkv.cache.watch import Wanted
 from jkv.create.empty import choose_layout, create, divisible
 from jkv.errors import integer
 from jkv.inputs import Numbers, Shape, integers
 from jkv.paging.layers import ByRetention, of_retention, paged_tree
-from jkv.spec.calibration import Calibration
 from jkv.spec.layer import CacheSpec
 from jkv.spec.placement import Placement, batch_shards
 
@@ -28,7 +28,7 @@ def init_paged(
     page_size: int = 128,
     max_length: int | None = None,
     backend: str = "auto",
-    calibration: Calibration | None = None,
+    calibration: Wanted = None,
     placement: Placement | None = None,
 ) -> KVCache:
     """An empty cache for one layer, whose rows share a pool of pages. No row has a page until `set_pages`.
@@ -41,7 +41,7 @@ def init_paged(
         max_length: The longest text that the table of a `Window` or `Chunked` cache covers at first.
             By default, that is as many tokens as the shard's pages hold.
         backend: As in `init`.
-        calibration: As in `init`.
+        calibration: From `calibrate` or `fit`. A pool learns none, since a page must mean the same to every request.
         placement: As in `init`.
 
     Returns:

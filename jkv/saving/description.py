@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jkv.cache.kvcache import is_cache
+from jkv.cache.noise import Noise
 from jkv.cache.record import Part, record_of
 from jkv.cache.trees import is_state
 from jkv.encodings import ENCODINGS, RotatedInt
@@ -18,11 +19,12 @@ from jkv.saving.registry import encoding_json
 from jkv.spec.calibration import Calibration, statistics
 from jkv.spec.format import Format
 from jkv.spec.layer import CacheSpec, value_dim_of
+from jkv.spec.reach import Reach
 from jkv.spec.retention import RETENTIONS
 
 VERSIONS = (1, 2, 3)
 # Of a layer, with their values in the files that lack them.
-LATER_FIELDS = {"query_axes": 0, "row_calibrations": False}
+LATER_FIELDS = {"query_axes": 0, "row_calibrations": False, "policies": None, "queries": False}
 CHECKSUMS = "checksums"
 _NEW_ENCODINGS = (RotatedInt(5), RotatedInt(6))
 
@@ -38,6 +40,8 @@ class Layer:
     oldest_exact: list[int]
     query_axes: int = 0  # how many its calibration has
     row_calibrations: bool = False  # whether each row has its own
+    policies: list[int] | None = None  # of each row, if the file has its `Watch`
+    queries: bool = False  # whether that has any
 
     @property
     def parts(self) -> dict[str, Part]:
@@ -45,14 +49,16 @@ class Layer:
 
     @property
     def counters(self) -> tuple[list[int], ...]:
-        return self.lengths, self.oldest, self.oldest_exact
+        return self.lengths, self.oldest, self.oldest_exact, self.policies or [0] * len(self.lengths)
 
     @property
     def version(self) -> int:
         """The oldest file version that can hold it."""
         encodings = [part.format.encoding for part in self.parts.values()]
         is_new = any(type(each) not in ENCODINGS.values() or each in _NEW_ENCODINGS for each in encodings)
-        return 3 if self.row_calibrations else 2 if is_new or self.spec.latent or self.query_axes else 1
+        if self.row_calibrations or self.policies:
+            return 3
+        return 2 if is_new or self.spec.latent or self.query_axes else 1
 
     def to_json(self) -> dict[str, Any]:
         members = vars(self) | {"spec": spec_json(self.spec)}
@@ -86,6 +92,12 @@ class Layer:
             each: Any = Tensor(np.dtype("float32"), (heads, *[len(rows)] * self.row_calibrations, self.spec.head_dim))
             named = statistics(Calibration(each, each, each, (each,) * self.query_axes))
             tensors |= {f"calibration.{name}": each for name in named}
+        if self.policies:
+            width = Noise.places(self.spec).level.stop
+            tensors["watch.noise"] = Tensor(np.dtype("float32"), (heads, len(rows), width))
+        if self.queries:
+            width = (Reach(self.spec).sample_size - 1) * self.spec.head_dim
+            tensors["watch.queries"] = Tensor(np.dtype("uint16"), (heads, len(rows), width))
         return tensors
 
 
@@ -137,6 +149,11 @@ class Description:
             )
         layers = [layer.to_json() for layer in self.layers]
         return json.dumps({"layers": layers, "tree": _tree_json(self.tree), "metadata": self.metadata})
+
+
+def is_statistic(name: str) -> bool:
+    """Whether a layer's tensor holds what rows know of their tokens, and not the tokens."""
+    return name.startswith(("calibration.", "watch."))
 
 
 def spec_json(spec: CacheSpec) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import numpy as np
 from jkv.errors import KVCacheError, expect_type
 from jkv.saving import host, validation
 from jkv.saving.container import FilePath, Reader, Tensor, Writer, raw, replacing
-from jkv.saving.description import CHECKSUMS, Description, Layer, State, plain_tree
+from jkv.saving.description import CHECKSUMS, Description, Layer, State, is_statistic, plain_tree
 from jkv.saving.limits import Limits
 from jkv.saving.pairing import numbered_order, paired
 
@@ -125,7 +125,7 @@ def verify(reader: Reader, hosts: Sequence[host.Host] | None = None) -> None:
             if hosts:
                 hosts[int(index)].set(field, heads, piece)
         validation.check_checksum(name, stored, checksum)
-        if field.startswith("calibration"):
+        if is_statistic(field):
             validation.check_statistic(name, reader.read(name))
 
     _in_threads(read, sorted(reader.tensors.keys() - {CHECKSUMS}), reader.read(CHECKSUMS)[1:])

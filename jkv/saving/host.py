@@ -1,6 +1,7 @@
 """Moves tokens between a cache's tiles and a file's tensors in NumPy, so that nothing is compiled."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,13 +12,13 @@ from jkv.arrays import on_host
 from jkv.cache import host as cache_host
 from jkv.cache.faults import raise_faults
 from jkv.cache.host import Cells, held_by
-from jkv.cache.kvcache import KVCache, calibrations_of, is_cache
+from jkv.cache.kvcache import KVCache, calibrations_of, is_cache, watch_of
 from jkv.cache.layout import Layout
 from jkv.cache.leaves import shardings_of
 from jkv.cache.trees import tree_of
 from jkv.cache.views import stack
 from jkv.errors import KVCacheError
-from jkv.saving.description import Layer, State
+from jkv.saving.description import Layer, State, is_statistic
 from jkv.saving.pairing import Spot, spots_of, stack_of
 from jkv.spec.calibration import QUERY_AXES
 
@@ -33,9 +34,9 @@ class HostLayer:
     def windows(self, name: str, heads: slice) -> Iterator[tuple[np.ndarray, Any]]:
         """Views of the cache, each with its index in those heads of the tensor."""
         side, kind = name.split(".")
-        if side == "calibration":
+        if is_statistic(name):
             for row, own in enumerate(self._cells.statistic(kind)):
-                yield own[heads], (slice(None), row) if self.layer.row_calibrations else ...
+                yield own[heads], (slice(None), row) if self.layer.row_calibrations or side == "watch" else ...
             return
         part, which, done = self.layer.parts[side], list(self.layer.parts).index(side), 0
         if kind == "exact":
@@ -86,11 +87,16 @@ def saved_layers(caches: object) -> list[Layer | State]:
 
 def _saved_layer(spot: Spot) -> Layer:
     held = held_by(spot.node, spot.place, spot.name)
-    calibration = jax.tree.map(lambda x: on_host(x)[spot.place], calibrations_of(spot.node))
+    calibration, watch = jax.tree.map(
+        lambda x: on_host(x)[spot.place], (calibrations_of(spot.node), watch_of(spot.node))
+    )
     axes = QUERY_AXES if calibration and np.any(calibration.query_axes) else 0
     differs = any((x != x[0]).any() for x in jax.tree.leaves(calibration))
     counters = (x.tolist() for x in (held.lengths, held.oldest, held.oldest_exact))
-    return Layer(spot.name, spot.node.spec, *counters, query_axes=axes, row_calibrations=differs)  # type: ignore[misc]
+    layer = Layer(spot.name, spot.node.spec, *counters, query_axes=axes, row_calibrations=differs)  # type: ignore[misc]
+    if not any(x.any() for x in jax.tree.leaves(watch)):
+        return layer
+    return dataclasses.replace(layer, policies=watch.policy.tolist(), queries=bool(np.any(watch.queries)))
 
 
 def fetch(caches: object) -> list[Host]:

@@ -21,7 +21,7 @@ from jkv.cache.leaves import blueprint_of, shardings_of
 from jkv.cache.views import stack
 from jkv.saving import host, validation
 from jkv.saving.container import Tensor, raw
-from jkv.saving.description import CHECKSUMS, Layer, State
+from jkv.saving.description import CHECKSUMS, Layer, State, is_statistic
 from jkv.saving.pairing import Spot, stack_of
 from jkv.spec.placement import Placement, sharding
 
@@ -35,11 +35,11 @@ def _rows(layer: Layer, rows: slice) -> Layer:
     """Here every row has its calibration, whether or not they differ."""
     counters = ("lengths", "oldest", "oldest_exact")
     own = {name: getattr(layer, name)[rows] for name in counters}
-    return dataclasses.replace(layer, **own, row_calibrations=True)
+    return dataclasses.replace(layer, **own, policies=layer.policies and layer.policies[rows], row_calibrations=True)
 
 
 def _without_rows(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-    return shape[::2] if name.startswith("calibration") else shape
+    return shape[::2] if is_statistic(name) else shape
 
 
 def tensors_of(layer: Layer | State) -> dict[str, Tensor]:
@@ -56,7 +56,7 @@ def tensors_of(layer: Layer | State) -> dict[str, Tensor]:
 
 def _row_pieces(layer: Layer, name: str, padded: np.ndarray) -> tuple[list[np.ndarray], int]:
     """Views of each row's own part of a padded tensor, and the axis along which a file joins them."""
-    if name.startswith("calibration"):
+    if is_statistic(name):
         return list(padded[:, :, None]), 1
     shapes = (_rows(layer, slice(row, row + 1)).tensors()[name].shape for row in range(len(layer.lengths)))
     views = [row[(slice(None), *map(slice, shape[1:]))] for row, shape in zip(padded, shapes)]
@@ -119,7 +119,7 @@ def restored(index: int, layer: Layer, model: KVCache, arrays: dict[str, Array])
     damaged = on_host(_assemble(arrays[f"{index}.{CHECKSUMS}"].shape, tensor_sharding(layout), damage)).any((0, 1))
     for name, is_damaged in zip(names, damaged):
         validation.check_checksum(f"{index}.{name}", False, is_damaged)
-        if name.startswith("calibration"):
+        if is_statistic(name):
             validation.check_statistic(f"{index}.{name}", on_host(arrays[f"{index}.{name}"]))
 
     def assemble(leaf: Any, placed: Any, *pieces: np.ndarray) -> Array:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jkv.cache.kvcache import is_cache, layout_of, table_of
+from jkv.cache.kvcache import Policy, is_cache, layout_of, table_of
 from jkv.cache.layout import Layout
 from jkv.cache.leaves import blueprint
 from jkv.create.empty import choose_layout
@@ -146,7 +146,21 @@ def _layer(value: Any) -> Layer:
     if layer.row_calibrations and not layer.spec.key_format.encoding.rotated:
         raise KVCacheError("row_calibrations needs keys that are rotated", "row_calibrations")
     check_counters(layer)
+    _check_watch(layer)
     return layer
+
+
+def _check_watch(layer: Layer) -> None:
+    if (policies := layer.policies) is not None:
+        if not (Reach(layer.spec).is_lossy and isinstance(policies, list) and len(policies) == len(layer.lengths)):
+            raise KVCacheError(
+                f"policies must list one for each row of a quantized cache, got {policies!r:.80}", "policies"
+            )
+        for policy in policies:
+            integer("policies", policy, 0, Policy.LEARNS | Policy.ONLY_WARNS)
+    expect_type("queries", layer.queries, bool, "true or false")
+    if layer.queries and not (policies and Reach(layer.spec).sample_size > 1):
+        raise KVCacheError("queries need policies, and keys that learn from several tokens", "queries")
 
 
 def check_counters(layer: Layer) -> None:
@@ -178,6 +192,8 @@ def check_checksum(name: str, stored: Any, computed: Any) -> None:
 
 
 def check_statistic(name: str, values: np.ndarray) -> None:
+    if name.endswith("noise") and not np.isfinite(values).all():
+        raise _tensor_error(name, "the estimate of noise must be finite")
     if not np.isfinite(values).all() or (name.endswith("key_scale") and values.min() <= 0):
         raise _tensor_error(name, "a calibration must be finite, with a positive key_scale")
 

@@ -39,6 +39,17 @@ class Calibration:
     query_axes: tuple[Array, ...] = ()
 
 
+def neutral_like(calibration: Calibration) -> Calibration:
+    """That which changes nothing, with the same shapes."""
+    zeros = jax.tree.map(jnp.zeros_like, calibration)
+    return dataclasses.replace(zeros, key_scale=zeros.key_scale + 1)
+
+
+def is_neutral(calibration: Calibration) -> Array:
+    pairs = zip(jax.tree.leaves(calibration), jax.tree.leaves(neutral_like(calibration)))
+    return jnp.array([(x == y).all() for x, y in pairs]).all()
+
+
 def without_queries(calibration: Calibration) -> Calibration:
     """All that decoding needs."""
     absent: Any = None

@@ -6,9 +6,11 @@ The rules are elementwise, with sums along a vector, so that XLA and the GPU's k
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jkv.arrays import where_rows
 from jkv.encodings.base import spread
 from jkv.spec.calibration import QUERY_AXES, Calibration, axis_length, balance, channel_mean
 
@@ -18,9 +20,7 @@ Total = Callable[[Callable[[Array, Array, Array], Any]], Any]
 _ROUNDS = 3  # of power iteration, for each axis
 # So few tokens prove only what stands out.
 _DOUBT = 2.0  # a mean is half believed where its square is this many variances
-_SLACK = 0.3  # comes off the log of each scale
-_OUTLYING = 4.0  # times the typical channel, in a single token
-_P = 0.5
+_SLACK, _LONE_SLACK = 0.3, 0.5  # comes off the log of each scale
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -34,6 +34,20 @@ def typical(squares: Array) -> Array:
     return jnp.exp(channel_mean(jnp.log(jnp.where(squares > 0, squares, 1.0))) / share)
 
 
+def from_first_tokens(keys: Array, queries: Array, count: Array) -> Calibration:
+    """For XLA, from each row's first `count` keys `[batch, tokens, heads, dim]`.
+
+    With several tokens, there is a query for each but token 0, a sink that is unlike any other. With one token,
+    `queries` are the mean squares of its group's.
+    """
+    if keys.shape[1] == 1:
+        return from_one_token(where_rows(count == 0, 0, keys[:, 0]), queries[:, 0])
+    is_counted = jnp.arange(1, keys.shape[1]) < count[:, None]
+    sample = [where_rows(~is_counted, 0, x) for x in (keys[:, 1:], queries, jnp.ones_like(queries))]
+    learned = from_sample(lambda term: jax.tree.map(lambda x: x.sum(1, keepdims=True), term(*sample)))
+    return jax.tree.map(lambda x: x[:, 0], learned)
+
+
 def from_sample(total: Total) -> Calibration:
     """As `calibrate` would measure it, shrunk toward none at all."""
 
@@ -42,15 +56,15 @@ def from_sample(total: Total) -> Calibration:
 
     sums = total(lambda k, q, counted: (counted, asked(q, counted), k * counted, q * counted))
     keys, queries = (jnp.maximum(count, 1) for count in sums[:2])
-    key_mean, query_mean = sums[2] / keys, sums[3] / queries
+    key_mean, query_mean, has_queries = sums[2] / keys, sums[3] / queries, sums[1] > 1
 
     def centred(q: Array, counted: Array) -> Array:
         return (q - query_mean) * asked(q, counted)
 
     sums = total(lambda k, q, counted: (jnp.square(k - key_mean) * counted, jnp.square(centred(q, counted))))
     key_variance, query_variance = sums[0] / keys, sums[1] / queries
-    log_scale = balance(key_variance, query_variance)
-    scale = jnp.exp(log_scale - jnp.clip(log_scale, -_SLACK, _SLACK))
+    guessed = _guessed_queries(key_variance + key_mean * key_mean)
+    scale = _shrunk(balance(key_variance, jnp.where(has_queries, query_variance, guessed)), _SLACK)
     variance = channel_mean(query_variance * scale * scale)
 
     def covariance_times(x: Array) -> Array:
@@ -59,7 +73,24 @@ def from_sample(total: Total) -> Calibration:
     axes = _leading_axes(covariance_times, jnp.sqrt(query_variance), variance)
     believed = jnp.square(key_mean) / (jnp.square(key_mean) + _DOUBT * key_variance + 1e-30)
     query_spread = jnp.sqrt(variance + 1e-4 * channel_mean(jnp.square(query_mean * scale)) + 1e-30)
-    return Calibration(key_mean * believed, scale, query_mean / query_spread, tuple(x / scale for x in axes))
+    learned = Calibration(key_mean * believed, scale, query_mean / query_spread, tuple(x / scale for x in axes))
+    return _or_neutral(learned)
+
+
+def from_one_token(key: Array, query_squares: Array) -> Calibration:
+    """For keys with no exact copies, whose very first code may be read. Only outlying channels tell anything."""
+    squares = jnp.where(channel_mean(query_squares) > 0, query_squares, key * key)
+    logs, zeros = -jnp.log(_guessed_queries(squares)) / 2, key * 0
+    return _or_neutral(Calibration(key, _shrunk(logs - channel_mean(logs), _LONE_SLACK), zeros, (zeros,) * QUERY_AXES))
+
+
+def _guessed_queries(squares: Array) -> Array:
+    """Their mean squares, from few queries or from keys: a channel that stands out in either does so in both."""
+    return squares / typical(squares) + 1
+
+
+def _shrunk(log_scale: Array, slack: float) -> Array:
+    return jnp.exp(log_scale - jnp.clip(log_scale, -slack, slack))
 
 
 def _leading_axes(covariance_times: Callable[[Array], Array], start: Array, variance: Array) -> list[Array]:
@@ -78,9 +109,8 @@ def _leading_axes(covariance_times: Callable[[Array], Array], start: Array, vari
     return [axis / (own + 1e-30) * axis_length(own, rest, variance) for axis, own in zip(axes, along)]
 
 
-def from_one_token(key: Array, query: Array) -> Calibration:
-    """For keys with no exact copies, whose very first code may be read. Only its outlying channels tell anything."""
-    squares = query * query
-    logs = -_P / 2 * jnp.log(squares + _OUTLYING * typical(squares) + 1e-30)
-    logs -= channel_mean(logs)
-    return Calibration(key, jnp.exp(logs - jnp.clip(logs, -_SLACK, _SLACK)), key * 0, (key * 0,) * QUERY_AXES)
+def _or_neutral(learned: Calibration) -> Calibration:
+    """A NaN or a huge number among the first tokens must spoil no other token."""
+    is_usable = channel_mean(sum((x * x for x in jax.tree.leaves(learned)), 1 / learned.key_scale)) < 1e30
+    mean, scale, query_mean, *axes = (jnp.where(is_usable, x, 0.0) for x in jax.tree.leaves(learned))
+    return Calibration(mean, jnp.where(is_usable, scale, 1.0), query_mean, tuple(axes))

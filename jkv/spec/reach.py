@@ -3,9 +3,12 @@
 import dataclasses
 from typing import Any
 
+from jkv.encodings import Dense, RotatedInt
 from jkv.errors import MAX_LENGTH
 from jkv.spec.layer import CacheSpec, Exact
 from jkv.spec.retention import Full, Integers, at_least
+
+LARGEST_SAMPLE = 17
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +50,21 @@ class Reach:
     def exact_cells(self) -> int:
         return self.exact.first + self.recent_cells
 
+    @property
+    def is_lossy(self) -> bool:
+        return not all(isinstance(x.encoding, Dense) for x in (self.spec.key_format, self.spec.value_format))
+
+    @property
+    def sample_size(self) -> int:
+        """How many of its first tokens a row learns a calibration from; 0 if its keys learn none.
+
+        No query sees a code before the last of them is written. Two tokens tell no more than one.
+        """
+        if not isinstance(self.spec.key_format.encoding, RotatedInt):
+            return 0
+        size = min(LARGEST_SAMPLE, self.exact.first + self.exact.recent, self.span)
+        return size if size > 2 else 1
+
     def recent_cell(self, slot: Any) -> Any:
         """Where a token lies in the ring of exact copies."""
         return slot % self.recent_cells
@@ -73,6 +91,11 @@ class Reach:
     def is_exact(self, query: Any, tokens: Any) -> Any:
         """For a spec with `exact`, whether the query sees the tokens unquantized."""
         return (tokens < self.exact.first) | (tokens >= self.first_recent(query))
+
+    def shows_codes(self, query: Any) -> Any:
+        """Whether the query sees any token that is not exact."""
+        is_past_first = self.first_recent(query) > self.exact.first
+        return is_past_first & ((self.first_recent(query) > self.first_visible(query)) | (self.keep > self.exact.first))
 
     def oldest_held(self, length: Integers) -> Integers:
         """The oldest token, the kept ones aside, that a row still has room for once it has reached `length`."""

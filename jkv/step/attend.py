@@ -9,14 +9,16 @@ from jax import Array
 
 from jkv.arrays import is_traced, standard_promotion, where_rows, without_gradient
 from jkv.backends.base import zero_after
+from jkv.backends.watch import Fresh
 from jkv.cache import counters, probes
-from jkv.cache.faults import raise_if_concrete
+from jkv.cache.faults import report_step
 from jkv.cache.kvcache import KVCache, layout_of
 from jkv.cache.leaves import axes_of
 from jkv.cache.sharding import QueryHeads, per_shard
 from jkv.cache.storage import append, storage_of
 from jkv.cache.trees import batch_size
 from jkv.cache.views import on_layer
+from jkv.cache.watch import estimate_of, keep_if_loud
 from jkv.errors import expect_type
 from jkv.inputs import Numbers
 from jkv.step.call import (
@@ -32,7 +34,7 @@ from jkv.step.call import (
     pad_to_bucket,
     unpad,
 )
-from jkv.step.chunks import Attended, attend_and_write, attend_only, write_only
+from jkv.step.chunks import Attended, attend_and_write, attend_only, rehearsed, watched, write_only
 from jkv.step.plan import Mode, plan_call
 
 
@@ -100,8 +102,8 @@ def attend(
         # An eager call that writes nothing would only copy the cache.
         returns_cache = mode.write or is_traced(cache, call, options, layer)
         padded = pad_to_bucket(call, cache, options, layer)
-        attended, updated, faults = _attend(cache, padded, options, layer, mode, returns_cache)
-        raise_if_concrete({"0": cache}, [faults])
+        attended, updated, faults, noise = _attend(cache, padded, options, layer, mode, returns_cache)
+        report_step(cache, faults, noise if updated is None else estimate_of(updated))
         return unpad(attended.out, q, 1, cache), updated or cache, unpad(attended.lse, q, 1, cache)
 
     if q.shape[1]:
@@ -114,20 +116,22 @@ def attend(
 @functools.partial(jax.jit, static_argnames=("mode", "returns_cache"))
 def _attend(
     cache: KVCache, call: Call, options: Options, layer: Array | None, mode: Mode, returns_cache: bool
-) -> tuple[Attended, KVCache | None, Array]:
+) -> tuple[Attended, KVCache | None, Array, Array | None]:
     """Gives each device its own rows and heads, of the one layer."""
     heads = QueryHeads(layout_of(cache), call.q.shape[2])
 
-    def local(cache: KVCache, call: Call, options: Options, layer: Array | None) -> tuple[Attended, Any, Array]:
+    def local(cache: KVCache, call: Call, options: Options, layer: Array | None) -> tuple:
         step = functools.partial(_step, given=call._replace(q=heads.filled(call.q)), options=options, mode=mode)
         attended, cache, faults = on_layer(cache, layer, step)
-        return jax.tree.map(lambda x: heads.own(x, call.q), attended), cache if returns_cache else None, faults
+        attended = jax.tree.map(lambda x: heads.own(x, call.q), attended)
+        return attended, cache if returns_cache else None, faults, None if returns_cache else estimate_of(cache)
 
     axes, like_q = axes_of(cache), jax.P(cache.placement and cache.placement.batch, None, heads.axes or None)
     inputs = (axes, Call._make([like_q, "b.h", "b.h", "b", "b", "b"]), Options._make(["", "", "h"]), "")
-    run = per_shard(layout_of(cache), local, inputs, (like_q, axes if returns_cache else None, axes.lengths))
-    attended, updated, faults = run(cache, *without_gradient((call, options)), layer)
-    return jax.tree.map(lambda x: heads.like(x, call.q), attended), updated, faults
+    outputs = (like_q, axes, axes.lengths, None) if returns_cache else (like_q, None, axes.lengths, estimate_of(axes))
+    run = per_shard(layout_of(cache), local, inputs, outputs)
+    attended, *others = run(cache, *without_gradient((call, options)), layer)
+    return jax.tree.map(lambda x: heads.like(x, call.q), attended), *others
 
 
 def _step(cache: KVCache, given: Call, options: Options, mode: Mode) -> tuple[Attended, KVCache, Array]:
@@ -141,13 +145,17 @@ def _step(cache: KVCache, given: Call, options: Options, mode: Mode) -> tuple[At
         attended, cache = append(cache, lambda storage: attend_and_write(storage, call.q, tokens, slots, options))
     else:
         mask = jnp.ones((1, 1, 1), bool) if call.mask is None and not mode.causal else call.mask
-        attended = attend_only(storage_of(cache), call.q, tokens, slots, mask, options)
+        fresh = Fresh(call.q, options.scale, tokens, slots)
+        if mode.write:
+            _, cache = append(cache, lambda storage: (None, watched(storage, fresh)))
+        storage, early = (storage_of(cache), None) if mode.write else rehearsed(storage_of(cache), fresh)
+        attended = attend_only(storage, fresh, mask, options, early)
         # Whatever writes to the returned cache now waits for these reads, and so can write in place.
         after = zero_after(attended.out)
         if tokens and mode.write:
             _, cache = append(cache, lambda storage: (None, write_only(storage, tokens, slots + after[:, None])))
         else:
-            cache = counters.flag(cache, after)
+            cache = keep_if_loud(counters.flag(cache, after), storage.watch)
 
-    out, lse = (where_rows(counters.is_flagged(cache), jnp.nan, x) for x in attended)
+    out, lse = (where_rows(counters.gives_nan(cache), jnp.nan, x) for x in attended)
     return Attended(expand(out, given, 0), expand(lse, given, -jnp.inf)), cache, faults

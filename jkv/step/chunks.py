@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jkv.arrays import ceil_div
-from jkv.backends import backend_of
+from jkv.backends import backend_of, watch
 from jkv.backends.floats import add_floats, join_floats
 from jkv.backends.interface import CHUNK, Own, Partial, Queries, Sight, Unquantized
+from jkv.backends.watch import Fresh
 from jkv.cache.layout import Layout
 from jkv.cache.record import Parts
 from jkv.cache.storage import Storage
@@ -42,23 +43,54 @@ def attend_and_write(
         whole, storage = backend_of(storage.layout).step(storage, queries, fresh, at)
         return _fill_in(result, _normalize(whole, own_q), offset), storage
 
+    storage = watched(storage, Fresh(q, options.scale, tokens, slots))
     return _each_chunk(run_chunk, (Attended.blank(storage.layout, q), storage), slots)
 
 
-def attend_only(
-    storage: Storage, q: Array, tokens: Parts | None, slots: Array, mask: Array | None, options: Options
-) -> Attended:
-    """Any other step. Each chunk of queries meets all the call's tokens as floats, under a mask that broadcasts."""
-    layout, backend = storage.layout, backend_of(storage.layout)
+def watched(storage: Storage, fresh: Fresh) -> Storage:
+    """Ready to write those tokens."""
+    return storage if storage.watch is None else backend_of(storage.layout).watch(storage, fresh)
+
+
+def rehearsed(storage: Storage, fresh: Fresh) -> tuple[Storage, Own | None]:
+    """The same for a call that writes nothing, and so encodes nothing again.
+
+    A row that would learn its calibration gets that, and its stored tokens as they would then be.
+    """
+    layout, early = storage.layout, None
+    if layout.sample_size and fresh.tokens is not None:
+        tokens, slots = watch.earlier(storage, fresh)
+
+        def learn() -> tuple[Any, Parts]:
+            learned = storage._replace(calibration=watch.learned(storage, fresh)[0])
+            return learned.calibration, backend_of(layout).decoded(learned, tokens) if slots.size else tokens
+
+        calibration, decoded = lax.cond(
+            watch.completes(storage, fresh).any(), learn, lambda: (storage.calibration, tokens)
+        )
+        storage, early = storage._replace(calibration=calibration), Own(tokens, decoded, slots) if slots.size else None
+    return storage if storage.watch is None else watch.observe(storage, fresh, always=True), early
+
+
+def attend_only(storage: Storage, fresh: Fresh, mask: Array | None, options: Options, early: Own | None) -> Attended:
+    """Any other step. Each chunk of queries meets all the call's tokens as floats, under a mask that broadcasts.
+
+    A row that has `early` tokens meets those in place of what it has stored.
+    """
+    layout, backend, (q, _, tokens, slots) = storage.layout, backend_of(storage.layout), fresh
+    assert q is not None
     own = None if tokens is None else backend.own(storage, tokens, slots)
+    ends = storage.ends if early is None else jnp.where(early.slots[:, 0] >= 0, 0, storage.ends)
 
     def run_chunk(result: Attended, offset: Array) -> Attended:
         own_q, at, allowed = _chunk_at((q, slots, mask), offset)
-        queries = _queries(storage, own_q, sight_of(storage, at), options).before(storage.ends)
-        if own is None or q.shape[1] <= CHUNK:
-            whole = backend.attend(storage, queries, [] if own is None else _unquantized(layout, at, own, allowed))
-        else:
-            whole = _add_many(layout, backend.attend(storage, queries, []), queries, at, own, allowed)
+        queries = _queries(storage, own_q, sight_of(storage, at), options).before(ends)
+        floats = [] if early is None else _unquantized(layout, at, early, None)
+        if own is not None and q.shape[1] <= CHUNK:
+            floats += _unquantized(layout, at, own, allowed)
+        whole = backend.attend(storage, queries, floats)
+        if own is not None and q.shape[1] > CHUNK:
+            whole = _add_many(layout, whole, queries, at, own, allowed)
         return _fill_in(result, _normalize(whole, own_q), offset)
 
     return _each_chunk(run_chunk, Attended.blank(layout, q), slots)

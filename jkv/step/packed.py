@@ -14,7 +14,7 @@ from jax import Array, lax
 from jkv.arrays import ceil_div, standard_promotion, where_rows, without_gradient
 from jkv.backends.interface import CHUNK
 from jkv.cache import counters
-from jkv.cache.faults import raise_if_concrete
+from jkv.cache.faults import report_step
 from jkv.cache.kvcache import KVCache, ends_of, layout_of
 from jkv.cache.leaves import axes_of
 from jkv.cache.probes import refuse_probes
@@ -23,6 +23,7 @@ from jkv.cache.sharding import QueryHeads, batch_axes, first_row, per_shard
 from jkv.cache.storage import Storage, append
 from jkv.cache.trees import batch_size
 from jkv.cache.views import on_layer, on_rows
+from jkv.cache.watch import estimate_of
 from jkv.errors import Fault
 from jkv.inputs import Numbers, integers
 from jkv.step.call import Options, bucket, check_layer, check_options, check_queries, check_tokens, pad, unpad
@@ -74,7 +75,7 @@ def attend_packed(
     if (size := bucket(len(q), cache, arrays, starts, options, layer)) != len(q):
         arrays = jax.tree.map(lambda x: pad(x, size, 0), arrays)
     out, updated, faults = _attend_packed(cache, arrays, starts, len(q), options, layer)
-    raise_if_concrete({"0": cache}, [faults])
+    report_step(cache, faults, estimate_of(updated))
     return unpad(out, q, 0, cache), updated
 
 
@@ -139,7 +140,7 @@ def _attend_rows(
             carry = lax.fori_loop(0, ceil_div(pieces.sum(dtype=jnp.int32), rows_each), step, carry)
         narrower = width
     out, cache = carry
-    return where_rows(is_owned & counters.is_flagged(cache)[owners], jnp.nan, out), cache, faults
+    return where_rows(is_owned & counters.gives_nan(cache)[owners], jnp.nan, out), cache, faults
 
 
 def _intervals(bounds: Array, points: Array) -> Array:

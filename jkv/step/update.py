@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jkv.arrays import standard_promotion, without_gradient
+from jkv.backends.watch import Fresh
 from jkv.cache import probes
 from jkv.cache.faults import raise_if_concrete
 from jkv.cache.kvcache import KVCache, layout_of
@@ -16,7 +17,7 @@ from jkv.cache.views import on_layer
 from jkv.errors import integer
 from jkv.inputs import Numbers, binary
 from jkv.step.call import Call, check_layer, check_masks, check_tokens, compact, pad_to_bucket
-from jkv.step.chunks import write_only
+from jkv.step.chunks import watched, write_only
 from jkv.step.plan import Mode, plan_call
 
 
@@ -64,7 +65,8 @@ def _step(cache: KVCache, given: Call) -> tuple[None, KVCache, Array]:
     call, asked = compact(given)
     cache, (slots, faults) = plan_call(cache, call, asked, bad_masks, Mode())
     tokens = layout_of(cache).record.split(call.k, call.v)
-    return *append(cache, lambda storage: (None, write_only(storage, tokens, slots))), faults
+    fresh = Fresh(None, None, tokens, slots)
+    return *append(cache, lambda storage: (None, write_only(watched(storage, fresh), tokens, slots))), faults
 
 
 @standard_promotion

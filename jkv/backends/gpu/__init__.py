@@ -1,4 +1,7 @@
-"""Mosaic GPU kernels for every NVIDIA GPU since Ampere. A decode step is three: `write`, `attend` and `finish`."""
+"""Mosaic GPU kernels for every NVIDIA GPU since Ampere.
+
+A decode step is `write`, `attend` and `finish`, after `watch` if the cache is quantized.
+"""
 
 from collections.abc import Sequence
 
@@ -6,10 +9,11 @@ from jax import Array
 
 from jkv.backends import xla
 from jkv.backends.floats import complete
-from jkv.backends.gpu import attend, chip, finish, read, write
+from jkv.backends.gpu import attend, chip, finish, read, watch, write
 from jkv.backends.interface import Partial, Queries, Unquantized
 from jkv.backends.pallas import PallasBackend
 from jkv.backends.scores import merge
+from jkv.backends.watch import Fresh
 from jkv.cache.layout import Layout
 from jkv.cache.record import Parts
 from jkv.cache.storage import Storage
@@ -29,6 +33,9 @@ class Gpu(PallasBackend):
         if not attend.blocking(layout.record, 1).together:
             return "its kernels would need more shared memory than this GPU has; use a narrower format"
         return super().unsupported(layout)
+
+    def watch(self, storage: Storage, fresh: Fresh) -> Storage:
+        return watch.watch(storage, fresh) if fresh.slots.shape[1] == 1 else super().watch(storage, fresh)
 
     def read(self, layout: Layout, codes: Array, tiles: Array) -> Parts:
         fits = all(part.dim <= _WIDEST for part in layout.record.parts)

@@ -29,7 +29,7 @@ from jkv.spec.basis import Basis
 from jkv.spec.format import encode, rounded
 
 
-class _Inputs(NamedTuple):
+class Inputs(NamedTuple):
     rows: Rows
     tokens: Parts  # [batch, heads, tokens, dim]
     slots: Any
@@ -38,15 +38,15 @@ class _Inputs(NamedTuple):
     signs: Any
 
 
-class _Targets(NamedTuple):
+class Targets(NamedTuple):
     """What is written in place. For a batch of one, XLA would take a launch for each counter."""
 
     codes: Any
     buffers: list[exact.Buffer]
-    counters: Counters
+    counters: Any
 
 
-class _Shared(NamedTuple):
+class Shared(NamedTuple):
     """Through these, any one of the vectors reaches every warp."""
 
     bits: list[Any]  # for each part
@@ -54,8 +54,16 @@ class _Shared(NamedTuple):
     records: Any
 
 
+def shared_for(layout: Layout, vectors: Vectors) -> Shared:
+    return Shared(
+        bits=[plgpu.SMEM((vectors.count, part.dim), jnp.int32) for part in layout.record.parts],
+        directions=[plgpu.SMEM((vectors.count, part.dim), jnp.float32) for part in layout.record.parts],
+        records=plgpu.SMEM((vectors.count, vectors.padded(layout.record.words)), jnp.int32),
+    )
+
+
 def write(storage: Storage, tokens: Parts, slots: Array) -> Storage:
-    inputs = _Inputs(
+    inputs = Inputs(
         rows=dataclasses.replace(storage.rows, counters=None),
         tokens=tuple(loadable(x.swapaxes(1, 2)) for x in tokens),
         slots=slots,
@@ -63,20 +71,21 @@ def write(storage: Storage, tokens: Parts, slots: Array) -> Storage:
         calibration=storage.calibration,
         signs=signs_for(storage.layout.record),
     )
-    new = _launch(storage.layout, inputs, _Targets(storage.codes, storage.buffers, storage.rows.counters))
+    new = _launch(storage.layout, inputs, Targets(storage.codes, storage.buffers, storage.rows.counters))
     return storage.after_write(*new)
 
 
 @one_by_one
-def _launch(layout: Layout, inputs: _Inputs, old: _Targets) -> _Targets:
+def _launch(layout: Layout, inputs: Inputs, old: Targets) -> Targets:
     batch, heads, tokens, _ = inputs.tokens[0].shape
     vectors = Vectors.for_record(layout.record, tokens)
-    targets = jax.tree.map(jax.new_ref, _Targets(as_rows(old.codes), exact.by_owner(old.buffers), old.counters))
+    targets = jax.tree.map(jax.new_ref, Targets(as_rows(old.codes), exact.by_owner(old.buffers), old.counters))
 
-    def body(inputs: _Inputs, _: tuple, shared: _Shared) -> None:
+    def body(inputs: Inputs, _: tuple, shared: Shared) -> None:
         row, head, offset = lax.axis_index("row"), lax.axis_index("head"), lax.axis_index("run") * vectors.count
         slot, last = inputs.slots[row, offset], inputs.last[row]
-        pl.when(slot >= 0)(_Run(inputs, targets, shared, vectors, inputs.rows.at(row), head, offset, slot, last).write)
+        run = Run(inputs, targets, shared, vectors, inputs.rows.at(row), head, slot, last)
+        pl.when(slot >= 0)(lambda: run.write(lambda i: vectors.load_from(inputs.tokens[i].at[row, head], offset)))
 
         @pl.when((head == 0) & (offset == 0))
         def count() -> None:
@@ -84,33 +93,27 @@ def _launch(layout: Layout, inputs: _Inputs, old: _Targets) -> _Targets:
             for ref, x in zip(targets.counters, Counters(*(ref[row] for ref in targets.counters)).after(layout, last)):
                 ref[row] = x
 
-    shared = _Shared(
-        bits=[plgpu.SMEM((vectors.count, part.dim), jnp.int32) for part in layout.record.parts],
-        directions=[plgpu.SMEM((vectors.count, part.dim), jnp.float32) for part in layout.record.parts],
-        records=plgpu.SMEM((vectors.count, vectors.padded(layout.record.words)), jnp.int32),
-    )
-    chip.launch(
-        "jkv_write", {"run": ceil_div(tokens, vectors.count), "head": heads, "row": batch}, body, inputs, (), shared
-    )
+    grid = {"run": ceil_div(tokens, vectors.count), "head": heads, "row": batch}
+    chip.launch("jkv_write", grid, body, inputs, (), shared_for(layout, vectors))
     return jax.tree.map(lambda ref, x: jax.freeze(ref).reshape(x.shape), targets, old)
 
 
 @dataclasses.dataclass
-class _Run:
-    inputs: _Inputs
-    targets: _Targets
-    shared: _Shared
+class Run:
+    inputs: Inputs
+    targets: Targets
+    shared: Shared
     vectors: Vectors
     row: Row
     head: Array
-    offset: Array  # of its first token, in the call
-    slot: Array  # of that token
+    slot: Array  # of its first token
     last: Array
 
-    def write(self) -> None:
+    def write(self, load: Callable[[int], Array]) -> None:
+        """`load` gives the vectors of a part, by its index."""
         inputs, record, vectors, encoded = self.inputs, self.row.layout.record, self.vectors, []
-        for i, (part, ref) in enumerate(zip(record.parts, inputs.tokens)):
-            x = vectors.load_from(ref.at[self.row.index, self.head], self.offset)
+        for i, part in enumerate(record.parts):
+            x = load(i)
             x = x.astype(jnp.float32) if x.dtype == part.format.dtype else rounded(x, part.format)
             if self.targets.buffers:
                 self._write_exact(i, floats.to_bits(x, part.format.dtype))

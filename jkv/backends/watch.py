@@ -1,0 +1,143 @@
+"""Learns calibrations and rates noise, in XLA. `jkv/spec/learning.py` and `jkv/cache/noise.py` have the rules.
+
+Few steps have anything to do here, so the work stands behind a condition.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jkv.arrays import pick, where_rows
+from jkv.cache import exact, noise
+from jkv.cache.layout import Layout
+from jkv.cache.record import Parts
+from jkv.cache.sharding import QueryHeads
+from jkv.cache.storage import Storage
+from jkv.cache.watch import is_learning
+from jkv.spec.calibration import Calibration
+from jkv.spec.learning import from_first_tokens
+
+Carry = TypeVar("Carry")
+
+
+class Fresh(NamedTuple):
+    """What a call brings, `[batch, tokens, ...]`, with each row's valid tokens first."""
+
+    q: Array | None
+    scale: Array | None
+    tokens: Parts | None
+    slots: Array
+
+    @property
+    def count(self) -> Array:
+        return (self.slots >= 0).sum(1, jnp.int32)
+
+
+def teaches(layout: Layout, fresh: Fresh, heads: int) -> bool:
+    """Whether a row may learn from these queries. Devices that share a KV head each lack some, and must agree."""
+    group = 0 if fresh.q is None else fresh.q.shape[2] // heads
+    return group > 0 and not QueryHeads(layout, group * layout.spec.num_kv_heads).are_apart
+
+
+def learn(storage: Storage, fresh: Fresh, write: Callable[[Storage, Parts, Array], Storage]) -> Storage:
+    """Before the tokens are written. A row that they bring to its sample's end encodes its earlier ones again."""
+
+    def run(state: Any) -> Any:
+        old = storage._replace(codes=state[0], buffers=state[1], calibration=state[2], watch=state[3])
+        calibration, queries = learned(old, fresh)
+        new = old._replace(calibration=calibration, watch=old.watch._replace(queries=queries))
+        if storage.layout.sample_size > 1:
+            empty = dataclasses.replace(new.rows, counters=jax.tree.map(jnp.zeros_like, new.rows.counters))
+            new = write(new._replace(rows=empty), *earlier(old, fresh))
+        return new.codes, new.buffers, new.calibration, new.watch
+
+    state = (storage.codes, storage.buffers, storage.calibration, storage.watch)
+    codes, buffers, calibration, watch = _only_if((_learns(storage) & (fresh.slots[:, 0] >= 0)).any(), run, state)
+    return storage._replace(codes=codes, buffers=buffers, calibration=calibration, watch=watch)
+
+
+def completes(storage: Storage, fresh: Fresh) -> Array:
+    """For each row, whether these tokens complete its sample."""
+    return _learns(storage) & (storage.ends + fresh.count >= storage.layout.sample_size)
+
+
+def earlier(storage: Storage, fresh: Fresh) -> tuple[Parts, Array]:
+    """The tokens of those rows that are already stored, and their slots."""
+    slots = jnp.arange(storage.layout.sample_size - 1, dtype=jnp.int32)
+    is_held = completes(storage, fresh)[:, None] & (slots < storage.ends[:, None])
+    return _held(storage, len(slots)), jnp.where(is_held, slots, -1)
+
+
+def learned(storage: Storage, fresh: Fresh) -> tuple[Calibration, Array | None]:
+    """Each row's calibration after this call, and the queries of its sample."""
+    layout, (batch, heads, _), size = storage.layout, storage.watch.noise.shape, storage.layout.sample_size
+    assert fresh.tokens is not None
+    slots = jnp.arange(size, dtype=jnp.int32)
+    index = slots - storage.ends[:, None]
+    is_new = _learns(storage)[:, None] & (index >= 0) & (index < fresh.count[:, None])
+    own = layout.record.rounded(tuple(pick(x, index) for x in fresh.tokens))
+    keys, _ = layout.record.join([where_rows(is_new, x, y) for x, y in zip(own, _held(storage, size))])
+
+    groups = jnp.zeros((batch, size, heads, 1, keys.shape[-1]), jnp.float32)
+    if fresh.q is not None and teaches(layout, fresh, heads):
+        groups = pick(fresh.q, index).astype(jnp.float32).reshape(batch, size, heads, -1, keys.shape[-1])
+    if (bits := storage.watch.queries) is None:
+        queries = jnp.square(groups).mean(3)
+    else:  # the heads of a group take turns
+        turns = jnp.moveaxis(groups[:, slots[1:], :, slots[1:] % groups.shape[3]], 0, 2).astype(jnp.bfloat16)
+        bits = jnp.where(is_new[:, None, 1:, None], turns.view(jnp.uint16), bits.reshape(turns.shape))
+        queries, bits = bits.view(jnp.bfloat16).astype(jnp.float32).swapaxes(1, 2), bits.reshape(batch, heads, -1)
+    calibration = from_first_tokens(keys, queries, jnp.full(batch, size))
+    done = completes(storage, fresh)
+    return jax.tree.map(lambda new, old: where_rows(done, new, old), calibration, storage.calibration), bits
+
+
+def observe(storage: Storage, fresh: Fresh, *, always: bool = False) -> Storage:
+    """With the noise rated again, by up to 16 of each row's tokens and queries."""
+    layout, (batch, heads, _), size = storage.layout, storage.watch.noise.shape, min(fresh.slots.shape[1], 16)
+    places, last = noise.Noise.places(layout.spec), fresh.slots.max(1)
+    due = last > 0 if always else noise.is_due(storage.watch.noise[:, 0, -2], fresh.slots[:, 0], last)
+
+    def run(estimate: Array) -> Array:
+        count = fresh.count[:, None]
+        index = count - 1 - jnp.arange(size, dtype=jnp.int32) * jnp.maximum(count // size, 1)
+        counted = due[:, None] & (index >= 0) & (pick(fresh.slots, index) > 0)
+        if fresh.tokens is not None:
+            estimate = noise.with_tokens(layout, estimate, tuple(pick(x, index) for x in fresh.tokens), counted)
+        if fresh.q is None:
+            return estimate
+        # Both are [batch, tokens or 1, heads, group or 1, dim].
+        own, calibration = jax.tree.map(
+            lambda x: x[:, None, :, None], (noise.Noise(*(estimate[..., x] for x in places)), storage.calibration)
+        )
+        q = (pick(fresh.q, index).astype(jnp.float32) * fresh.scale).reshape(batch, size, heads, -1, fresh.q.shape[-1])
+        counted &= layout.shows_codes(last)[:, None]
+        taken = counted.sum(1, jnp.float32)[:, None, None, None, None]
+        of_scores = where_rows(~counted, 0, own.of_scores(layout.record, calibration, q)).sum(1, keepdims=True)
+        of_scores = of_scores.max(-1, keepdims=True)[..., None] / jnp.maximum(taken, 1)
+        level = own.rated(taken, jnp.maximum(of_scores, own.of_values(layout.record)[..., None]))
+        return estimate.at[..., places.level].set(level[:, 0, :, 0])
+
+    estimate = run(storage.watch.noise) if always else _only_if(due.any(), run, storage.watch.noise)
+    return storage._replace(watch=storage.watch._replace(noise=estimate))
+
+
+def _learns(storage: Storage) -> Array:
+    return is_learning(storage.layout, storage.watch.policy, storage.ends, storage.rows.counters.oldest_exact)
+
+
+def _held(storage: Storage, count: int) -> Parts:
+    """The exact copies of each row's first tokens, and zeros for the others."""
+    batch, heads, _ = storage.watch.noise.shape
+    zeros = tuple(jnp.zeros((batch, count, heads, part.dim), jnp.float32) for part in storage.layout.record.parts)
+    slots = jnp.broadcast_to(jnp.arange(count, dtype=jnp.int32), (batch, count))
+    return exact.overlay(storage.rows, storage.buffers, zeros, slots, slack=True)
+
+
+def _only_if(condition: Array, change: Callable[[Carry], Carry], state: Carry) -> Carry:
+    """As a loop of one turn or none, since XLA would copy the arrays that pass through a `cond`."""
+    return lax.while_loop(lambda x: x[0], lambda x: (jnp.bool_(False), change(x[1])), (condition, state))[1]
