@@ -80,47 +80,47 @@ def learned(storage: Storage, fresh: Fresh) -> tuple[Calibration, Array | None]:
     index = slots - storage.ends[:, None]
     is_new = _learns(storage)[:, None] & (index >= 0) & (index < fresh.count[:, None])
     own = layout.record.rounded(tuple(pick(x, index) for x in fresh.tokens))
-    keys, _ = layout.record.join([where_rows(is_new, x, y) for x, y in zip(own, _held(storage, size))])
+    keys, values = layout.record.join([where_rows(is_new, x, y) for x, y in zip(own, _held(storage, size))])
 
     groups = jnp.zeros((batch, size, heads, 1, keys.shape[-1]), jnp.float32)
     if fresh.q is not None and teaches(layout, fresh, heads):
         groups = pick(fresh.q, index).astype(jnp.float32).reshape(batch, size, heads, -1, keys.shape[-1])
     if (bits := storage.watch.queries) is None:
-        queries = jnp.square(groups).mean(3)
+        queries = jnp.square(groups if fresh.scale is None else groups * fresh.scale).mean(3)
     else:  # the heads of a group take turns
         turns = jnp.moveaxis(groups[:, slots[1:], :, slots[1:] % groups.shape[3]], 0, 2).astype(jnp.bfloat16)
         bits = jnp.where(is_new[:, None, 1:, None], turns.view(jnp.uint16), bits.reshape(turns.shape))
         queries, bits = bits.view(jnp.bfloat16).astype(jnp.float32).swapaxes(1, 2), bits.reshape(batch, heads, -1)
-    calibration = from_first_tokens(keys, queries, jnp.full(batch, size))
+    calibration = from_first_tokens(keys, values, queries, jnp.full(batch, size))
     done = completes(storage, fresh)
     return jax.tree.map(lambda new, old: where_rows(done, new, old), calibration, storage.calibration), bits
 
 
 def observe(storage: Storage, fresh: Fresh, *, always: bool = False) -> Storage:
-    """With the noise rated again, by up to 16 of each row's tokens and queries."""
-    layout, (batch, heads, _), size = storage.layout, storage.watch.noise.shape, min(fresh.slots.shape[1], 16)
-    places, last = noise.Noise.places(layout.spec), fresh.slots.max(1)
+    """With the noise rated again, by a few of each row's tokens and queries."""
+    layout, (batch, heads, _), last = storage.layout, storage.watch.noise.shape, fresh.slots.max(1)
     due = last > 0 if always else noise.is_due(storage.watch.noise[:, 0, -2], fresh.slots[:, 0], last)
 
     def run(estimate: Array) -> Array:
-        count = fresh.count[:, None]
-        index = count - 1 - jnp.arange(size, dtype=jnp.int32) * jnp.maximum(count // size, 1)
+        index = noise.sampled(fresh.count, size := min(fresh.slots.shape[1], noise.KEYS))
         counted = due[:, None] & (index >= 0) & (pick(fresh.slots, index) > 0)
         if fresh.tokens is not None:
             estimate = noise.with_tokens(layout, estimate, tuple(pick(x, index) for x in fresh.tokens), counted)
         if fresh.q is None:
             return estimate
-        # Both are [batch, tokens or 1, heads, group or 1, dim].
-        own, calibration = jax.tree.map(
-            lambda x: x[:, None, :, None], (noise.Noise(*(estimate[..., x] for x in places)), storage.calibration)
-        )
+        # All are [batch, tokens or 1, heads, group or 1, dim].
         q = (pick(fresh.q, index).astype(jnp.float32) * fresh.scale).reshape(batch, size, heads, -1, fresh.q.shape[-1])
-        counted &= layout.shows_codes(last)[:, None]
-        taken = counted.sum(1, jnp.float32)[:, None, None, None, None]
-        of_scores = where_rows(~counted, 0, own.of_scores(layout.record, calibration, q)).sum(1, keepdims=True)
-        of_scores = of_scores.max(-1, keepdims=True)[..., None] / jnp.maximum(taken, 1)
-        level = own.rated(taken, jnp.maximum(of_scores, own.of_values(layout.record)[..., None]))
-        return estimate.at[..., places.level].set(level[:, 0, :, 0])
+        own, calibration = jax.tree.map(lambda x: x[:, None, :, None], (estimate, storage.calibration))
+        own, weights = (
+            noise.unpacked(layout.spec, own),
+            counted / jnp.maximum(counted.sum(1, jnp.float32, keepdims=True), 1),
+        )
+        means = (
+            (x * weights[..., None, None]).sum(1, keepdims=True) for x in own.of_scores(layout.record, calibration, q)
+        )
+        share = own.shares(layout.record, *means).max(-1, keepdims=True)[..., None]
+        count = jnp.where(due & layout.shows_codes(last), jnp.minimum(fresh.count, 2 * noise.KEYS), 0)
+        return estimate.at[..., -1].set(own.rated(count[:, None, None, None, None], share)[:, 0, :, 0, 0])
 
     estimate = run(storage.watch.noise) if always else _only_if(due.any(), run, storage.watch.noise)
     return storage._replace(watch=storage.watch._replace(noise=estimate))

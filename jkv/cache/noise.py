@@ -1,16 +1,19 @@
 """The estimate of noise: how far a format's errors move attention, in one KV head of one row.
 
 Its level is the larger of two shares. One is the error of a score over the spread of the scores, in the worst query
-head. The other is the error of a value over its typical channel. Both follow from running moments of the tokens, so
-they need no token at hand. The rules are elementwise, with sums along a vector, for XLA and the GPU's kernel alike.
+head. The other is the error of a value over its typical channel. Both follow from a few sampled tokens, so
+they need none at hand. The rules are elementwise, with sums along a vector, for XLA and the GPU's kernel alike.
 """
 
+import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jkv.arrays import where_rows
+from jkv.arrays import pick, where_rows
 from jkv.cache.layout import Layout
 from jkv.cache.record import Part, Parts, Record
 from jkv.encodings import Dense, Fp8
@@ -19,85 +22,94 @@ from jkv.spec.layer import CacheSpec, value_dim_of
 from jkv.spec.learning import dot, typical
 
 # Above the first, a cache warns. Above the second, the row is ruined. docs/fitting.md has the figures on either side.
-LIMIT, RUIN = 1.0, 10.0
-PERIOD = 32  # a row samples this many tokens, and from then on one in so many
+LIMIT, RUIN = 1.0, 6.0
+KEYS = 4  # the newest sampled ones are kept
+_PERIOD = 32  # a row samples this many tokens, and from then on one in so many
 _MEMORY = 256  # samples
-_KEPT = 0.75  # of the level, at each sample
+_KEPT = 0.75  # of the level, at each query
 
 
 class Noise(NamedTuple):
     """A cache holds these side by side in one array. The last two have one number each."""
 
-    key_mean: Any
-    key_variance: Any
-    value_squares: Any
+    keys: Any  # the newest first
+    value_squares: Any  # their running mean
     samples: Any
     level: Any
 
     @classmethod
     def places(cls, spec: CacheSpec) -> "Noise":
         """The slice of each."""
-        end = 2 * spec.head_dim + value_dim_of(spec)
-        bounds = (0, spec.head_dim, 2 * spec.head_dim, end, end + 1, end + 2)
-        return cls._make(map(slice, bounds, bounds[1:]))
+        bounds = np.cumsum([0, *[spec.head_dim] * KEYS, value_dim_of(spec), 1, 1]).tolist()
+        *keys, squares, samples, level = map(slice, bounds, bounds[1:])
+        return cls(keys, squares, samples, level)
 
-    def including(self, count: Any, key_mean: Array, key_variance: Array, value_squares: Array) -> "Noise":
-        """With the moments of `count` more tokens, as far as they are finite."""
-        share, shift = count / jnp.maximum(self.samples + count, 1), key_mean - self.key_mean
-        moments = (
-            self.key_mean + share * shift,
-            (1 - share) * (self.key_variance + share * shift * shift) + share * key_variance,
-            (1 - share) * self.value_squares + share * value_squares,
+    def including(self, count: Any, keys: list[Array], value_squares: Array) -> "Noise":
+        """With `count` more samples, after which these are the newest keys."""
+        squares = self.value_squares + (value_squares - self.value_squares) * (
+            count / jnp.maximum(self.samples + count, 1)
         )
-        mean, variance, squares = (jnp.where(jnp.abs(new) < jnp.inf, new, old) for new, old in zip(moments, self))
-        return Noise(mean, variance, squares, jnp.minimum(self.samples + count, _MEMORY), self.level)
+        return Noise(list(map(_finite, keys)), _finite(squares), jnp.minimum(self.samples + count, _MEMORY), self.level)
 
-    def of_scores(self, record: Record, calibration: Calibration | None, q: Array) -> Array:
-        """The square of the first share, for each scaled query."""
+    def of_scores(self, record: Record, calibration: Calibration | None, q: Array) -> tuple[Array, Array]:
+        """For each scaled query, the variance of a score's error, and that of the scores."""
+        mean = sum(self.keys[1:], self.keys[0]) * (1 / KEYS)
+        terms = [q * (key - mean) for key in self.keys]
+        # So few scores may agree by chance, but hardly far better than if their channels were independent.
+        found, expected = sum(jnp.square(x.sum(-1)) for x in terms), sum(x * x for x in terms).sum(-1)
         error = sum(self._score_error(part, calibration, q) for part in record.scored)
-        spread, size = ((q * q * x).sum(-1) for x in (self.key_variance, self.key_mean * self.key_mean))
-        # Equal keys err alike. And where scores hardly differ, an error well below 1 still changes little.
-        return _finite(jnp.where(spread > 1e-11 * size, error / jnp.maximum(spread, 1), 0.0))
+        are_equal = expected <= 1e-11 * jnp.square(q * mean).sum(-1)  # then the keys err alike
+        return _finite(jnp.where(are_equal, 0.0, error)), _finite(jnp.maximum(found, expected / 64) / (KEYS - 1))
 
     def _score_error(self, part: Part, calibration: Calibration | None, q: Array) -> Array:
-        basis, encoding, q = part.basis(calibration), part.format.encoding, part.of_key(q)
-        variance = part.of_key(self.key_variance)
+        basis, q = part.basis(calibration), part.of_key(q)
         if basis.calibration is not None:
-            scale = basis.calibration.key_scale
-            q, variance = q * scale, variance / (scale * scale)
-            for harmful in basis.harmful if encoding.refines else ():  # the encoder leaves little error along these
-                along = harmful * scale
+            q *= basis.calibration.key_scale
+            for harmful in basis.harmful if part.format.encoding.refines else ():  # little error is left along these
+                along = harmful * basis.calibration.key_scale
                 q -= along * dot(q, along) / (1 + dot(along, along))
-        squares = variance + jnp.square(basis.calibrated(part.of_key(self.key_mean)))
-        return (q * q * _errors(part, squares)).sum(-1)
+        squares: Any = sum(jnp.square(basis.calibrated(part.of_key(key))) for key in self.keys)
+        return (q * q * _errors(part, squares * (1 / KEYS))).sum(-1)
 
-    def of_values(self, record: Record) -> Array:
-        """The square of the second share. A latent's values are part of its keys, and count there."""
+    def shares(self, record: Record, error: Array, spread: Array) -> Array:
+        """The larger of the two, from `of_scores`. Where scores hardly differ, an error well below 1 changes little.
+
+        Only the model knows whether a value's small channels matter, so values never ruin a row. A latent's are keys.
+        """
         errors = _errors(record.values, self.value_squares) * (record.values.start is None)
-        share = (typical(errors) / typical(self.value_squares)).max(-1)
-        return _finite(jnp.where(errors.sum(-1) > 0, share, 0.0))
+        of_values = jnp.where(errors.sum(-1) > 0, (typical(errors) / typical(self.value_squares)).max(-1), 0.0)
+        return jnp.sqrt(jnp.maximum(_finite(error / jnp.maximum(spread, 1)), jnp.minimum(_finite(of_values), RUIN)))
 
-    def rated(self, count: Any, worst: Array) -> Array:
-        """The level, once `count` more queries have met the `worst` squared share. Ruin lasts."""
-        kept = jnp.exp(count * jnp.log(jnp.where((self.samples >= 4) & (self.level <= RUIN), _KEPT, 1.0)))
-        return kept * self.level + (1 - kept) * jnp.sqrt(worst)
-
-
-def with_tokens(layout: Layout, estimate: Array, tokens: Parts, counted: Array) -> Array:
-    """For XLA: a cache's array with the moments of those tokens `[batch, tokens, heads, dim]` that are `counted`."""
-    keys, values = layout.record.join([x.astype(jnp.float32) for x in tokens])
-    count = counted.sum(1, jnp.float32)[:, None, None]
-
-    def mean(x: Array) -> Array:
-        return where_rows(~counted, 0, x).sum(1) / jnp.maximum(count, 1)
-
-    old, centre = Noise(*(estimate[..., x] for x in Noise.places(layout.spec))), mean(keys)
-    return jnp.concatenate(old.including(count, centre, mean(jnp.square(keys - centre[:, None])), mean(values**2)), -1)
+    def rated(self, count: Any, share: Array) -> Array:
+        """The level, once `count` more queries have met that share in the worst head. Ruin lasts."""
+        kept = jnp.exp(count * jnp.where((self.samples >= KEYS) & (self.level <= RUIN), math.log(_KEPT), 0.0))
+        return kept * self.level + (1 - kept) * share
 
 
 def is_due(samples: Any, first: Any, last: Any) -> Array:
     """Whether to sample a call that writes the slots from `first` to `last`. Token 0 is a sink, unlike any other."""
-    return (last > 0) & ((samples < PERIOD) | (last % PERIOD <= last - first))
+    return (last > 0) & ((samples < _PERIOD) | (last % _PERIOD <= last - first))
+
+
+def unpacked(spec: CacheSpec, estimate: Array) -> Noise:
+    return jax.tree.map(lambda place: estimate[..., place], Noise.places(spec))
+
+
+def sampled(count: Array, size: int = KEYS) -> Array:
+    """For XLA, `[batch, size]`: evenly spread indices among each row's `count` tokens, from the last down past 0."""
+    return count[:, None] - 1 - jnp.arange(size, dtype=jnp.int32) * jnp.maximum(count[:, None] // size, 1)
+
+
+def with_tokens(layout: Layout, estimate: Array, tokens: Parts, counted: Array) -> Array:
+    """For XLA: a cache's array with some sampled tokens `[batch, tokens, heads, dim]`. The `counted` come first."""
+    (keys, values), old = layout.record.join([x.astype(jnp.float32) for x in tokens]), unpacked(layout.spec, estimate)
+    count, ages = counted.sum(1, jnp.int32)[:, None], jnp.arange(KEYS, dtype=jnp.int32)
+    keys = pick(
+        jnp.concatenate([keys, jnp.stack(old.keys, 1)], 1), jnp.where(ages < count, ages, ages - count + keys.shape[1])
+    )
+    squares = where_rows(~counted, 0, values * values).sum(1) / jnp.maximum(count, 1)[..., None]
+    new = old.including(count[..., None].astype(jnp.float32), list(keys.swapaxes(0, 1)), squares)
+    return jnp.concatenate(jax.tree.leaves(new), -1)
 
 
 def _errors(part: Part, squares: Array) -> Array:
@@ -110,4 +122,4 @@ def _errors(part: Part, squares: Array) -> Array:
 
 
 def _finite(x: Array) -> Array:
-    return jnp.where(x < jnp.inf, x, 0.0)
+    return jnp.where(jnp.abs(x) < jnp.inf, x, 0.0)

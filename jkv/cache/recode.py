@@ -21,7 +21,6 @@ from jkv.errors import MAX_LENGTH, Fault
 from jkv.spec.calibration import Calibration
 from jkv.spec.format import decode, overflows, rounded
 from jkv.spec.learning import from_first_tokens
-from jkv.spec.reach import LARGEST_SAMPLE
 
 
 def recode(source: KVCache, layout: Layout, calibration: Calibration | None, policy: Any) -> tuple[KVCache, Array]:
@@ -64,7 +63,7 @@ def _has_formats_of(cache: KVCache, layout: Layout) -> bool:
 def _watched(source: KVCache, layout: Layout, given: Calibration | None, policy: Any) -> tuple[KVCache, Array | None]:
     """With the calibration and the `Watch` that the new layout needs, and the rows whose keys then have another basis.
 
-    What a row cannot carry over it makes anew, from the oldest tokens that it holds.
+    What a row cannot carry over it makes anew, from the tokens that it holds.
     """
     old, batch, heads = source._layout, len(source.lengths), source._codes.shape[2]
     empty = allocate(blueprint(layout, batch), None, 0)
@@ -78,30 +77,28 @@ def _watched(source: KVCache, layout: Layout, given: Calibration | None, policy:
     if policy is None and source._watch is not None and old.sample_size == layout.sample_size:
         new = new._replace(queries=source._watch.queries)
 
-    slots = jnp.where(source._oldest > old.keep, source._oldest, 0)[:, None] + jnp.arange(
-        LARGEST_SAMPLE, dtype=jnp.int32
-    )
-    tokens, count = (
-        _best_known(source, tiles_at(source, slots, LARGEST_SAMPLE)[:, 0], slots),
-        ends_of(source) - slots[:, 0],
-    )
+    ends, oldest = ends_of(source), jnp.where(source._oldest > old.keep, source._oldest, 0)[:, None]
     if (size := layout.sample_size) and (policy is not None or not 0 < old.sample_size <= size):
         is_unlearned = new.policy & Policy.LEARNS.value != 0
         if policy is None and old.sample_size:
-            is_unlearned &= watch.is_learning(old, new.policy, ends_of(source), source._oldest_exact)
-        keys = layout.record.join(layout.record.rounded(tokens))[0][:, :size]
-        learned = from_first_tokens(keys, jnp.zeros_like(keys[:, size > 1 :]), count)
-        calibration = jax.tree.map(
-            functools.partial(where_rows, is_unlearned & (ends_of(source) >= size)), learned, calibration
-        )
+            is_unlearned &= watch.is_learning(old, new.policy, ends, source._oldest_exact)
+        keys, values = layout.record.join(_tokens_at(source, oldest + jnp.arange(size, dtype=jnp.int32), layout))
+        learned = from_first_tokens(keys, values, jnp.zeros_like(keys[:, size > 1 :]), ends - oldest[:, 0])
+        calibration = jax.tree.map(functools.partial(where_rows, is_unlearned & (ends >= size)), learned, calibration)
         is_rebased = is_unlearned if is_rebased is None else is_rebased
-    if source._watch is not None and _has_formats_of(source, layout) and is_rebased is None:
-        new = new._replace(noise=source._watch.noise)
+    if source._watch is not None:  # the samples hold for any format, and the level does not
+        is_same = _has_formats_of(source, layout) and is_rebased is None
+        new = new._replace(noise=source._watch.noise if is_same else source._watch.noise.at[..., -1].set(0))
     else:
+        slots = oldest + noise.sampled(ends - oldest[:, 0])
         new = new._replace(
-            noise=noise.with_tokens(layout, new.noise, tokens, (slots > 0) & (slots < ends_of(source)[:, None]))
+            noise=noise.with_tokens(layout, new.noise, _tokens_at(source, slots, layout), slots > oldest)
         )
     return dataclasses.replace(source, _calibration=calibration, _watch=new), is_rebased
+
+
+def _tokens_at(source: KVCache, slots: Array, layout: Layout) -> Parts:
+    return layout.record.rounded(_best_known(source, tiles_at(source, slots, slots.shape[1])[:, 0], slots))
 
 
 def _moved(source: KVCache, target: KVCache) -> tuple[KVCache, Array, Array]:

@@ -4,7 +4,7 @@ The rules are elementwise, with sums along a vector, so that XLA and the GPU's k
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,24 @@ from jkv.arrays import where_rows
 from jkv.encodings.base import spread
 from jkv.spec.calibration import QUERY_AXES, Calibration, axis_length, balance, channel_mean
 
-# Sums `term(key, query, counted)` over a sample. A query of zeros is absent; `counted` is 1 or 0, like a key.
-Total = Callable[[Callable[[Array, Array, Array], Any]], Any]
+
+class Token(NamedTuple):
+    """Of a sample. One that is not counted is all zeros, and so is a query that is absent."""
+
+    key: Array
+    value: Array
+    query: Array
+    counted: Array  # 1 or 0, like a key
+
+
+Total = Callable[[Callable[[Token], Any]], Any]  # sums a function of a token over the sample
 
 _ROUNDS = 3  # of power iteration, for each axis
 # So few tokens prove only what stands out.
 _DOUBT = 2.0  # a mean is half believed where its square is this many variances
-_SLACK, _LONE_SLACK = 0.3, 0.5  # comes off the log of each scale
+_SLACK = 0.3  # comes off the log of each scale
+_VARIED = 0.4  # in a text, at least this share of a value's square varies from token to token
+_LARGE = 8.0  # a query's length times a key's RMS, at which the error of 8 bits begins to move a score
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -34,41 +45,46 @@ def typical(squares: Array) -> Array:
     return jnp.exp(channel_mean(jnp.log(jnp.where(squares > 0, squares, 1.0))) / share)
 
 
-def from_first_tokens(keys: Array, queries: Array, count: Array) -> Calibration:
-    """For XLA, from each row's first `count` keys `[batch, tokens, heads, dim]`.
+def from_first_tokens(keys: Array, values: Array, queries: Array, count: Array) -> Calibration:
+    """For XLA, from each row's first `count` tokens `[batch, tokens, heads, dim]`.
 
     With several tokens, there is a query for each but token 0, a sink that is unlike any other. With one token,
-    `queries` are the mean squares of its group's.
+    `queries` are the mean squares of its scaled ones.
     """
     if keys.shape[1] == 1:
-        return from_one_token(where_rows(count == 0, 0, keys[:, 0]), queries[:, 0])
+        return from_one_token(keys[:, 0], queries[:, 0])
     is_counted = jnp.arange(1, keys.shape[1]) < count[:, None]
-    sample = [where_rows(~is_counted, 0, x) for x in (keys[:, 1:], queries, jnp.ones_like(queries))]
-    learned = from_sample(lambda term: jax.tree.map(lambda x: x.sum(1, keepdims=True), term(*sample)))
+    sample = Token(
+        *(where_rows(~is_counted, 0, x) for x in (keys[:, 1:], values[:, 1:], queries, jnp.ones_like(queries)))
+    )
+    learned = from_sample(lambda term: jax.tree.map(lambda x: x.sum(1, keepdims=True), term(sample)))
     return jax.tree.map(lambda x: x[:, 0], learned)
 
 
 def from_sample(total: Total) -> Calibration:
     """As `calibrate` would measure it, shrunk toward none at all."""
 
-    def asked(query: Array, counted: Array) -> Array:
-        return jnp.where(dot(query, query) > 0, counted, 0.0)
+    def asked(token: Token) -> Array:
+        return jnp.where(dot(token.query, token.query) > 0, 1.0, 0.0)
 
-    sums = total(lambda k, q, counted: (counted, asked(q, counted), k * counted, q * counted))
-    keys, queries = (jnp.maximum(count, 1) for count in sums[:2])
-    key_mean, query_mean, has_queries = sums[2] / keys, sums[3] / queries, sums[1] > 1
+    sums, askers, value_squares = total(lambda x: (x, asked(x), x.value * x.value))
+    keys, queries = jnp.maximum(sums.counted, 1), jnp.maximum(askers, 1)
+    key_mean, query_mean = sums.key / keys, sums.query / queries
 
-    def centred(q: Array, counted: Array) -> Array:
-        return (q - query_mean) * asked(q, counted)
+    def centred(token: Token) -> Array:
+        return (token.query - query_mean) * asked(token)
 
-    sums = total(lambda k, q, counted: (jnp.square(k - key_mean) * counted, jnp.square(centred(q, counted))))
-    key_variance, query_variance = sums[0] / keys, sums[1] / queries
-    guessed = _guessed_queries(key_variance + key_mean * key_mean)
-    scale = _shrunk(balance(key_variance, jnp.where(has_queries, query_variance, guessed)), _SLACK)
+    squares = total(lambda x: (jnp.square(x.key - key_mean) * x.counted, jnp.square(centred(x))))
+    key_variance, query_variance = squares[0] / keys, squares[1] / queries
+    logs = balance(key_variance, query_variance)
+    # Copies of one token differ only where RoPE turns them, which says nothing of a text. Their values give them away.
+    alike = channel_mean(sums.value * sums.value / (value_squares + 1e-30)).max(-1)
+    trust = jnp.clip((1 - spread(alike, keys) / keys) * (1 / _VARIED), 0.0, 1.0)
+    scale = jnp.exp(trust * (logs - jnp.clip(logs, -_SLACK, _SLACK)))
     variance = channel_mean(query_variance * scale * scale)
 
     def covariance_times(x: Array) -> Array:
-        return total(lambda _, q, counted: (c := centred(q, counted) * scale) * dot(c, x)) / queries
+        return total(lambda token: (c := centred(token) * scale) * dot(c, x)) / queries
 
     axes = _leading_axes(covariance_times, jnp.sqrt(query_variance), variance)
     believed = jnp.square(key_mean) / (jnp.square(key_mean) + _DOUBT * key_variance + 1e-30)
@@ -78,19 +94,12 @@ def from_sample(total: Total) -> Calibration:
 
 
 def from_one_token(key: Array, query_squares: Array) -> Calibration:
-    """For keys with no exact copies, whose very first code may be read. Only outlying channels tell anything."""
-    squares = jnp.where(channel_mean(query_squares) > 0, query_squares, key * key)
-    logs, zeros = -jnp.log(_guessed_queries(squares)) / 2, key * 0
-    return _or_neutral(Calibration(key, _shrunk(logs - channel_mean(logs), _LONE_SLACK), zeros, (zeros,) * QUERY_AXES))
-
-
-def _guessed_queries(squares: Array) -> Array:
-    """Their mean squares, from few queries or from keys: a channel that stands out in either does so in both."""
-    return squares / typical(squares) + 1
-
-
-def _shrunk(log_scale: Array, slack: float) -> Array:
-    return jnp.exp(log_scale - jnp.clip(log_scale, -slack, slack))
+    """For keys with no exact copies, whose very first code may be read. One token counts only if it is very large."""
+    query_size = channel_mean(query_squares)
+    size = jnp.where(query_size > 0, query_size, channel_mean(key * key) * (1 / key.shape[-1])) * dot(key, key)
+    trust, logs, zeros = size / (size + _LARGE**2), -jnp.log(query_squares / typical(query_squares) + 1) / 2, key * 0
+    scale = jnp.exp(trust * (logs - channel_mean(logs)))
+    return _or_neutral(Calibration(key * trust, scale, zeros, (zeros,) * QUERY_AXES))
 
 
 def _leading_axes(covariance_times: Callable[[Array], Array], start: Array, variance: Array) -> list[Array]:

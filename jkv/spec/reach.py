@@ -8,7 +8,7 @@ from jkv.errors import MAX_LENGTH
 from jkv.spec.layer import CacheSpec, Exact
 from jkv.spec.retention import Full, Integers, at_least
 
-LARGEST_SAMPLE = 17
+_LARGEST_SAMPLE = 17
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Reach:
         """
         if not isinstance(self.spec.key_format.encoding, RotatedInt):
             return 0
-        size = min(LARGEST_SAMPLE, self.exact.first + self.exact.recent, self.span)
+        size = min(_LARGEST_SAMPLE, self.exact.first + self.exact.recent, self.span)
         return size if size > 2 else 1
 
     def recent_cell(self, slot: Any) -> Any:

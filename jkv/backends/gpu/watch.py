@@ -129,17 +129,18 @@ class _Block:
             pl.loop(0, size - 1)(self._encode_again)
 
     def observe(self) -> None:
-        layout, places = self.row.layout, noise.Noise.places(self.row.layout.spec)
-        own = self._own(self.targets.noise)
-        refs = [own.at[pl.ds(x.start, x.stop - x.start)] for x in places[:3]]
-        old = noise.Noise._make([*map(self.vectors.repeated, refs), own[places.samples.start], own[places.level.start]])
-        key, value = self._joined(self._incoming())
-        new = old.including(1.0, key, self._zeros(), value * value)
+        layout, own = self.row.layout, self._own(self.targets.noise)
+        *places, samples, level = jax.tree.leaves(noise.Noise.places(layout.spec))
+        refs = [own.at[pl.ds(x.start, x.stop - x.start)] for x in places]
+        (*keys, squares), (key, value) = map(self.vectors.repeated, refs), self._joined(self._incoming())
+        new = noise.Noise(keys, squares, own[samples.start], own[level.start]).including(
+            1.0, [key, *keys[:-1]], value * value
+        )
         if self.inputs.q is not None:
             new = new._replace(level=new.rated(jnp.where(layout.shows_codes(self.slot), 1.0, 0.0), self._worst(new)))
-        for ref, x in zip(refs, new):
+        for ref, x in zip(refs, jax.tree.leaves(new)):
             self._store(x, ref)
-        own[places.samples.start], own[places.level.start] = new.samples, new.level
+        own[samples.start], own[level.start] = new.samples, new.level
 
     def _worst(self, estimate: noise.Noise) -> Array:
         record, vectors, queries = self.row.layout.record, self.vectors, self._own(self.inputs.q)
@@ -148,17 +149,17 @@ class _Block:
 
         def include(i: Array, worst: Array) -> Array:
             q = vectors.load_from(queries, i * vectors.count).astype(jnp.float32) * self.inputs.scale[0]
-            return jnp.maximum(worst, estimate.of_scores(record, calibration, q))
+            return jnp.maximum(worst, estimate.shares(record, *estimate.of_scores(record, calibration, q)))
 
-        return lax.fori_loop(0, ceil_div(queries.shape[0], vectors.count), include, estimate.of_values(record)).max()
+        return lax.fori_loop(0, ceil_div(queries.shape[0], vectors.count), include, vectors.zeros()).max()
 
-    def _total(self, term: Callable[[Array, Array, Array], Any]) -> Any:
+    def _total(self, term: Callable[[learning.Token], Any]) -> Any:
         def at(slot: Any) -> Any:
-            key = jnp.where(slot == self.slot, *(self._joined(x)[0] for x in (self._incoming(), self._held(slot))))
-            bits = self.vectors.repeated(self._remembered(slot)).astype(jnp.int32)
-            return term(key, floats.from_bits(bits, jnp.bfloat16), self._zeros() + 1)
+            parts = (jnp.where(slot == self.slot, new, old) for new, old in zip(self._incoming(), self._held(slot)))
+            query = floats.from_bits(self.vectors.repeated(self._remembered(slot)).astype(jnp.int32), jnp.bfloat16)
+            return term(learning.Token(*self._joined(tuple(parts)), query, self._zeros() + 1))
 
-        zeros = jax.tree.map(lambda _: self._zeros(), jax.eval_shape(term, *[self._zeros()] * 3))
+        zeros = jax.tree.map(lambda x: self.vectors.zeros(x.shape[1]), jax.eval_shape(at, self.slot))
         return lax.fori_loop(1, self.row.layout.sample_size, lambda i, x: jax.tree.map(jnp.add, x, at(i)), zeros)
 
     def _encode_again(self, slot: Array) -> None:
@@ -198,7 +199,10 @@ class _Block:
         if not self.has_queries:
             return self._zeros()
         group = self.inputs.q.shape[2]
-        return lax.fori_loop(0, group, lambda i, x: x + jnp.square(self._query(i)), self._zeros()) / group
+        return (
+            lax.fori_loop(0, group, lambda i, x: x + jnp.square(self._query(i) * self.inputs.scale[0]), self._zeros())
+            / group
+        )
 
     def _remembered(self, slot: Array) -> Any:
         dim = self.row.layout.spec.head_dim
