@@ -92,7 +92,10 @@ class Judge:
         warns = any("jkv.fit" in str(each.message) for each in caught)
         return figures | {
             "top token": result.top_token_agreement,
-            "noise": max(float(watch.levels(x).max()) for x in [np.zeros((1, 1)), *filter(lambda x: x is not None, map(watch.estimate_of, filled))]),
+            "noise": max(
+                float(watch.levels(x).max())
+                for x in [np.zeros((1, 1)), *filter(lambda x: x is not None, map(watch.estimate_of, filled))]
+            ),
             "warns": warns,
         }
 

@@ -16,11 +16,11 @@ CAPACITY = 2048
 
 
 def main() -> None:
-    print(f"{library.status()}.\nLoading and calibrating {MODEL} ...", flush=True)
+    print(f"{library.status()}.\nLoading {MODEL} ...", flush=True)
     model, tokenizer = models.load(MODEL), models.Tokenizer(MODEL)
-    calibration, columns = models.calibrate(model, tokenizer), []
+    columns = []
     for preset in ("dense", "4bit"):
-        caches = model.init_caches(1, CAPACITY, preset, dtype="bfloat16", calibration=calibration)
+        caches = model.init_caches(1, CAPACITY, preset, dtype="bfloat16")
         print(f"Generating with the {preset} cache on the {caches[0].backend} back end ...", flush=True)
         title = f"{preset}: {jkv.plan(caches).total_bytes / 2**20:.1f} MiB for {CAPACITY} tokens"
         logits, caches = models.prefill(model, tokenizer.chat(PROMPT), caches)

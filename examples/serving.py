@@ -60,6 +60,8 @@ class Engine:
         host_bytes: int = 0,  # for evicted prefixes
     ) -> None:
         specs = model.cache_specs(context, preset)
+        if calibration is None and specs[0].key_format.encoding.rotated:  # a pool cannot calibrate itself
+            calibration = models.calibrate(model, max_tokens=context)
         self.caches = [
             jkv.init_paged(spec, rows, num_pages=num_pages, page_size=page_size, max_length=context, calibration=own)
             for spec, own in zip(specs, calibration or [None] * len(specs))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jkv.cli import common, paths
-from jkv.cli.calibrations import calibration_for, fitted_for
+from jkv.cli.fitted import fitted_for
 from jkv.cli.terminal import printable, say
 from jkv.errors import KVCacheError
 from jkv.saving.container import replacing
@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--context", type=common.positive, default=2048, help="tokens in a window (default: 2048)")
     parser.add_argument("--windows", type=common.positive, default=2, help="the most to score (default: 2)")
     parser.add_argument("--dtype", choices=DTYPES, default="bfloat16", help="of the caches (default: bfloat16)")
-    parser.add_argument("--no-calibration", action="store_true")
+    parser.add_argument("--no-calibration", action="store_true", help="keep the caches from calibrating themselves")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw KL against bits, as .png, .svg or .pdf")
 
@@ -52,9 +52,8 @@ def run(options: argparse.Namespace) -> None:
 
     model = checkpoint.load()
     calibrated = [p for p in common.presets(options) if gains_from_calibration(p) and not options.no_calibration]
-    calibration = calibration_for(model, tokenizer, checkpoint.fingerprint) if calibrated else None
     caches = {
-        p: model.init_caches(1, length, p, dtype=options.dtype, calibration=calibration if p in calibrated else None)
+        p: model.init_caches(1, length, p, dtype=options.dtype, calibration=None if p in calibrated else False)
         for p in common.presets(options)
     }
     if options.fit:

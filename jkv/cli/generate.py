@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import jkv
 from jkv.cli import common, paths, prompt_cache
-from jkv.cli.calibrations import calibration_for, fitted_for
+from jkv.cli.fitted import fitted_for
 from jkv.cli.terminal import say, write_generated
 from jkv.errors import KVCacheError
 from jkv.spec.format import DTYPES
@@ -40,7 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
     parser.add_argument("--seed", type=int, default=0)
     common.add_backend(parser)
-    parser.add_argument("--no-calibration", action="store_true")
+    parser.add_argument("--no-calibration", action="store_true", help="keep the cache from calibrating itself")
     parser.add_argument("--prompt-cache", type=Path, metavar="FILE", help="skip the prefix that this file holds")
     parser.add_argument("--save-prompt-cache", type=Path, metavar="FILE", help="save the cache of the prompt")
 
@@ -118,18 +118,13 @@ def _refuse_if_far_too_long(tokenizer: "Tokenizer", text: str, context: int) -> 
 def _empty_caches(
     options: argparse.Namespace, checkpoint: "Checkpoint", model: "Decoder", tokenizer: "Tokenizer", capacity: int
 ) -> list[jkv.KVCache]:
-    from jkv.models.calibration import gains_from_calibration
-
     rollback = prompt_cache.ROLLBACK if options.save_prompt_cache else 0
     empty = functools.partial(model.init_caches, 1, capacity, rollback=rollback, backend=options.backend)
     if options.fit:
         context, dtype = min(_FIT_CAPACITY, checkpoint.config.max_positions), model.norm.weight.dtype.name
         return fitted_for(model, tokenizer, checkpoint.fingerprint, options.fit, context, dtype).apply(empty())
     options.preset = options.preset or "4bit"
-    calibrated = gains_from_calibration(options.preset) and not options.no_calibration
-    return empty(
-        options.preset, calibration=calibration_for(model, tokenizer, checkpoint.fingerprint) if calibrated else None
-    )
+    return empty(options.preset, calibration=False if options.no_calibration else None)
 
 
 def _stream(tokenizer: "Tokenizer", tokens: Iterator[int], after: list[int]) -> None:

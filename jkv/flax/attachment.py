@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,8 @@ def attach(
     *,
     batch_size: int,
     retention: Retention,
-    preset: str = "dense",
+    preset: str | jkv.Fitted = "dense",
+    calibration: Literal[False] | None = None,
     dtype: DTypeLike | None = None,
     rollback: int = 0,
     backend: str = "auto",
@@ -37,7 +38,8 @@ def attach(
         model: It is changed in place; its parameters stay as they are.
         batch_size: The rows of each cache.
         retention: Which tokens a query sees, in every layer.
-        preset: A name in `jkv.PRESETS`.
+        preset: A name in `jkv.PRESETS`, or the result of `jkv.fit` on this model's `caches`.
+        calibration: False keeps a preset's caches from calibrating themselves.
         dtype: The caches' logical dtype; by default each module's own.
         rollback: As in `CacheSpec`.
         backend: As in `jkv.init`.
@@ -51,23 +53,25 @@ def attach(
     for paths in nnx.find_duplicates(model):
         if (path := _dotted(paths[0])) in chosen or any(own.startswith(f"{path}.") for own in chosen):
             raise KVCacheError(f"{path} is also {_dotted(paths[1])}, and two layers cannot share a cache", "model")
-    functions = []
+    if calibration is not None and (calibration is not False or isinstance(preset, jkv.Fitted)):
+        raise KVCacheError("calibration can only be False, with a preset; jkv.fit gives calibrations", "calibration")
+    empty = []
     for path, module in chosen.items():
-        original = _original_fn(module)
         kernel = module.key.kernel
         logical = dtype if dtype is not None else kernel.dtype if module.dtype is None else module.dtype
         try:
-            rope_of(original)
+            rope_of(_original_fn(module))
             spec = jkv.CacheSpec(
                 num_kv_heads=kernel.shape[-2], head_dim=module.head_dim, retention=retention, rollback=rollback
             )
-            cache = jkv.init(spec.with_preset(preset, logical), batch_size, backend=backend, placement=placement)
+            spec = spec.with_preset("dense" if isinstance(preset, jkv.Fitted) else preset, logical)
+            cache = jkv.init(spec, batch_size, backend=backend, calibration=calibration, placement=placement)
         except KVCacheError as error:
             raise KVCacheError(f"{path or 'the model'}: {error}", error.field) from None
+        empty.append(_repeated(cache, kernel.shape[:-3]))
+    for (path, module), cache in zip(chosen.items(), preset.apply(empty) if isinstance(preset, jkv.Fitted) else empty):
         name = None if assume_causal else path or "the model"
-        functions.append(CachedAttentionFn(_repeated(cache, kernel.shape[:-3]), original, name))
-    for module, function in zip(chosen.values(), functions):
-        module.attention_fn = nnx.data(function)
+        module.attention_fn = nnx.data(CachedAttentionFn(cache, _original_fn(module), name))
         if not isinstance(module, CachedMultiHeadAttention):
             object.__setattr__(module, "__class__", cached_class(module.__class__))
 

@@ -6,6 +6,7 @@ import jax
 
 import jkv
 from jkv.errors import KVCacheError
+from jkv.fitting.survey import random_tokens
 from jkv.models.decoder import Decoder
 from jkv.models.tokenizer import Tokenizer
 
@@ -33,10 +34,19 @@ def gains_from_calibration(preset: str) -> bool:
 
 
 def calibrate(
-    model: Decoder, tokenizer: Tokenizer, text: str | None = None, *, max_tokens: int = _DEFAULT_TOKENS
+    model: Decoder, tokenizer: Tokenizer | None = None, text: str | None = None, *, max_tokens: int = _DEFAULT_TOKENS
 ) -> list[jkv.Calibration]:
-    """Each layer's calibration, from the first `max_tokens` of `text`, or of built-in prose."""
-    tokens = tokenizer.encode(builtin_text() if text is None else text)[: min(max_tokens, model.config.max_positions)]
+    """Each layer's calibration, from the first `max_tokens` of `text`, or of built-in prose.
+
+    Without a tokenizer it takes random tokens, the same each time, which serve about as well.
+    """
+    if tokenizer is None and text is not None:
+        raise KVCacheError("a text needs a tokenizer", "tokenizer")
+    count = min(max_tokens, model.config.max_positions)
+    if tokenizer is None:
+        tokens = random_tokens(count, model.config.vocab_size)
+    else:
+        tokens = tokenizer.encode(builtin_text() if text is None else text)[:count]
     if len(tokens) < 2:
         raise KVCacheError(f"calibration needs a text of at least 2 tokens, got {len(tokens)}", "text")
     caches = jax.eval_shape(lambda: model.init_caches(1, len(tokens), backend="xla"))

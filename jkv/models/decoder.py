@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -116,10 +116,10 @@ class Decoder(nnx.Module):
         dtype: DTypeLike | None = None,
         rollback: int = 0,
         backend: str = "auto",
-        calibration: Sequence[jkv.Calibration] | None = None,
+        calibration: Sequence[jkv.Calibration] | Literal[False] | None = None,
     ) -> list[jkv.KVCache]:
         specs = self.cache_specs(capacity, preset, dtype=dtype, rollback=rollback)
-        calibrations = self._one_a_layer("calibration", calibration or [None] * len(specs))
+        calibrations = self._one_a_layer("calibration", calibration or [calibration] * len(specs))
         return [jkv.init(s, batch_size, backend=backend, calibration=c) for s, c in zip(specs, calibrations)]
 
     def __call__(

@@ -28,7 +28,7 @@ KINDS = ["update", "attend", "decode", "trim", "attend", "decode", "rows", "trim
 def random_session(spec, backend, seed, long, steps):
     """Random operations, of a few shapes so that they share compilations."""
     rng = np.random.default_rng(seed)
-    calibration = random_calibration(rng, spec)
+    calibration = random_calibration(rng, spec) if seed % 2 else None
     cache, model = jkv.init(spec, BATCH, backend=backend, calibration=calibration), Model(spec, BATCH, calibration)
     is_full, reached = isinstance(spec.retention, jkv.Full), np.zeros(BATCH, int)
     kinds = ["update", *rng.permutation(np.resize(KINDS, steps))]

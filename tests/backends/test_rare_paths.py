@@ -1,6 +1,5 @@
 """The paths that only some devices or shapes take through the back ends."""
 
-import dataclasses
 import re
 
 import jax
@@ -12,9 +11,8 @@ import jkv
 from benchmarks.chips import as_default
 from jkv.backends import interpreted, layout_for
 from jkv.backends.interface import Sight
-from jkv.cache import noise
 from tests.model import Model
-from tests.support import HAS_GPU_KERNELS, assert_close, make_spec, pair, random_calibration, random_qkv, refused, slow
+from tests.support import HAS_GPU_KERNELS, assert_close, make_spec, pair, random_qkv, refused, slow
 
 
 def assert_goes_on_like_the_model(spec, backend, lengths, *sizes, **options):
@@ -86,22 +84,27 @@ def test_fp8_keeps_its_zeros_and_subnormals(backend):
     np.testing.assert_array_equal(out, values)
 
 
-@pytest.mark.parametrize("latent", [False, slow(True)])
-def test_every_back_end_estimates_the_same_noise(latent, backend):
-    spec = make_spec(jkv.Full(24), "8bit", dim=48, value_dim=32, latent=latent, exact=jkv.Exact(1, 17))
-    rng, levels = np.random.default_rng(0), []
-    calibration, tokens = random_calibration(rng, spec), random_qkv(rng, spec, 2, 18, group=3 + 7 * latent)
-    valid = np.arange(16) < np.c_[[16, 5]]
-    written = jkv.update(jkv.init(spec, 2, calibration=calibration), *(x[:, :16] for x in tokens[1:]), valid=valid)
-    for name in ("xla", backend):
-        cache = dataclasses.replace(
-            jkv.restore(jkv.to_payload(written), backend=name)[0], _noise=np.float32([[0.01], [0]])
-        )
-        for i in (16, 17):
-            _, cache = jkv.attend(cache, *(x[:, i : i + 1] for x in tokens))
-        levels.append(noise.level(cache))
-    assert 0 < levels[0][0] != np.float32(0.01) and levels[0][1] == 0
-    np.testing.assert_allclose(*levels, rtol=1e-4)
+@pytest.mark.parametrize(
+    "spec",
+    [
+        make_spec(jkv.Full(24), "4bit", exact=jkv.Exact(2, 3)),
+        slow(make_spec(jkv.Full(24), "8bit", "bfloat16", heads=2)),
+        slow(make_spec(jkv.Window(9), "4bit", dim=48, value_dim=32, latent=True, exact=jkv.Exact(0, 4))),
+    ],
+    ids=["sample", "one_token", "latent"],
+)
+def test_every_back_end_learns_and_rates_noise_token_by_token(spec, backend):
+    tokens, model = random_qkv(np.random.default_rng(0), spec, 2, 7, group=9 if spec.latent else 3), Model(spec, 2)
+    tokens[1][..., :2] += 40
+    caches = [jkv.init(spec, 2, backend=name) for name in ("xla", backend)]
+    for i in range(7):
+        own, valid = [x[:, i : i + 1] for x in tokens], np.array([[True], [i != 2]])
+        (_, plain), (out, cache) = (jkv.attend(each, *own, valid=valid) for each in caches)
+        assert_close(out, model.attend(*own, valid=valid), spec, tipped=0.2)
+        caches = [plain, cache]
+    expected, actual = (np.asarray(each._watch.noise) for each in caches)
+    assert (expected[..., -1] > 0).all()
+    np.testing.assert_allclose(actual, expected, rtol=1e-3)
 
 
 def test_a_token_touches_one_slot_of_the_ring():
