@@ -1,4 +1,4 @@
-"""What latents, stacks of layers and the estimate of noise cost."""
+"""What latents, stacks of layers and the watch over a quantized cache cost."""
 
 import functools
 import time
@@ -13,8 +13,8 @@ from jax import Array
 import jkv
 from benchmarks.chips import HAS_CUDA, HAS_LIBTPU, backend_for, compile_for, scanned, step_shapes
 from benchmarks.report import in_turn, report
-from benchmarks.steps import Donated, Problem, random, reference_shape
-from jkv.cache import noise
+from benchmarks.steps import Donated, Problem, Shape, random, reference_shape
+from jkv.step import chunks
 
 BATCH, TOKENS, LAYERS = 4, 8192, 32
 
@@ -58,21 +58,31 @@ def scan(chip: str | None = None) -> dict[str, Any]:
     return {f"{chip or 'here'}, {name}": float(x) for name, x in figures.items()}
 
 
-def estimate() -> dict[str, Any]:
-    """The reference step with and without the estimate, which a row updates at every 64th step."""
-    problem, runs = Problem(reference_shape()), {}
-    runs["not due"] = problem.preset("4bit")
-    lengths, problem.lengths = problem.lengths, problem.lengths - noise.PERIOD + noise.RUN + 1
-    runs["updated"] = problem.preset("4bit")
-    problem.lengths = lengths
-    jax.clear_caches()
-    with mock.patch.object(noise, "samples_the_ring", lambda _: False):
-        runs["left out"] = problem.preset("4bit")
-    return {f"noise estimate {name}, ms": 1e3 * taken for name, taken in in_turn(runs, 401).items()}
+def watching() -> dict[str, Any]:
+    """A decode step with and without its learning and its estimate of noise, which one step in 32 updates."""
+    figures = {}
+    for shape in (reference_shape(), Shape(1, 1024)):
+        problem = Problem(shape)
+        runs = {"usual": _warmed_up(problem, 1), "updating": _warmed_up(problem, 31)}
+        jax.clear_caches()
+        with mock.patch.object(chunks, "watched", lambda storage, _: storage):
+            runs["left out"] = _warmed_up(problem, 1)
+        jax.clear_caches()
+        figures |= {f"watching at {shape}, {name}, ms": 1e3 * taken for name, taken in in_turn(runs, 1001).items()}
+    return figures
+
+
+def _warmed_up(problem: Problem, short_by: int) -> Donated:
+    """A step at so many tokens below the shape's. A row samples every step at first."""
+    problem.lengths = np.full_like(problem.lengths, problem.shape.tokens - short_by)
+    step = problem.preset("4bit")
+    for _ in range(32):
+        step()
+    return step
 
 
 def main() -> None:
-    figures = latent() | estimate()
+    figures = latent() | watching()
     for chip in [None] + ["v5e"] * HAS_LIBTPU + ["h100"] * HAS_CUDA:
         figures |= scan(chip)
     report("architectures", [{"what": name, "figure": x} for name, x in figures.items()])

@@ -1,7 +1,6 @@
 """KL from float32 across model families: the presets, `jkv.fit`, and the peers' own quantizers (needs gguf and mlx)."""
 
 import argparse
-import dataclasses
 import functools
 import json
 import time
@@ -25,7 +24,8 @@ from jkv.models.calibration import builtin_text
 
 CONTEXT, WINDOWS = 1024, 2
 MODELS = (MODEL, "openai-community/gpt2", "EleutherAI/pythia-160m")
-PLAIN, CALIBRATED = ("fp8", "8bit", "4bit", "turbo4"), ("8bit", "k8v4", "4bit", "3bit")
+PRESETS = [name for name in jkv.PRESETS if name != "dense"]
+_PARTS = ("presets", "peers", "learned")  # the last changes the text
 Roundtrip = Callable[[np.ndarray], np.ndarray]
 
 
@@ -62,17 +62,26 @@ def attention(q: Array, true: tuple[Array, Array], decoded: tuple[Array, Array],
     return sum(jnp.einsum("hgpt,thd->phgd", share, v[0]) for share, v in shares).reshape(q.shape)
 
 
+@jax.jit
+def _token_by_token(cache: jkv.KVCache, *arrays: Array) -> tuple[Array, jkv.KVCache]:
+    tokens = [x.swapaxes(0, 1)[:, :, None] for x in arrays]
+    cache, outs = jax.lax.scan(lambda cache, token: jkv.attend(cache, *token)[::-1], cache, tokens)
+    return outs[:, :, 0].swapaxes(0, 1), cache
+
+
 class Judge:
     """Scores caches on windows of one text. They are calibrated and fitted on another, Python's language reference."""
 
     def __init__(self, name: str, text: str) -> None:
         self.model, encode = families.load(name), models.Tokenizer(name).encode
         self.sample = jnp.array([encode(builtin_text())[:CONTEXT]])
-        self.windows = np.reshape(encode(text[: 20 * WINDOWS * CONTEXT])[: WINDOWS * CONTEXT], (WINDOWS, 1, CONTEXT))
         self.dense = self.caches("dense")
-        self.references = [Reference.of(*self.model.forward(tokens, self.dense)) for tokens in self.windows]
+        self.score_on(np.reshape(encode(text[: 20 * WINDOWS * CONTEXT])[: WINDOWS * CONTEXT], (WINDOWS, 1, CONTEXT)))
 
-    def caches(self, preset: str, calibrations: list[jkv.Calibration] | None = None) -> list[jkv.KVCache]:
+    def score_on(self, windows: np.ndarray) -> None:
+        self.windows, self.references = windows, [Reference.of(*self.model.forward(x, self.dense)) for x in windows]
+
+    def caches(self, preset: str, calibrations: list[Any] | None = None) -> list[jkv.KVCache]:
         specs = self.model.specs(CONTEXT)
         return [
             jkv.init(s.with_preset(preset), 1, calibration=c)
@@ -84,35 +93,37 @@ class Judge:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for tokens, reference in zip(self.windows, self.references):
-                logits, filled = self.model.forward(tokens, caches, attend)
+                logits, filled = self.model.forward(tokens, list(map(watch.lenient, caches)), attend)
                 jkv.check(filled)
                 scores.append(reference.scores(logits))
         result = summarize(scores, bits or bits_per_element(caches))
         figures = {"bits": result.bits_per_element, "KL": result.kl, "+-": result.kl_standard_error}
         warns = any("jkv.fit" in str(each.message) for each in caught)
+        levels = [watch.levels(x).max() for x in map(watch.estimate_of, filled) if x is not None]
         return figures | {
             "top token": result.top_token_agreement,
-            "noise": max(
-                float(watch.levels(x).max())
-                for x in [np.zeros((1, 1)), *filter(lambda x: x is not None, map(watch.estimate_of, filled))]
-            ),
+            "noise": float(max(levels, default=0)),
             "warns": warns,
         }
 
     def presets(self) -> Iterator[dict[str, Any]]:
-        calibrations = []
-
-        def measure(cache: jkv.KVCache, q: Array, k: Array, v: Array) -> Any:
-            calibrations.append(jkv.calibrate(q, k))
-            return jkv.attend(cache, q, k, v)
-
-        self.model.forward(self.sample, self.dense, measure)
-        for preset in PLAIN:
+        """As a user gets them, and then calibrated on the sample, and with no calibration at all."""
+        fitted = jkv.fit(functools.partial(self.model.forward, self.sample), self.dense, preset="4bit")
+        for preset in PRESETS:
             yield {"scheme": preset, **self.score(self.caches(preset))}
-        for preset in CALIBRATED:
-            yield {"scheme": f"{preset}, calibrated", **self.score(self.caches(preset, calibrations))}
-        without = [dataclasses.replace(each, query_axes=()) for each in calibrations]
-        yield {"scheme": "4bit, calibrated, no query axes", **self.score(self.caches("4bit", without))}
+        for preset in ("8bit", "4bit"):
+            caches = self.caches(preset, [layer.calibration for layer in fitted.layers])
+            yield {"scheme": f"{preset}, calibrated", **self.score(caches)}
+            yield {"scheme": f"{preset}, calibration=False", **self.score(self.caches(preset, [False] * len(caches)))}
+
+    def learned(self) -> Iterator[dict[str, Any]]:
+        """What might upset a cache that calibrates itself."""
+        for preset in ("8bit", "4bit"):
+            yield {"scheme": f"{preset}, token by token", **self.score(self.caches(preset), _token_by_token)}
+        self.score_on(np.concatenate([self.windows[..., 1:2].repeat(128, -1), self.windows[..., :-128]], -1))
+        for label, own in (("", None), (", calibration=False", False)):
+            caches = self.caches("4bit", [own] * len(self.dense))
+            yield {"scheme": f"4bit{label}, after 128 copies of a token", **self.score(caches)}
 
     def fitted(self, bits: float) -> dict[str, Any]:
         start = time.perf_counter()
@@ -155,7 +166,7 @@ def plot() -> None:
 def _kind(scheme: str) -> int | None:
     if scheme.startswith(("fit", "gguf", "MLX")):
         return 0 if scheme.startswith("fit") else 3
-    return 1 if scheme.endswith("calibrated") else 2 if scheme in PLAIN else None
+    return 1 if scheme.endswith("calibrated") else 2 if scheme in PRESETS else None
 
 
 def main() -> None:
@@ -163,15 +174,14 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="the text to score, such as WikiText-2's test split")
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--bits", nargs="*", type=float, default=[4.0, 5.0, 5.5], help="the budgets to fit")
-    parser.add_argument("--only-fit", action="store_true")
+    parser.add_argument("--parts", nargs="*", choices=_PARTS, default=_PARTS)
     options = parser.parse_args()
     for name in options.models:
         judge = Judge(name, options.text.read_text("utf-8"))
         rows = list(map(judge.fitted, options.bits))
-        report(
-            f"fidelity-{name.split('/')[-1]}", rows if options.only_fit else [*rows, *judge.presets(), *judge.peers()]
-        )
-    if options.models == MODELS and not options.only_fit:
+        rows += [row for part in options.parts for row in getattr(judge, part)()]
+        report(f"fidelity-{name.split('/')[-1]}", rows)
+    if (options.models, options.parts) == (MODELS, _PARTS):
         plot()
 
 

@@ -8,7 +8,6 @@ import numpy as np
 import jkv
 from benchmarks.report import MODEL, report
 from jkv import models
-from jkv.models.calibration import gains_from_calibration
 from jkv.models.generation import hidden_chunks, logits_of
 
 CONTEXT, CHUNK = 4096, 512
@@ -25,7 +24,6 @@ def main() -> None:
     parser.add_argument("--keys", type=int, default=2, help=f"keys hidden in each stretch of {CHUNK} tokens")
     options = parser.parse_args()
     model, tokenizer = models.load(options.model), models.Tokenizer(options.model)
-    calibration = models.calibrate(model, tokenizer)
     filler = np.resize(tokenizer.encode(FILLER), CONTEXT).tolist()
     sentence = len(tokenizer.encode(FILLER))
 
@@ -43,8 +41,7 @@ def main() -> None:
 
     rows = []
     for preset in options.presets:
-        own = calibration if gains_from_calibration(preset) else None
-        caches = model.init_caches(1, CONTEXT, preset, dtype="bfloat16", calibration=own)
+        caches = model.init_caches(1, CONTEXT, preset, dtype="bfloat16")
         rng, scores = np.random.default_rng(0), []
         for held in range(0, CONTEXT, CHUNK):
             scores += [answer_scores(caches, filler[held:], rng) for _ in range(options.keys)]

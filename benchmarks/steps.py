@@ -16,6 +16,7 @@ import jkv
 from benchmarks import peers
 from benchmarks.report import RESULTS, in_turn, machine, report
 from jkv import reference
+from jkv.cache.kvcache import table_of
 
 ROUNDS = 31
 HEADLINE = ("dense", "8bit", "4bit")
@@ -79,10 +80,11 @@ class Problem:
         self.lengths = shape.tokens * (np.arange(shape.batch, 0, -1) if shape.ragged else shape.batch) // shape.batch
         self.lengths = np.broadcast_to(self.lengths, shape.batch).astype(np.int32)
 
-    def assert_right(self, out: Any, spec: jkv.CacheSpec) -> None:
+    def assert_right(self, out: Any, spec: jkv.CacheSpec, *, learns: bool = True) -> None:
         """Checks the last query of the last row, at its first KV head."""
         tokens, group = (x[-1:, : self.lengths[-1], :1] for x in (self.k, self.v)), self.shape.group
-        expected = np.float32(jax.jit(reference.attention, static_argnums=0)(spec, self.q[-1:, -1:, :group], *tokens))
+        attention = jax.jit(functools.partial(reference.attention, spec, learns=learns))
+        expected = np.float32(attention(self.q[-1:, -1:, :group], *tokens))
         actual = peers.to_numpy(out).reshape(self.q.shape)[-1:, -1:, :group]
         if not (error := np.linalg.norm(actual - expected) / np.linalg.norm(expected)) < 0.03:
             raise AssertionError(f"{spec} is wrong at {self.shape}: relative error {error}")
@@ -96,7 +98,7 @@ class Problem:
 
     def step(self, empty: jkv.KVCache) -> Donated:
         step = Donated(jkv.attend, *self.filled(empty))
-        self.assert_right(step(), empty.spec)
+        self.assert_right(step(), empty.spec, learns=table_of(empty) is None)
         return step
 
     def preset(self, name: str, capacity: int | None = None) -> Donated:

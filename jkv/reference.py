@@ -2,11 +2,14 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jkv.arrays import standard_promotion
+from jkv.arrays import pick, standard_promotion, where_rows
 from jkv.spec.basis import roundtrip
+from jkv.spec.calibration import Calibration
+from jkv.spec.format import rounded
 from jkv.spec.layer import CacheSpec
+from jkv.spec.learning import from_first_tokens, sampled_queries
 from jkv.spec.reach import Reach
 
 
@@ -20,8 +23,13 @@ def visibility(spec: CacheSpec, queries: Array, keys: Array) -> Array:
 
 
 @standard_promotion
-def attention(spec: CacheSpec, q: Array, k: Array, v: Array, valid: Array | None = None) -> Array:
-    """What `attend` gives on an empty cache, but differentiable. With fewer queries than keys, they are the last."""
+def attention(
+    spec: CacheSpec, q: Array, k: Array, v: Array, valid: Array | None = None, *, learns: bool = True
+) -> Array:
+    """What `attend` gives on an empty cache, but differentiable. With fewer queries than keys, they are the last.
+
+    Without `learns`, the cache has no calibration. With it, each row has its own, which gets no gradient.
+    """
     valid = jnp.ones(k.shape[:2], bool) if valid is None else valid
     asking = valid[:, -q.shape[1] :]
     t = positions_of(valid)
@@ -33,7 +41,9 @@ def attention(spec: CacheSpec, q: Array, k: Array, v: Array, valid: Array | None
     def scores(keys: Array) -> Array:
         return _product("bphgd,bthd->bhgpt", grouped, keys) * q.shape[3] ** -0.5
 
-    logits, coded_values = scores(roundtrip(k, spec.key_format)), roundtrip(v, spec.value_format)
+    learned = _learned(spec, grouped, k, v, valid) if learns and Reach(spec).sample_size else None
+    coded_keys = jax.vmap(lambda row, own: roundtrip(row, spec.key_format, calibration=own))(k, learned)
+    logits, coded_values = scores(coded_keys), roundtrip(v, spec.value_format)
     if spec.exact:
         is_exact = Reach(spec).is_exact(p[..., None], t[:, None])[:, None, None]
         logits = jnp.where(is_exact, scores(k.astype(spec.key_format.dtype)), logits)
@@ -42,6 +52,14 @@ def attention(spec: CacheSpec, q: Array, k: Array, v: Array, valid: Array | None
     if spec.exact:
         out += _product("bhgpt,bthd->bphgd", weights * is_exact, v.astype(spec.value_format.dtype))
     return out.reshape(*q.shape[:3], -1).astype(q.dtype)
+
+
+def _learned(spec: CacheSpec, groups: Array, k: Array, v: Array, valid: Array) -> Calibration:
+    size, start = Reach(spec).sample_size, k.shape[1] - groups.shape[1]
+    first = pick(jnp.argsort(~valid, 1), jnp.broadcast_to(jnp.arange(size), (len(k), size)))
+    queries = sampled_queries(where_rows(first < start, 0, pick(groups, first - start)), k.shape[3] ** -0.5)
+    tokens = rounded(pick(k, first), spec.key_format), rounded(pick(v, first), spec.value_format)
+    return from_first_tokens(*lax.stop_gradient((*tokens, queries)), valid.sum(1))
 
 
 def _product(pattern: str, a: Array, b: Array) -> Array:

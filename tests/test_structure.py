@@ -67,7 +67,7 @@ def test_only_the_caches_own_folder_touches_its_fields():
     "code",
     [
         "cache._codes",
-        "getattr(cache, '_noise')",
+        "getattr(cache, '_watch')",
         "dataclasses.replace(cache, lengths=n)",
         "from jkv.cache.planted import with_codes",
         "planted.with_codes(cache, codes)",

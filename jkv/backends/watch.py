@@ -19,7 +19,7 @@ from jkv.cache.sharding import QueryHeads
 from jkv.cache.storage import Storage
 from jkv.cache.watch import is_learning
 from jkv.spec.calibration import Calibration
-from jkv.spec.learning import from_first_tokens
+from jkv.spec.learning import from_first_tokens, sampled_queries
 
 Carry = TypeVar("Carry")
 
@@ -84,12 +84,11 @@ def learned(storage: Storage, fresh: Fresh) -> tuple[Calibration, Array | None]:
 
     groups = jnp.zeros((batch, size, heads, 1, keys.shape[-1]), jnp.float32)
     if fresh.q is not None and teaches(layout, fresh, heads):
-        groups = pick(fresh.q, index).astype(jnp.float32).reshape(batch, size, heads, -1, keys.shape[-1])
-    if (bits := storage.watch.queries) is None:
-        queries = jnp.square(groups if fresh.scale is None else groups * fresh.scale).mean(3)
-    else:  # the heads of a group take turns
-        turns = jnp.moveaxis(groups[:, slots[1:], :, slots[1:] % groups.shape[3]], 0, 2).astype(jnp.bfloat16)
-        bits = jnp.where(is_new[:, None, 1:, None], turns.view(jnp.uint16), bits.reshape(turns.shape))
+        groups = pick(fresh.q, index).reshape(batch, size, heads, -1, keys.shape[-1])
+    queries = sampled_queries(groups, 1.0 if fresh.scale is None else fresh.scale)
+    if (bits := storage.watch.queries) is not None:
+        new = queries.swapaxes(1, 2).astype(jnp.bfloat16).view(jnp.uint16)
+        bits = jnp.where(is_new[:, None, 1:, None], new, bits.reshape(new.shape))
         queries, bits = bits.view(jnp.bfloat16).astype(jnp.float32).swapaxes(1, 2), bits.reshape(batch, heads, -1)
     calibration = from_first_tokens(keys, values, queries, jnp.full(batch, size))
     done = completes(storage, fresh)

@@ -51,7 +51,7 @@ def trim(cache: KVCache, n: Array) -> KVCache:
     """For an `n` that `trim_fault` allows. What has left a ring does not come back."""
     ends = ends_of(cache) - n
     return dataclasses.replace(
-        pages.settle(cache, ends),
+        watch.let_go(pages.settle(cache, ends), n > 0),
         lengths=cache.lengths - n,
         _oldest=jnp.minimum(cache._oldest, ends),
         _oldest_exact=jnp.minimum(cache._oldest_exact, ends),

@@ -10,7 +10,7 @@ import numpy as np
 from jkv.arrays import ceil_div, on_host
 from jkv.cache import exact, pages
 from jkv.cache.addressing import rows_of
-from jkv.cache.kvcache import Counters, KVCache, Pages, Watch, counters_of, table_of
+from jkv.cache.kvcache import Counters, KVCache, Pages, Policy, Watch, counters_of, table_of
 from jkv.cache.layout import Layout
 from jkv.cache.leaves import Leaf, blueprint, page_counts
 from jkv.errors import Fault
@@ -52,6 +52,18 @@ class Cells:
             return np.zeros(0) if own is None else own  # a pool has no use for queries
         assert self._cache._calibration is not None
         return statistics(self._cache._calibration)[name]
+
+    def saved_statistic(self, name: str) -> np.ndarray:
+        """The same, with zeros for what may tell of tokens that a row has let go. The level of noise stays."""
+        own, watch = self.statistic(name), self._cache._watch
+        if name not in Watch._fields or watch is None:
+            return own
+        columns = np.arange(own.shape[-1])
+        if name == "noise":
+            is_stale = (watch.policy[:, None] & Policy.HAS_LET_GO.value != 0) & (columns < columns[-1])
+        else:
+            is_stale = columns // self._cache.spec.head_dim + 1 >= self._rows.counters.ends[:, None]
+        return np.where(is_stale[:, None], 0, own)
 
     @property
     def _first(self) -> int:

@@ -41,6 +41,7 @@ class Policy(enum.IntEnum):
     LEARNS = 1
     ONLY_WARNS = 2
     IS_SILENT = 4  # only in the trials of `fit`
+    HAS_LET_GO = 8  # of some tokens, which its noise may have sampled, and which no file must hold
 
 
 class Watch(NamedTuple):

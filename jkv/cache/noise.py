@@ -69,16 +69,19 @@ class Noise(NamedTuple):
                 along = harmful * basis.calibration.key_scale
                 q -= along * dot(q, along) / (1 + dot(along, along))
         squares: Any = sum(jnp.square(basis.calibrated(part.of_key(key))) for key in self.keys)
-        return (q * q * _errors(part, squares * (1 / KEYS))).sum(-1)
+        sizes = squares if isinstance(part.format.encoding, Fp8) else channel_mean(squares)  # a float errs by its own
+        return (q * q * sizes).sum(-1) * (_squared_error(part) / KEYS)
 
     def shares(self, record: Record, error: Array, spread: Array) -> Array:
         """The larger of the two, from `of_scores`. Where scores hardly differ, an error well below 1 changes little.
 
         Only the model knows whether a value's small channels matter, so values never ruin a row. A latent's are keys.
         """
-        errors = _errors(record.values, self.value_squares) * (record.values.start is None)
-        of_values = jnp.where(errors.sum(-1) > 0, (typical(errors) / typical(self.value_squares)).max(-1), 0.0)
-        return jnp.sqrt(jnp.maximum(_finite(error / jnp.maximum(spread, 1)), jnp.minimum(_finite(of_values), RUIN)))
+        part, share = record.values, _finite(error / jnp.maximum(spread, 1))
+        if part.start is None and not isinstance(part.format.encoding, Dense | Fp8):
+            of_values = self.value_squares.sum(-1) * (_squared_error(part) / part.dim) / typical(self.value_squares)
+            share = jnp.maximum(share, jnp.minimum(_finite(of_values), RUIN))
+        return jnp.sqrt(share)
 
     def rated(self, count: Any, share: Array) -> Array:
         """The level, once `count` more queries have met that share in the worst head. Ruin lasts."""
@@ -112,13 +115,9 @@ def with_tokens(layout: Layout, estimate: Array, tokens: Parts, counted: Array) 
     return jnp.concatenate(jax.tree.leaves(new), -1)
 
 
-def _errors(part: Part, squares: Array) -> Array:
-    """The mean square error of each element, from the mean squares of what is encoded."""
+def _squared_error(part: Part) -> float:
     encoding = part.format.encoding
-    if isinstance(encoding, Dense):
-        return squares * 0
-    sizes = squares if isinstance(encoding, Fp8) else channel_mean(squares)  # a float errs by its own size
-    return sizes * encoding.relative_error(part.format.dtype) ** 2
+    return 0.0 if isinstance(encoding, Dense) else encoding.relative_error(part.format.dtype) ** 2
 
 
 def _finite(x: Array) -> Array:

@@ -73,7 +73,8 @@ def _watched(source: KVCache, layout: Layout, given: Calibration | None, policy:
     is_rebased = None if policy is None or calibration is None else jnp.ones(batch, bool)
     if calibration is not None and (own := source._calibration if policy is None else given) is not None:
         calibration = jax.tree.map(lambda x, like: jnp.broadcast_to(x, like.shape), own, calibration)
-    new = new._replace(policy=new.policy + (watch.policy_of(source) if policy is None else policy))
+    kept = watch.policy_of(source)
+    new = new._replace(policy=kept if policy is None else kept & Policy.HAS_LET_GO.value | policy)
     if policy is None and source._watch is not None and old.sample_size == layout.sample_size:
         new = new._replace(queries=source._watch.queries)
 

@@ -49,7 +49,7 @@ def assign_pages(cache: KVCache, table: Array, lengths: Array) -> tuple[KVCache,
         _oldest=jnp.maximum(oldest, jnp.where(same_text, cache._oldest, layout.oldest_held(lengths))),
         _oldest_exact=jnp.where(same_text, cache._oldest_exact, lengths),
     )
-    return flag(watch.forget(cache, (faults == 0) & (lengths == 0)), faults), faults
+    return flag(watch.forget(watch.let_go(cache, ~same_text), (faults == 0) & (lengths == 0)), faults), faults
 
 
 def _skips_a_copy(layout: Layout, old: Pages, table: Array, lengths: Array) -> Array:

@@ -12,7 +12,7 @@ from jkv.arrays import ceil_div, pick, unraveled, where_rows
 from jkv.cache import exact, pages, watch
 from jkv.cache.addressing import rows_of, visited_tiles
 from jkv.cache.counters import oldest_of
-from jkv.cache.kvcache import KVCache, ends_of
+from jkv.cache.kvcache import KVCache, Policy, ends_of
 from jkv.cache.layout import Layout
 from jkv.cache.record import Parts
 from jkv.cache.views import rows_view
@@ -112,7 +112,8 @@ def put_row(cache: KVCache, chosen: Array, other: KVCache) -> KVCache:
     }
     if cache._watch is not None:
         per_row |= _adopted(cache, chosen, other)
-    return pages.record_refill(dataclasses.replace(cache, **per_row), chosen)
+    cache = watch.let_go(dataclasses.replace(cache, **per_row), chosen & watch.follows(other, Policy.HAS_LET_GO))
+    return pages.record_refill(cache, chosen)
 
 
 def _adopted(cache: KVCache, chosen: Array, other: KVCache) -> dict[str, Any]:

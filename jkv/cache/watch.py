@@ -69,9 +69,17 @@ def forget(cache: KVCache, rows: Array) -> KVCache:
     if (watch := cache._watch) is None:
         return cache
     estimate, queries = jax.tree.map(lambda x: where_rows(rows, 0, x), (watch.noise, watch.queries))
+    policy = jnp.where(rows, watch.policy & ~Policy.HAS_LET_GO.value, watch.policy)
     learned, own = rows & owns_calibration(cache), cache._calibration
     calibration = own and jax.tree.map(lambda x, y: where_rows(learned, x, y), neutral_like(own), own)
-    return dataclasses.replace(cache, _watch=watch._replace(noise=estimate, queries=queries), _calibration=calibration)
+    return dataclasses.replace(cache, _watch=Watch(policy, estimate, queries), _calibration=calibration)
+
+
+def let_go(cache: KVCache, rows: Array) -> KVCache:
+    """Records that the `rows` no longer hold all the tokens that they have met."""
+    if (watch := cache._watch) is None:
+        return cache
+    return dataclasses.replace(cache, _watch=watch._replace(policy=watch.policy | rows * jnp.int32(Policy.HAS_LET_GO)))
 
 
 def keep_if_loud(cache: KVCache, rehearsed: Watch | None) -> KVCache:

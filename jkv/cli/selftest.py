@@ -21,10 +21,14 @@ from jkv.backends.cpu import library
 from jkv.cli import common
 from jkv.create.first_use import TOLERANCE
 from jkv.errors import KVCacheError
+from jkv.spec.reach import Reach
 
 _PACKAGES = ("jkv", "jax", "jaxlib", "libtpu", "jax-cuda12-plugin", "jax-cuda13-plugin")
 _PREFILL = 136
 _LINE = "{:8} {:8} {:>4} {:8} {:>9} {:>10}  {}"
+
+
+_reference = jax.jit(reference.attention, static_argnames=("spec", "learns"))
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +60,7 @@ def run(options: argparse.Namespace) -> int:
         for preset in common.presets(options):
             for dim in options.dim:
                 spec = jkv.CacheSpec(num_kv_heads=2, head_dim=dim, retention=jkv.Full(tokens))
-                cache = jkv.init(spec.with_preset(preset, "bfloat16"), 2, backend=options.backend)
+                cache = jkv.init(spec.with_preset(preset, "bfloat16"), 2, backend=options.backend, calibration=False)
                 for kernel, *figures, verdict in _results(cache):
                     verdicts.append(verdict == "ok")
                     print(_LINE.format(cache.backend, preset, dim, kernel, *figures, verdict), flush=True)
@@ -84,7 +88,7 @@ def _checks(empty: jkv.KVCache) -> Iterator[tuple[str, Callable[[], Any], Any]]:
     spec, tokens, rng = empty.spec, empty.spec.retention.span, np.random.default_rng(0)
     q, k, v = (jnp.asarray(rng.normal(size=(2, tokens, heads, spec.head_dim)), "bfloat16") for heads in (8, 2, 2))
     valid = np.arange(tokens) >= np.array([[0], [(tokens - _PREFILL) // 2]])
-    plain = jkv.init(spec, 2, backend="xla")
+    plain = jkv.init(spec, 2, backend="xla", calibration=False)
     whole = jkv.update(plain, k, v, valid=valid)
 
     def moved(cache: jkv.KVCache, like: jkv.KVCache) -> jkv.KVCache:
@@ -95,7 +99,7 @@ def _checks(empty: jkv.KVCache) -> Iterator[tuple[str, Callable[[], Any], Any]]:
 
     yield "write", lambda: contents(moved(jkv.update(empty, k, v, valid=valid), plain)), contents(whole)
     yield "read", functools.partial(contents, moved(whole, empty)), contents(whole)
-    expected = jax.jit(reference.attention, static_argnums=0)(spec, q[:, -_PREFILL:], k, v, valid)
+    expected = _reference(spec, q[:, -_PREFILL:], k, v, valid, learns=False)
     for kernel, count in (("decode", 1), ("verify", 8), ("prefill", _PREFILL)):
         cache = moved(jkv.update(plain, k, v, valid=valid & (np.arange(tokens) < tokens - count)), empty)
         newest = [x[:, -count:] for x in (q, k, v)]
@@ -109,4 +113,16 @@ def _checks(empty: jkv.KVCache) -> Iterator[tuple[str, Callable[[], Any], Any]]:
         return jkv.attend(cache, q[:, -1:], k[:, -1:], v[:, -1:])[0]
 
     windowed = dataclasses.replace(spec, retention=jkv.Window(100, keep=4))
-    yield ("paged", paged_window, jax.jit(reference.attention, static_argnums=0)(windowed, q[:, -1:], k, v, valid))
+    yield "paged", paged_window, _reference(windowed, q[:, -1:], k, v, valid, learns=False)
+
+    def learning() -> Any:
+        """The first of two steps completes a row's sample, and the second reads a code."""
+        cache = jkv.update(
+            jkv.init(spec, 2, backend=empty.backend), k, v, valid=np.tile(np.arange(tokens) < 16, (2, 1))
+        )
+        for i in (16, 17):
+            out, cache = jkv.attend(cache, q[:, i, None], k[:, i, None], v[:, i, None])
+        return out
+
+    if Reach(spec).sample_size:
+        yield "learn", learning, _reference(spec, q[:, 16:18], k[:, :18], v[:, :18])[:, 1:]

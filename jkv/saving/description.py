@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jkv.cache.kvcache import is_cache
+from jkv.cache.kvcache import Policy, is_cache
 from jkv.cache.noise import Noise
 from jkv.cache.record import Part, record_of
 from jkv.cache.trees import is_state
@@ -25,6 +25,7 @@ from jkv.spec.retention import RETENTIONS
 VERSIONS = (1, 2, 3)
 # Of a layer, with their values in the files that lack them.
 LATER_FIELDS = {"query_axes": 0, "row_calibrations": False, "policies": None, "queries": False}
+SAVED_POLICY = Policy.LEARNS | Policy.ONLY_WARNS
 CHECKSUMS = "checksums"
 _NEW_ENCODINGS = (RotatedInt(5), RotatedInt(6))
 

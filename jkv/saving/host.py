@@ -18,7 +18,7 @@ from jkv.cache.leaves import shardings_of
 from jkv.cache.trees import tree_of
 from jkv.cache.views import stack
 from jkv.errors import KVCacheError
-from jkv.saving.description import Layer, State, is_statistic
+from jkv.saving.description import SAVED_POLICY, Layer, State, is_statistic
 from jkv.saving.pairing import Spot, spots_of, stack_of
 from jkv.spec.calibration import QUERY_AXES
 
@@ -31,11 +31,11 @@ class HostLayer:
         runs = ((row, run) for row in range(len(layer.lengths)) for run in layer.coded(row) if run)
         self._records = [tile for row, run in runs for tile in self._cells.records(row, run)]
 
-    def windows(self, name: str, heads: slice) -> Iterator[tuple[np.ndarray, Any]]:
+    def windows(self, name: str, heads: slice, *, to_save: bool = False) -> Iterator[tuple[np.ndarray, Any]]:
         """Views of the cache, each with its index in those heads of the tensor."""
         side, kind = name.split(".")
         if is_statistic(name):
-            for row, own in enumerate(self._cells.statistic(kind)):
+            for row, own in enumerate(self._cells.saved_statistic(kind) if to_save else self._cells.statistic(kind)):
                 yield own[heads], (slice(None), row) if self.layer.row_calibrations or side == "watch" else ...
             return
         part, which, done = self.layer.parts[side], list(self.layer.parts).index(side), 0
@@ -53,7 +53,7 @@ class HostLayer:
                 yield words[heads, half // 2].view(np.uint16)[:, half % 2 :: 2], (slice(None), i, tokens)
 
     def get(self, name: str, heads: slice, out: np.ndarray) -> np.ndarray:
-        for window, index in self.windows(name, heads):
+        for window, index in self.windows(name, heads, to_save=True):
             out[index] = window
         return out
 
@@ -94,9 +94,9 @@ def _saved_layer(spot: Spot) -> Layer:
     differs = any((x != x[0]).any() for x in jax.tree.leaves(calibration))
     counters = (x.tolist() for x in (held.lengths, held.oldest, held.oldest_exact))
     layer = Layer(spot.name, spot.node.spec, *counters, query_axes=axes, row_calibrations=differs)  # type: ignore[misc]
-    if not any(x.any() for x in jax.tree.leaves(watch)):
+    if watch is None or not ((policies := watch.policy & SAVED_POLICY).any() or watch.noise.any()):
         return layer
-    return dataclasses.replace(layer, policies=watch.policy.tolist(), queries=bool(np.any(watch.queries)))
+    return dataclasses.replace(layer, policies=policies.tolist(), queries=bool(np.any(watch.queries)))
 
 
 def fetch(caches: object) -> list[Host]:

@@ -13,14 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jkv.cache.kvcache import Policy, is_cache, layout_of, table_of
+from jkv.cache.kvcache import is_cache, layout_of, table_of
 from jkv.cache.layout import Layout
 from jkv.cache.leaves import blueprint
 from jkv.create.empty import choose_layout
 from jkv.errors import MAX_LENGTH, KVCacheError, expect_type, integer, one_of
 from jkv.saving import container, registry
 from jkv.saving.container import Tensor, parse_json
-from jkv.saving.description import LATER_FIELDS, VERSIONS, Description, Layer, State
+from jkv.saving.description import LATER_FIELDS, SAVED_POLICY, VERSIONS, Description, Layer, State
 from jkv.saving.limits import Limits, enforce
 from jkv.saving.pairing import Spot
 from jkv.spec.calibration import QUERY_AXES
@@ -157,7 +157,7 @@ def _check_watch(layer: Layer) -> None:
                 f"policies must list one for each row of a quantized cache, got {policies!r:.80}", "policies"
             )
         for policy in policies:
-            integer("policies", policy, 0, Policy.LEARNS | Policy.ONLY_WARNS)
+            integer("policies", policy, 0, SAVED_POLICY)
     expect_type("queries", layer.queries, bool, "true or false")
     if layer.queries and not (policies and Reach(layer.spec).sample_size > 1):
         raise KVCacheError("queries need policies, and keys that learn from several tokens", "queries")

@@ -1,6 +1,7 @@
 """The calibration that a row learns from its own first tokens.
 
-The rules are elementwise, with sums along a vector, so that XLA and the GPU's kernel share them.
+The rules are elementwise, with sums along a vector, so that XLA and the GPU's kernel share them. None sums
+what is only repeated along a vector, since Mosaic finds no layout for that.
 """
 
 from collections.abc import Callable
@@ -8,9 +9,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jkv.arrays import where_rows
+from jkv.encodings import floats
 from jkv.encodings.base import spread
 from jkv.spec.calibration import QUERY_AXES, Calibration, axis_length, balance, channel_mean
 
@@ -40,16 +43,28 @@ def dot(a: Array, b: Array) -> Array:
 
 
 def typical(squares: Array) -> Array:
-    """The geometric mean of the channels that are not zero, which a few large ones hardly move."""
-    share = jnp.maximum(channel_mean(jnp.where(squares > 0, 1.0, 0.0)), 1e-6)
-    return jnp.exp(channel_mean(jnp.log(jnp.where(squares > 0, squares, 1.0))) / share)
+    """Of each vector, the geometric mean of the channels that are not zero. A few large ones hardly move it."""
+    count = jnp.maximum(jnp.where(squares > 0, 1.0, squares * 0).sum(-1), 1)
+    return jnp.exp(jnp.log(jnp.where(squares > 0, squares, 1.0)).sum(-1) / count)
+
+
+def sampled_queries(groups: Array, scale: Array | float) -> Array:
+    """What is learned from, of the first tokens' queries `[batch, tokens, heads, group, dim]`.
+
+    The heads of a group take turns, in bfloat16, but not at token 0. A lone token gives their mean scaled squares.
+    """
+    if groups.shape[1] == 1:
+        return jnp.square(groups.astype(jnp.float32) * scale).mean(3)
+    slots = np.arange(1, groups.shape[1])
+    return floats.round_to(
+        groups[:, slots, :, slots % groups.shape[3]].swapaxes(0, 1).astype(jnp.float32), jnp.bfloat16
+    )
 
 
 def from_first_tokens(keys: Array, values: Array, queries: Array, count: Array) -> Calibration:
-    """For XLA, from each row's first `count` tokens `[batch, tokens, heads, dim]`.
+    """For XLA, from each row's first `count` tokens `[batch, tokens, heads, dim]`, and their `sampled_queries`.
 
-    With several tokens, there is a query for each but token 0, a sink that is unlike any other. With one token,
-    `queries` are the mean squares of its scaled ones.
+    Of several tokens, token 0 is left out: it is a sink, unlike any other.
     """
     if keys.shape[1] == 1:
         return from_one_token(keys[:, 0], queries[:, 0])
@@ -78,7 +93,7 @@ def from_sample(total: Total) -> Calibration:
     key_variance, query_variance = squares[0] / keys, squares[1] / queries
     logs = balance(key_variance, query_variance)
     # Copies of one token differ only where RoPE turns them, which says nothing of a text. Their values give them away.
-    alike = channel_mean(sums.value * sums.value / (value_squares + 1e-30)).max(-1)
+    alike = (sums.value * sums.value / (value_squares + 1e-30)).sum(-1) * (1 / value_squares.shape[-1])
     trust = jnp.clip((1 - spread(alike, keys) / keys) * (1 / _VARIED), 0.0, 1.0)
     scale = jnp.exp(trust * (logs - jnp.clip(logs, -_SLACK, _SLACK)))
     variance = channel_mean(query_variance * scale * scale)
@@ -97,7 +112,8 @@ def from_one_token(key: Array, query_squares: Array) -> Calibration:
     """For keys with no exact copies, whose very first code may be read. One token counts only if it is very large."""
     query_size = channel_mean(query_squares)
     size = jnp.where(query_size > 0, query_size, channel_mean(key * key) * (1 / key.shape[-1])) * dot(key, key)
-    trust, logs, zeros = size / (size + _LARGE**2), -jnp.log(query_squares / typical(query_squares) + 1) / 2, key * 0
+    trust, zeros = size / (size + _LARGE**2), key * 0
+    logs = -jnp.log(query_squares / spread(typical(query_squares), key) + 1) / 2
     scale = jnp.exp(trust * (logs - channel_mean(logs)))
     return _or_neutral(Calibration(key * trust, scale, zeros, (zeros,) * QUERY_AXES))
 

@@ -47,11 +47,12 @@ def test_stacks_and_packed_batches_carry_it(expected):
 
 def test_files_checkpoints_and_conversions_carry_it(tmp_path, expected):
     cache = joined()
-    jkv.save_sharded(tmp_path / "checkpoint", [cache])
+    like = jkv.init(SPEC, 2, placement=jkv.Placement(jax.make_mesh((2,), ("rows",)), batch="rows"))
+    jkv.save_sharded(tmp_path / "checkpoint", jkv.restore(jkv.to_payload(cache), like=like)[0])
     longer = dataclasses.replace(SPEC, retention=jkv.Full(70))
     for carried in (
         jkv.restore(jkv.to_payload(cache))[0],
-        jkv.load_sharded(tmp_path / "checkpoint", like=[cache])[0][0],
+        jkv.restore(jkv.to_payload(jkv.load_sharded(tmp_path / "checkpoint", like=like)[0]))[0],
         jkv.convert(jkv.convert(cache, longer), SPEC),
     ):
         assert_close(jkv.attend(carried, *STEP)[0], expected, SPEC)

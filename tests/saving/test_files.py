@@ -97,7 +97,10 @@ def test_like_must_agree(like, field):
 
 def test_nothing_stale_is_saved():
     spec = make_spec(jkv.Full(8), "4bit")
-    assert jkv.to_payload(jkv.trim(sample(spec, 7), 4)) == jkv.to_payload(sample(spec, 3))
+    one, other = (random_qkv(np.random.default_rng(seed), spec, 1, 7) for seed in (0, 1))
+    other = [np.concatenate([x[:, :3], y[:, 3:]], 1) for x, y in zip(one, other)]
+    first, second = (jkv.trim(jkv.attend(jkv.init(spec, 1), *tokens)[1], 4) for tokens in (one, other))
+    assert jkv.to_payload(first) == jkv.to_payload(second)
 
 
 def test_the_safetensors_library_reads_and_rewrites_a_file(tmp_path):

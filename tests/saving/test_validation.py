@@ -61,7 +61,7 @@ def test_the_helpers_here_make_a_valid_file_and_notice_a_trace(payload):
         ("layers/1/name", 1, "name", "layer 1"),
         ("layers/1/spec/rollback", GONE, "rollback", "layer 1"),
         ("layers/1/spec/head_dim", "8", "head_dim", "layer 1.*integer"),
-        ("layers/1/spec/head_dim", 16, "1.calibration.key_mean", r"layer 1, .*expected float32 \[1, 16\]"),
+        ("layers/1/spec/head_dim", 16, "1.calibration.key_mean", r"layer 1, .*expected float32 \[1, 2, 16\]"),
         ("layers/1/spec/value_dim", 16, "1.values.codes", "layer 1, values.codes"),
         ("layers/0/spec/num_kv_heads", 2, "0.keys.codes", "layer 0"),
         ("layers/1/spec/retention/kind", "Spiral", "retention", "layer 1.*Spiral"),
@@ -101,8 +101,12 @@ def test_each_damaged_tensor(payload):
             assert_refused(sealed(metadata, {n: t for n, t in tensors.items() if n != name}), place, name)
             assert_refused(sealed(metadata, tensors | {name: tensor | {"shape": [1, *tensor["shape"]]}}), place, name)
     assert_refused(sealed(metadata, tensors | {"2.keys.codes": tensors["0.keys.codes"]}), "layer 2", "2.keys.codes")
-    for name, data in (("key_scale", bytes(32)), ("key_mean", b"\xff" * 32)):
-        name = f"1.calibration.{name}"
+    for name, byte in (
+        ("1.calibration.key_scale", b"\0"),
+        ("1.calibration.key_mean", b"\xff"),
+        ("1.watch.noise", b"\xff"),
+    ):
+        data = byte * len(tensors[name]["data"])
         assert_refused(sealed(metadata, tensors | {name: tensors[name] | {"data": data}}), "finite", name)
 
 

@@ -30,7 +30,7 @@ def test_a_ring_stores_the_width_that_it_declares(encoding, width):
     format = jkv.Format("bfloat16", encoding)
     cache = jkv.init(make_spec(jkv.Window(4096), dim=128, key_format=format, value_format=format), 2)
     assert cache.key_format.dtype == jnp.bfloat16 and cache.key_bytes_per_element == width
-    assert 0 <= cache.nbytes - 2 * 2 * 4096 * 128 * width < 6400  # each row has its counters and calibration
+    assert 0 <= cache.nbytes - 2 * 2 * 4096 * 128 * width < 11400  # each row has its counters, calibration and noise
 
 
 @pytest.mark.parametrize("dim", [64, 128])

@@ -38,11 +38,11 @@ def prefilled(spec, backend="auto", tokens=30, paged=False, batch=2):
     return rng, jkv.update(cache, *kv, valid=valid), model
 
 
-def assert_attends_like(cache, model, *arrays, **options):
+def assert_attends_like(cache, model, *arrays, tipped=0.02, **options):
     out, cache, lse = jkv.attend(cache, *arrays, return_lse=True, **options)
-    assert_close(out, model.attend(*arrays, **options), cache.spec, tipped=0.02)
+    assert_close(out, model.attend(*arrays, **options), cache.spec, tipped)
     assert (np.isinf(lse) == np.isinf(model.lse)).all() and lse.dtype == jnp.float32
-    assert_close(*(np.nan_to_num(x, neginf=0)[..., None] for x in (lse, model.lse)), cache.spec, tipped=0.02)
+    assert_close(*(np.nan_to_num(x, neginf=0)[..., None] for x in (lse, model.lse)), cache.spec, tipped)
     return cache
 
 
@@ -64,6 +64,7 @@ def test_a_mask_may_be_longer_than_a_chunk(spec, paged):
     image = (np.arange(150) >= 100) & (np.arange(150) < 140)
     mask = (np.tri(150, dtype=bool) | image[:, None] & image)[None]
     options = {"mask": mask, "valid": rng.random((2, 150)) < 0.95, "softcap": 5.0}
+    options["tipped"] = 0.1 if spec.key_format.encoding == jkv.RotatedInt(8) else 0.02  # 50 queries see each code
     assert_reads_like(assert_attends_like(cache, model, *random_qkv(rng, spec, 2, 150), **options), model)
 
 

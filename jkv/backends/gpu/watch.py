@@ -155,7 +155,7 @@ class _Block:
 
     def _total(self, term: Callable[[learning.Token], Any]) -> Any:
         def at(slot: Any) -> Any:
-            parts = (jnp.where(slot == self.slot, new, old) for new, old in zip(self._incoming(), self._held(slot)))
+            parts = (_either(slot == self.slot, new, old) for new, old in zip(self._incoming(), self._held(slot)))
             query = floats.from_bits(self.vectors.repeated(self._remembered(slot)).astype(jnp.int32), jnp.bfloat16)
             return term(learning.Token(*self._joined(tuple(parts)), query, self._zeros() + 1))
 
@@ -183,7 +183,7 @@ class _Block:
 
         def of_part(index: int) -> Array:
             recent, first = self.inputs.buffers[0], self.inputs.buffers[-1]
-            bits = jnp.where(slot < self.row.layout.exact.first, load(index, first), load(index, recent))
+            bits = _either(slot < self.row.layout.exact.first, load(index, first), load(index, recent))
             return floats.from_bits(bits, self.row.layout.record.parts[index].format.dtype)
 
         return tuple(map(of_part, range(len(self.row.layout.record.parts))))
@@ -221,3 +221,8 @@ class _Block:
 
     def _zeros(self) -> Array:
         return self.vectors.zeros(self.row.layout.spec.head_dim)
+
+
+def _either(condition: Array, chosen: Array, other: Array) -> Array:
+    """Mosaic does not broadcast a scalar condition by itself."""
+    return lax.select(jnp.broadcast_to(condition.astype(jnp.int32), chosen.shape) != 0, chosen, other)

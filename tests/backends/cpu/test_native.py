@@ -95,12 +95,12 @@ def test_magnitudes_long_tails_and_stale_nan(preset):
     # Here one key takes two thirds of the weight, and each of the others a share that 8 bits would round to zero.
     k[2], k[2, 700], v[2, 700], q[2] = 0, 1, 0, 8.3 / 8
     k[3, 2000:] = v[3, 2000:] = np.nan
-    model = Model(spec, 4)
+    model = Model(spec, 4, False)
     model.update(k * sizes, v * sizes)
     model.trim(48)
     expected = model.attend(q / sizes) / sizes
     for _ in each_path():
-        cache = jkv.trim(jkv.update(jkv.init(spec, 4, backend="cpu"), k * sizes, v * sizes), 48)
+        cache = jkv.trim(jkv.update(jkv.init(spec, 4, backend="cpu", calibration=False), k * sizes, v * sizes), 48)
         np.testing.assert_allclose(jkv.attend(cache, q / sizes)[0] / sizes, expected, atol=0.01)
 
 

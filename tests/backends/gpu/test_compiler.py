@@ -47,7 +47,8 @@ def kernels_in(*arguments):
 )
 def test_the_kernels_lower_for_cuda(name, dim, dtype, tokens):
     shapes = step_shapes(spec_named(name, jkv.Window(1024, keep=4), dtype, heads=2, dim=dim), "gpu", tokens=tokens)
-    assert kernels_in(*shapes) == (4 if tokens == 1 else 3)
+    encodes_again = shapes[0].spec.exact is not None  # once a row has learned its calibration
+    assert kernels_in(*shapes) == (5 if tokens == 1 else 3 + encodes_again)
 
 
 def test_a_step_lowers_with_odd_numbers_of_splits_and_exact_tokens():
@@ -58,7 +59,7 @@ def test_a_step_lowers_with_odd_numbers_of_splits_and_exact_tokens():
 def test_the_kernels_lower_under_shard_map():
     spec = make_spec(jkv.Full(256), "8bit", heads=2)
     placement = jkv.Placement(jax.make_mesh((2, 2), ("data", "model")), "data", "model")
-    assert kernels_in(jkv.init(spec, 4, backend="gpu", placement=placement), *step_shapes(spec, "gpu")[1:]) == 4
+    assert kernels_in(jkv.init(spec, 4, backend="gpu", placement=placement), *step_shapes(spec, "gpu")[1:]) == 5
 
 
 @compiles
@@ -71,10 +72,10 @@ def test_the_kernels_lower_under_shard_map():
         *((chip, ["dense", "k8v4"], 128, "bfloat16") for chip in GPUS if chip != "h100"),
     ],
 )
-def test_a_step_is_five_launches_with_no_spill_and_no_conversion_in_its_loop(chip, presets, dim, dtype):
+def test_a_step_is_five_launches_or_six_with_no_spill_and_no_conversion_in_its_loop(chip, presets, dim, dtype):
     for preset, found in counts(chip, presets, dim, dtype).items():
         assert (found["spilled bytes"], found["loop I2F"]) == (0, 0), preset
-        assert chip == "rtx5090" or found["operations"] <= 5, preset
+        assert chip == "rtx5090" or found["operations"] <= 5 + (preset != "dense"), preset
         assert found["blocks planned"] <= found["blocks that fit"], preset
         if (chip, preset) == ("h100", "4bit"):
             assert found["loop instructions"] <= 550 and found["blocks planned"] == found["blocks that fit"]

@@ -26,6 +26,7 @@ CASES = [
     ("h100", Case("k8v4", "float32", dim=64, paged=True, windowed=True)),
     ("h100", Case("3bit", tokens=4, read=True)),
     ("h100", Case("turbo4", dim=64)),
+    *((chip, Case("4bit", dim=64, learning=True)) for chip in ("h100", "a100")),
     *((chip, DENSE_WINDOW) for chip in ("l4", "b200")),
     *((chip, DENSE) for chip in ("h100", "a100", "rtx5090")),
     *((chip, DRAFTS_IN_PAGES) for chip in ("l4", "b200")),

@@ -31,6 +31,7 @@ class Case:
     windowed: bool = False  # with sinks and a soft cap, and the ring has wrapped
     calibrated: bool = False
     read: bool = False
+    learning: bool = False  # the short row completes its sample
 
     def __str__(self):
         changed = [each.name for each in dataclasses.fields(self) if getattr(self, each.name) != each.default]
@@ -54,7 +55,7 @@ class _Step:
     def __init__(self, case):
         spec, rng = case.spec, np.random.default_rng(0)
         self._case, self._calibration = case, random_calibration(rng, spec) if case.calibrated else None
-        lengths = np.c_[[1168 if case.windowed else 720, 70]]
+        lengths = np.c_[[1168 if case.windowed else 736, 16 if case.learning else 70]]
         _, *self._history = (x.astype(case.dtype) for x in random_qkv(rng, spec, 2, lengths.max(), group=0))
         self._cache = self._extended(jax.jit(self._empty)(), lengths)
         q, *new = random_qkv(rng, spec, 2, case.tokens, _GROUP)
