@@ -18,7 +18,9 @@ import pytest
 
 import jkv
 from jkv.backends import BACKENDS, PALLAS, interpreted
+from jkv.backends.base import Backend
 from jkv.backends.cpu import library
+from jkv.backends.fallback import KernelsOrXla
 from tests import tiny
 from tests.support import HAS_GPU_KERNELS, needs
 
@@ -48,6 +50,15 @@ def backend(request):
         assert not (interpret_pallas_call.races and interpret_pallas_call.races.races_found)
     if name == "gpu" and jax.default_backend() != "gpu":
         assert "RACE DETECTED" not in request.getfixturevalue("printed")()
+
+
+@pytest.fixture
+def unwatched(monkeypatch):
+    """For a test of caches that learn nothing. The watch takes as long to compile as all the rest of a step."""
+    for kind in (Backend, KernelsOrXla):
+        monkeypatch.setattr(kind, "watch", lambda self, storage, fresh: storage)
+    with jax.threefry_partitionable(False):  # any setting that keeps these traces from other tests
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -44,16 +44,17 @@ def learn_from_many(keys, values, queries):
     def deviation(x):
         return np.maximum(x.std(0), 0.1 * x.std(0).mean() + 1e-6)
 
-    queries = queries[queries.any(1)] if queries.any() else queries
+    queries = queries[queries.any(1)] if queries.any(1).sum() > 3 else 0 * queries
     logs = np.log(deviation(keys) / deviation(queries)) / 2
     logs -= logs.mean()
     variety = 1 - np.mean(values.mean(0) ** 2 / (np.mean(values**2, 0) + 1e-30))
     scale = np.exp(min(variety / 0.4, 1) * np.sign(logs) * np.maximum(abs(logs) - 0.3, 0))
     centred, axes = (queries - queries.mean(0)) * scale, np.zeros((3, len(scale)))
     covariance = centred.T @ centred / len(centred)
+    negligible = (covariance.trace() / len(scale) / 100) ** 2 + 1e-30
     for i in [0, 1, 2] * 3:
         others = np.delete(axes, i, 0)
-        apart = np.eye(len(scale)) - others.T @ (others / (np.square(others).sum(1, keepdims=True) + 1e-30))
+        apart = np.eye(len(scale)) - others.T @ (others / (np.square(others).sum(1, keepdims=True) + negligible))
         guess = apart @ (axes[i] if axes[i].any() else queries.std(0))
         axes[i] = apart @ covariance @ guess / np.sqrt(guess @ guess + 1e-30)
     along, overall = np.linalg.norm(axes, axis=1, keepdims=True), covariance.trace() / len(scale)

@@ -34,7 +34,8 @@ def writes(tree):
 def setters(tree):
     """The functions that put a caller's array into a field as it is."""
     for function in nodes(tree, ast.FunctionDef):
-        parameters = {each.arg for each in nodes(function.args, ast.arg)}
+        rebound = {name.id for name in nodes(function, ast.Name) if isinstance(name.ctx, ast.Store)}
+        parameters = {each.arg for each in nodes(function.args, ast.arg)} - rebound
         arrays = [keyword.value for keyword in writes(function) if keyword.arg not in ("_layout", "_probe")]
         if any(ast.unparse(value) in parameters for value in arrays):
             yield function.name

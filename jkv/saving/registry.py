@@ -129,8 +129,9 @@ def _disagreement(format: Format, dim: int) -> float:
 
     @jax.jit
     def both(q: Any, k: Any, v: Any) -> list[tuple[Any, Any]]:
-        _, cache = attend(init(spec, 1, backend="xla"), q, k, v)
-        return [(read(cache)[0], roundtrip(k, format)), (attend(cache, q)[0], reference.attention(spec, q, k, v))]
+        _, cache = attend(init(spec, 1, backend="xla", calibration=False), q, k, v)
+        expected = reference.attention(spec, q, k, v, learns=False)
+        return [(read(cache)[0], roundtrip(k, format)), (attend(cache, q)[0], expected)]
 
     pairs = [np.asarray(pair, np.float64) for pair in both(q, k, v)]
     return float(np.max([np.linalg.norm(actual - expected) / np.linalg.norm(expected) for actual, expected in pairs]))

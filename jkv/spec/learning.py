@@ -83,14 +83,17 @@ def from_sample(total: Total) -> Calibration:
         return jnp.where(dot(token.query, token.query) > 0, 1.0, 0.0)
 
     sums, askers, value_squares = total(lambda x: (x, asked(x), x.value * x.value))
-    keys, queries = jnp.maximum(sums.counted, 1), jnp.maximum(askers, 1)
-    key_mean, query_mean = sums.key / keys, sums.query / queries
+    keys, per_query = (
+        jnp.maximum(sums.counted, 1),
+        jnp.where(askers > QUERY_AXES, 1 / askers, 0.0),
+    )  # fewer tell nothing
+    key_mean, query_mean = sums.key / keys, sums.query * per_query
 
     def centred(token: Token) -> Array:
         return (token.query - query_mean) * asked(token)
 
     squares = total(lambda x: (jnp.square(x.key - key_mean) * x.counted, jnp.square(centred(x))))
-    key_variance, query_variance = squares[0] / keys, squares[1] / queries
+    key_variance, query_variance = squares[0] / keys, squares[1] * per_query
     logs = balance(key_variance, query_variance)
     # Copies of one token differ only where RoPE turns them, which says nothing of a text. Their values give them away.
     alike = (sums.value * sums.value / (value_squares + 1e-30)).sum(-1) * (1 / value_squares.shape[-1])
@@ -99,7 +102,7 @@ def from_sample(total: Total) -> Calibration:
     variance = channel_mean(query_variance * scale * scale)
 
     def covariance_times(x: Array) -> Array:
-        return total(lambda token: (c := centred(token) * scale) * dot(c, x)) / queries
+        return total(lambda token: (c := centred(token) * scale) * dot(c, x)) * per_query
 
     axes = _leading_axes(covariance_times, jnp.sqrt(query_variance), variance)
     believed = jnp.square(key_mean) / (jnp.square(key_mean) + _DOUBT * key_variance + 1e-30)
@@ -120,10 +123,11 @@ def from_one_token(key: Array, query_squares: Array) -> Calibration:
 
 def _leading_axes(covariance_times: Callable[[Array], Array], start: Array, variance: Array) -> list[Array]:
     """By power iteration, one axis at a time. While it runs, an axis is as long as the variance along it."""
+    negligible = jnp.square(variance / 100) + 1e-30
 
     def improve(_: Array, axes: tuple[Array, ...]) -> tuple[Array, ...]:
         def apart(x: Array) -> Array:
-            return x - sum(other * dot(other, x) / (dot(other, other) + 1e-30) for other in axes[1:])
+            return x - sum(other * dot(other, x) / (dot(other, other) + negligible) for other in axes[1:])
 
         guess = apart(jnp.where(dot(axes[0], axes[0]) > 0, axes[0], start))
         return *axes[1:], apart(covariance_times(guess * lax.rsqrt(dot(guess, guess) + 1e-30)))

@@ -109,12 +109,14 @@ FORMATS = [(name, dim) for name in FORMAT_NAMES for dim in (64, 128)] + [("4bit"
 @pytest.mark.parametrize(
     ("name", "dim"), [(name, dim) if dim == 128 and name in jkv.PRESETS else slow(name, dim) for name, dim in FORMATS]
 )
+@pytest.mark.usefixtures("unwatched")
 def test_every_preset(name, dim, backend):
     """Decoding in bfloat16 at one dim, and chunks in float32 at the others: the kernels differ for each."""
     dtype, size = ("bfloat16", 1) if dim == 128 else ("float32", 8)
     spec = spec_named(name, jkv.Full(40), dtype, dim=dim)
     spec = dataclasses.replace(spec, exact=spec.exact and jkv.Exact(1, 2 * size))
-    rng, model, cache = np.random.default_rng(0), Model(spec, 1), jkv.init(spec, 1, backend=backend)
+    rng, model = np.random.default_rng(0), Model(spec, 1, False)
+    cache = jkv.init(spec, 1, backend=backend, calibration=False)
     for _ in range(5):
         tokens = random_qkv(rng, spec, 1, size, group=3)
         out, cache = jkv.attend(cache, *tokens)
@@ -122,6 +124,7 @@ def test_every_preset(name, dim, backend):
     assert_reads_like(cache, model)
 
 
+@pytest.mark.usefixtures("unwatched")
 def test_long_rows_with_every_option(backend):
     """Long enough for several blocks and splits, with one row empty."""
     spec, rng = make_spec(jkv.Full(2300), "4bit", heads=2), np.random.default_rng(0)
@@ -152,11 +155,12 @@ def test_a_call_longer_than_the_window_equals_many_calls(backend):
 
 
 @pytest.mark.parametrize("preset", ["dense", "8bit"])
+@pytest.mark.usefixtures("unwatched")
 def test_nan_stays_in_its_own_row_and_leaves_with_its_token(preset, backend):
     spec, rng = make_spec(jkv.Window(12), preset, rollback=4), np.random.default_rng(0)
     first, second, poisoned = (random_qkv(rng, spec, 3, 4) for _ in range(3))
     poisoned[1][0, 2, 0, 5] = poisoned[2][1, 2, 0, 5] = np.nan
-    _, clean = jkv.attend(jkv.init(spec, 3, backend=backend), *first)
+    _, clean = jkv.attend(jkv.init(spec, 3, backend=backend, calibration=False), *first)
     _, cache = jkv.attend(clean, *poisoned)
     assert np.isnan(jkv.attend(cache, *second)[0]).any((2, 3)).tolist() == [[True] * 4, [True] * 4, [False] * 4]
     np.testing.assert_array_equal(jkv.attend(jkv.trim(cache, 4), *second)[0], jkv.attend(clean, *second)[0])
@@ -178,10 +182,11 @@ def test_vmap_over_a_stack(backend):
 
 
 @pytest.mark.slow_in_interpreters
+@pytest.mark.usefixtures("unwatched")
 def test_soft_caps_at_the_ends_of_float32(backend):
     spec = make_spec(jkv.Full(40), "8bit")
     (_, *prompt), tokens = (random_qkv(np.random.default_rng(0), spec, 1, size) for size in (32, 1))
-    cache, model = jkv.update(jkv.init(spec, 1, backend=backend), *prompt), Model(spec, 1)
+    cache, model = jkv.update(jkv.init(spec, 1, backend=backend, calibration=False), *prompt), Model(spec, 1, False)
     model.update(*prompt)
     for softcap in map(float, (np.finfo(np.float32).max, np.finfo(np.float32).tiny)):
         expected = model.attend(*tokens, softcap=softcap, write=False)

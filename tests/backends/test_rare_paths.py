@@ -16,11 +16,13 @@ from tests.support import HAS_GPU_KERNELS, assert_close, make_spec, pair, random
 
 
 def assert_goes_on_like_the_model(spec, backend, lengths, *sizes, **options):
-    rng, model = np.random.default_rng(0), Model(spec, len(lengths))
+    rng, model = np.random.default_rng(0), Model(spec, len(lengths), False)
     _, k, v = random_qkv(rng, spec, len(lengths), max(lengths))
     valid = np.arange(max(lengths)) < np.c_[lengths]
     model.update(k, v, valid)
-    cache, _ = jkv.restore(jkv.to_payload(jkv.update(jkv.init(spec, len(lengths)), k, v, valid=valid)), backend=backend)
+    cache, _ = jkv.restore(
+        jkv.to_payload(jkv.update(jkv.init(spec, len(lengths), calibration=False), k, v, valid=valid)), backend=backend
+    )
     for size in sizes:
         tokens = random_qkv(rng, spec, len(lengths), size)
         out, cache = jkv.attend(cache, *tokens, **options)
@@ -28,6 +30,7 @@ def assert_goes_on_like_the_model(spec, backend, lengths, *sizes, **options):
 
 
 @pytest.mark.skipif(not HAS_GPU_KERNELS or jax.default_backend() != "cpu", reason="interprets the GPU kernels")
+@pytest.mark.usefixtures("unwatched")
 def test_a_gpu_without_tma_or_wgmma():
     with interpreted("gpu", detect_races=True), as_default("a100"):
         assert_goes_on_like_the_model(make_spec(jkv.Window(1100, keep=2), "k8v4", dim=80), "gpu", [1300, 9], 1, 12)
@@ -35,6 +38,7 @@ def test_a_gpu_without_tma_or_wgmma():
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="interprets the TPU kernels")
 @pytest.mark.parametrize(("heads", "lengths"), [(2, [300]), (1, [140, 0, 600])])
+@pytest.mark.usefixtures("unwatched")
 def test_a_tpu_with_two_cores(heads, lengths, monkeypatch):
     """One row is shared by its heads, and three rows leave a core a step to spare."""
     from jax._src.pallas.mosaic.interpret import interpret_pallas_call
@@ -47,6 +51,7 @@ def test_a_tpu_with_two_cores(heads, lengths, monkeypatch):
 
 @pytest.mark.interpreters
 @pytest.mark.skipif(not HAS_GPU_KERNELS or jax.default_backend() != "cpu", reason="interprets the GPU kernels")
+@pytest.mark.usefixtures("unwatched")
 def test_a_gpus_splits_follow_the_rows_lengths():
     from jkv.backends.gpu import chip
     from jkv.backends.gpu.splits import Splits
@@ -63,6 +68,7 @@ def test_a_gpus_splits_follow_the_rows_lengths():
     assert np.bincount(owners)[:3].tolist() == [1, 16, 1] and owners.tolist() == sorted(owners.tolist())
 
 
+@pytest.mark.usefixtures("unwatched")
 def test_more_exact_tokens_than_a_kernel_takes(backend):
     spec = make_spec(jkv.Full(160), "8bit", exact=jkv.Exact(2, 130))
     assert_goes_on_like_the_model(spec, backend, [140, 3], 1, 1, sinks=np.float32([2, -1]))
@@ -73,11 +79,13 @@ def test_a_large_prefill_meets_its_floats_a_few_rows_at_a_time(monkeypatch):
     assert_goes_on_like_the_model(make_spec(jkv.Full(77), "8bit", dim=16), "xla", [40, 3, 0], 8)
 
 
+@pytest.mark.usefixtures("unwatched")
 def test_codes_of_five_and_two_bits(backend):
     spec = make_spec(jkv.Full(40), **pair(jkv.RotatedInt(5), jkv.RotatedInt(2), "float16"))
     assert_goes_on_like_the_model(spec, backend, [30], 1)
 
 
+@pytest.mark.usefixtures("unwatched")
 def test_fp8_keeps_its_zeros_and_subnormals(backend):
     values = np.float32([448, 0, 2**-9, -3 * 2**-9, 7 * 2**-9, 2**-6, -(2**-5), 0.3125] * 8).reshape(1, 1, 1, 64)
     out, _ = jkv.attend(jkv.init(make_spec(jkv.Full(8), "fp8"), 1, backend=backend), 0 * values, values, values)

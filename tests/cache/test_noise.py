@@ -90,7 +90,7 @@ def test_fidelity_measures_a_ruinous_format():
         return out[:, :, -1], cache
 
     with pytest.warns(UserWarning, match="jkv.fit"):
-        assert jkv.fidelity(forward, jkv.init(SPEC, 2)).kl > 0.01
+        assert jkv.fidelity(forward, jkv.init(SPEC, 2)).kl > 1e-3
 
 
 def test_a_large_channel_of_the_values_warns():

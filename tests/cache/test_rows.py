@@ -33,6 +33,7 @@ def expected():
 
 
 @pytest.mark.slow_in_interpreters
+@pytest.mark.usefixtures("unwatched")
 def test_each_row_has_its_own_calibration(backend, expected):
     assert_close(jkv.attend(joined(backend), *STEP)[0], expected, SPEC)
 
@@ -67,6 +68,7 @@ def test_no_rows_calibration_passes_for_that_of_all():
 
 
 @pytest.mark.slow_in_interpreters
+@pytest.mark.usefixtures("unwatched")
 def test_positions_may_run_ahead_of_slots(backend, expected):
     cache, ahead = joined(backend), np.int32([1000, 7])
     cache = dataclasses.replace(cache, lengths=cache.lengths + ahead, _dropped=jnp.asarray(ahead))

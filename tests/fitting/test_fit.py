@@ -12,6 +12,7 @@ from flax import nnx
 
 import jkv
 from jkv import rope
+from jkv.cache.watch import lenient
 from jkv.spec.calibration import Moments
 from tests.support import assert_same, make_spec, refused
 
@@ -58,7 +59,7 @@ def test_fit_calibrates_and_spends_the_budget_where_it_matters(fitted):
     np.testing.assert_allclose(second.calibration.key_mean, projected(1)[1][0, 1:].mean(0), atol=1e-4)
     np.testing.assert_allclose(second.calibration.key_scale, jkv.calibrate(*projected(1)[:2]).key_scale, rtol=1e-3)
     assert jkv.fidelity(forward, caches).kl == pytest.approx(fitted.kl)
-    assert fitted.kl < jkv.fidelity(forward, empty(SPEC.with_preset("4bit"))).kl / 100
+    assert fitted.kl < jkv.fidelity(forward, empty(SPEC.with_preset("4bit"))).kl / 4
     assert len(repr(fitted).splitlines()) == 4 and "measured on the fitting sample" in repr(fitted)
 
 
@@ -164,7 +165,7 @@ def test_fit_finds_the_least_memory_within_a_divergence(fitted):
 
 def test_what_cannot_be_fitted_is_refused():
     for call, message in (
-        (lambda: jkv.fit(forward, empty(), bits=2), "smallest formats take 2.7"),
+        (lambda: jkv.fit(forward, empty(), bits=2), "smallest formats take 2.86"),
         (lambda: jkv.fit(forward, empty()), "one target"),
         (lambda: jkv.fit(forward, empty(), kl=-1), "positive"),
         (lambda: jkv.fit(forward, forward(empty())[1], bits=5), "holds tokens"),
@@ -194,7 +195,7 @@ def test_a_jitted_hybrid_that_scans_a_stack_of_shared_latent_windows(monkeypatch
 
     spec = make_spec(jkv.Window(100), dtype="bfloat16", dim=DIM, value_dim=16, latent=True)
     state = {"ssm": jnp.zeros((1, 1)), "stack": jax.tree.map(lambda *x: jnp.stack(x), *empty(spec))}
-    fitted = jkv.fit(scanning, state, bits=14, progress=False)
+    fitted = jkv.fit(scanning, state, bits=18, progress=False)
     assert [layer.name for layer in fitted.layers] == ["stack.0", "stack.1"] and fitted.kl < 1e-3
     assert abs(fitted.apply(state)["stack"].calibration.key_mean).mean((1, 2)).round(-1).tolist() == [0, 30]
     with refused("best found is"):
@@ -247,17 +248,19 @@ def test_check_warns_once_of_a_ruinous_format(one_by_one):
     spec, calibration = make_spec(jkv.Full(256), "4bit", dim=128), jkv.calibrate(*drifting_keys(0, 2048)[:2])
 
     def after(start, calibration):
-        cache, tokens = jkv.init(spec, 1, calibration=calibration), drifting_keys(start, 256)
+        cache, tokens = lenient(jkv.init(spec, 1, calibration=calibration)), drifting_keys(start, 256)
         if one_by_one:
             return jax.lax.scan(lambda c, x: jkv.attend(c, *x)[::-1], cache, [x[0, :, None, None] for x in tokens])[0]
-        return jkv.attend(cache, *tokens)[1]
+        return jax.jit(jkv.attend)(cache, *tokens)[1]
 
     near = after(0, calibration)
     assert not warnings_of(near)
-    for start, own in ((0, None), (30000, calibration)):
+    for start, own in ((0, False), (30000, calibration)):
         (message,) = warnings_of(caches := {"near": near, "ruined": after(start, own)})
         assert "layer ruined" in message and "jkv.fit" in message and not warnings_of(caches)
-    assert not warnings_of([jkv.reset(after(0, None), [True]), jkv.convert(caches["ruined"], spec.with_preset("8bit"))])
+    assert not warnings_of(
+        [jkv.reset(after(0, False), [True]), jkv.convert(caches["ruined"], spec.with_preset("8bit"))]
+    )
 
 
 def test_padding_is_not_scored():

@@ -31,6 +31,7 @@ def small(table, spec=None, **options):
     [slow(make_spec(jkv.Full(600), "4bit", rollback=2), 256), (make_spec(jkv.Window(60, keep=2), rollback=2), 128)],
     ids=["full", "window"],
 )
+@pytest.mark.usefixtures("unwatched")
 def test_pages_behave_as_contiguous_rows(spec, page_size, backend):
     rng = np.random.default_rng(0)
     calibration, table = random_calibration(rng, spec), rng.permutation(12).reshape(3, 4)

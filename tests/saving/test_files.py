@@ -1,6 +1,7 @@
 import collections
 import dataclasses
 import errno
+import operator
 import subprocess
 import sys
 
@@ -22,6 +23,7 @@ from tests.support import (
     random_qkv,
     refused,
     slow,
+    split_safetensors,
 )
 
 
@@ -52,7 +54,11 @@ def test_decoding_goes_on_bit_for_bit_and_compiles_nothing(spec, backend):
     assert not compiled
     actual = ready(restored, *tokens)
     assert_same(actual[0], expected[0])
-    assert jkv.to_payload(actual[1]) == jkv.to_payload(expected[1])
+    both = (split_safetensors(jkv.to_payload(each))[1] for each in (actual[1], expected[1]))
+    # A file lacks a trimmed row's samples of noise.
+    assert operator.eq(
+        *({name: x for name, x in each.items() if name not in ("0.watch.noise", "checksums")} for each in both)
+    )
     assert jkv.to_payload(jkv.restore(jkv.to_payload(cache), backend="xla")[0]) == jkv.to_payload(cache)
 
 

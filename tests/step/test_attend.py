@@ -46,6 +46,7 @@ def assert_attends_like(cache, model, *arrays, tipped=0.02, **options):
     return cache
 
 
+@pytest.mark.usefixtures("unwatched")
 def test_a_mask_replaces_the_causal_rule(backend):
     rng, cache, model = prefilled(WINDOW, backend)
     for _ in range(2):
@@ -75,6 +76,7 @@ def test_a_query_that_sees_nothing_gives_zeros():
 
 
 @pytest.mark.slow_in_interpreters
+@pytest.mark.usefixtures("unwatched")
 def test_a_tree_of_drafts_equals_its_paths(backend):
     rng, cache, model = prefilled(WINDOW, backend)
     paths = [[0], [0, 1], [0, 2], [0, 1, 3], [0, 2, 4], [0, 2, 5], [0, 2, 5, 6], [7]]
@@ -86,6 +88,7 @@ def test_a_tree_of_drafts_equals_its_paths(backend):
     assert_reads_like(jkv.update(cache, *tokens[1:], valid=accepted), model)
 
 
+@pytest.mark.usefixtures("unwatched")
 def test_cross_attention_takes_any_number_of_queries(backend):
     rng, cache, model = prefilled(WINDOW, backend)
     assert_attends_like(cache, model, random_qkv(rng, WINDOW, 2, 8)[0], causal=False)
@@ -164,6 +167,7 @@ def test_a_scan_over_a_stack_is_in_place(name):
 
 
 @pytest.mark.slow_in_interpreters
+@pytest.mark.usefixtures("unwatched")
 def test_a_latent_is_attended_and_read(backend):
     rng, cache, model = prefilled(LATENT, backend)
     for tokens in (8, 1):
@@ -171,6 +175,7 @@ def test_a_latent_is_attended_and_read(backend):
     assert_reads_like(cache, model)
 
 
+@pytest.mark.usefixtures("unwatched")
 def test_deepseeks_latent_with_128_query_heads(backend):
     spec = make_spec(jkv.Full(64), "4bit", "bfloat16", dim=576, value_dim=512, latent=True)
     rng, cache, model = prefilled(spec, backend, batch=1)

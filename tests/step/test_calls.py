@@ -117,7 +117,7 @@ def test_insert_takes_a_smaller_cache_but_no_other_calibration():
     model.update(k.repeat(2, 0), v.repeat(2, 0), [[0] * 30, [1] * 30])
     assert_reads_like(jkv.insert(jkv.init(spec, 2, calibration=calibration), 1, small), model)
     with refused("calibrations", "calibration"):
-        jkv.insert(jkv.init(spec, 2), 1, small)
+        jkv.insert(jkv.init(spec, 2, calibration=False), 1, small)
 
 
 def test_write_false_and_queries_alone_give_the_same_output():

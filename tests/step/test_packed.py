@@ -40,7 +40,7 @@ def test_prefill_drafts_and_decoding_share_a_call(backend):
     ids=["full", "latent"],
 )
 def test_one_compilation_serves_every_mix_over_pages(spec):
-    rng, model, step = np.random.default_rng(0), Model(spec, 40), jax.jit(jkv.attend_packed)
+    rng, model, step = np.random.default_rng(0), Model(spec, 40, False), jax.jit(jkv.attend_packed)
     cache = jkv.init_paged(spec, 40, num_pages=320, page_size=64, max_length=512)
     cache = jkv.set_pages(cache, rng.permutation(320).reshape(40, 8))
     cache = assert_packs_like(cache, model, rng, [1] * 39 + [150], 200, step)

@@ -88,6 +88,7 @@ def test_the_plain_path_is_always_there():
 
 
 @pytest.mark.parametrize("preset", ["dense", "8bit", "4bit"])
+@pytest.mark.usefixtures("unwatched")
 def test_magnitudes_long_tails_and_stale_nan(preset):
     spec, rng = make_spec(jkv.Full(2048), preset, "bfloat16", exact=None), np.random.default_rng(0)
     q, k, v = random_qkv(rng, spec, 4, 2048)

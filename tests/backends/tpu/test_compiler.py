@@ -8,6 +8,7 @@ import pytest
 
 import jkv
 from benchmarks.chips import HAS_LIBTPU, compile_for, devices, step_shapes
+from jkv.cache.kvcache import layout_of
 from jkv.cache.leaves import shardings_of
 from tests.backends.compiled import assert_packs_in_place, assert_scans_in_place
 from tests.support import COLLECTIVES, FORMAT_NAMES, make_spec, needs, spec_named
@@ -38,7 +39,7 @@ def compiles(test):
 def test_the_kernels_lower(spec, tokens):
     cache, *arrays = step_shapes(spec, "tpu", tokens=tokens)
     text = jax.jit(jkv.attend).trace(cache, *arrays[: 3 - spec.latent]).lower(lowering_platforms=("tpu",)).as_text()
-    assert text.count("@tpu_custom_call") == 2
+    assert text.count("@tpu_custom_call") == 2 + (layout_of(cache).sample_size > 1)  # which is written again
 
 
 def test_fp8_takes_the_native_cast():

@@ -51,12 +51,14 @@ def lowered_step(spec, tokens=1, group=4, paged=False, read=False, **options):
     # What JAX embeds in a program is bytecode, of a version that the old jaxlib cannot read.
     def keep_text(module, **settings):
         name = module.body.operations[0].name.value
-        modules[name] = module.operation.get_asm(print_generic_op_form=True, enable_debug_info=True)
+        modules[name + "_again" * (name in modules)] = module.operation.get_asm(
+            print_generic_op_form=True, enable_debug_info=True
+        )
         return serialize(module, **settings)
 
     with mock.patch.object(tpu_custom_call, "_lower_mosaic_module_to_asm", keep_text):
         jax.jit(step).trace(jax.eval_shape(empty), *qkv).lower(lowering_platforms=("tpu",))
-    assert set(modules) == {"jkv_write", "jkv_attend", *["jkv_read"] * read}
+    assert set(modules) - {"jkv_write_again"} == {"jkv_write", "jkv_attend", *["jkv_read"] * read}
     return modules
 
 

@@ -30,7 +30,7 @@ def launches(jaxpr):
 
 def step_launches(cache, *tokens):
     found = list(launches(jax.jit(jkv.attend).trace(cache, *tokens[: 3 - cache.spec.latent]).jaxpr))
-    assert len(found) == 2
+    assert len(found) == 2 + (cache._layout.sample_size > 1)  # which is written again
     return found
 
 
