@@ -1,9 +1,11 @@
 """TPUs and GPUs that can be compiled for without a device, and the steps that are compiled."""
 
 import contextlib
+import ctypes
 import importlib.util
 import os
 import re
+import tempfile
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
@@ -77,6 +79,28 @@ def compile_for(chip: str, function: Callable, *arguments: Any) -> Any:
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments)
     with as_default(chip):
         return jax.jit(function, donate_argnums=0).lower(*shapes).compile()
+
+
+def compile_with_ptx(chip: str, function: Callable, *arguments: Any) -> tuple[Any, list[str]]:
+    """Also gives the PTX of each kernel that this process has not compiled before.
+
+    Without a device, ptxas is told the first chip of the process, and a wrong name for sm_120a. The PTX is out by
+    then, so where ptxas fails, there is only no program.
+    """
+    compiled, original = None, os.dup(1)
+    with tempfile.TemporaryFile("w+") as printed, mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTX="1"):
+        os.dup2(printed.fileno(), 1)  # the plugin prints through the C library
+        try:
+            compiled = compile_for(chip, function, *arguments)
+        except jax.errors.JaxRuntimeError as error:
+            if "ptxas exited" not in str(error):
+                raise
+        finally:
+            ctypes.CDLL(None).fflush(None)
+            os.dup2(original, 1)
+            os.close(original)
+        printed.seek(0)
+        return compiled, re.split(r"(?m)^(?=\.version )", printed.read())[1:]
 
 
 def as_default(chip: str) -> contextlib.AbstractContextManager:

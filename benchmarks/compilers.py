@@ -18,7 +18,17 @@ from typing import Any
 import jax
 
 import jkv
-from benchmarks.chips import GPUS, HAS_CUDA, HAS_LIBTPU, as_default, backend_for, compile_for, operations, step_shapes
+from benchmarks.chips import (
+    GPUS,
+    HAS_CUDA,
+    HAS_LIBTPU,
+    as_default,
+    backend_for,
+    compile_for,
+    compile_with_ptx,
+    operations,
+    step_shapes,
+)
 from benchmarks.report import report
 from jkv.cache.kvcache import layout_of
 
@@ -28,7 +38,6 @@ def counts(chip: str, presets: list[str], dim: int = 128, dtype: str = "bfloat16
     with tempfile.TemporaryDirectory() as folder:
         dumps = {
             "LIBTPU_INIT_ARGS": f"--xla_jf_dump_to={folder} --xla_jf_dump_llo_text=true",
-            "MOSAIC_GPU_DUMP_TO": folder,
             "JAX_PLATFORMS": "cpu",
             "XLA_FLAGS": "",
         }
@@ -40,21 +49,18 @@ def counts(chip: str, presets: list[str], dim: int = 128, dtype: str = "bfloat16
 def _print_counts(chip: str, presets: list[str], dim: int, dtype: str, folder: str) -> None:
     results = {}
     for preset in presets:
-        before, found = set(Path(folder).iterdir()), {}
+        before = set(Path(folder).iterdir())
         spec = jkv.CacheSpec(num_kv_heads=8, head_dim=dim, retention=jkv.Full(32768)).with_preset(preset, dtype)
         shapes = step_shapes(spec, backend_for(chip), batch=16)
-        try:
-            found["operations"] = len(operations(compile_for(chip, jkv.attend, *shapes)))
-        except jax.errors.JaxRuntimeError:
-            # Without a device, XLA gives ptxas the wrong name for sm_120a. `_gpu_counts` runs it with the right one.
-            if chip != "rtx5090" or len(set(Path(folder).glob("*.ptx")) - before) < 3:
-                raise
-        files = sorted(set(Path(folder).iterdir()) - before)
-        results[preset] = found | (_gpu_counts(files) if chip in GPUS else _tpu_counts(files))
         if chip in GPUS:
-            results[preset] |= _blocks(chip, shapes[0], results[preset]["registers"])
+            compiled, kernels = compile_with_ptx(chip, jkv.attend, *shapes)
+            found = _gpu_counts(kernels, Path(folder))
+            found |= _blocks(chip, shapes[0], found["registers"])
         else:
-            results[preset]["paged operations"] = _paged_operations(chip, spec)
+            compiled = compile_for(chip, jkv.attend, *shapes)
+            found = _tpu_counts(sorted(set(Path(folder).iterdir()) - before))
+            found["paged operations"] = _paged_operations(chip, spec)
+        results[preset] = found | ({"operations": len(operations(compiled))} if compiled else {})
     print(json.dumps(results))
 
 
@@ -87,8 +93,8 @@ def _tpu_counts(files: list[Path]) -> dict[str, int]:
     return {"loop bundles": max(loops), "kernel bundles": len(bundles)}
 
 
-def _gpu_counts(files: list[Path]) -> dict[str, int]:
-    kernels = {file.name.split("_")[1]: _assembled(file) for file in files if file.suffix == ".ptx"}
+def _gpu_counts(sources: list[str], folder: Path) -> dict[str, int]:
+    kernels = {re.findall(r"\.entry\s+jkv_([a-z]+)", ptx)[0]: _assembled(ptx, folder) for ptx in sources}
     spills = [int(re.findall(r"(\d+) bytes spill stores", report)[0]) for report, _ in kernels.values()]
     report, listing = kernels["attend"]
     loop = _main_loop(listing)
@@ -100,10 +106,11 @@ def _gpu_counts(files: list[Path]) -> dict[str, int]:
     }
 
 
-def _assembled(ptx: Path) -> tuple[str, str]:
+def _assembled(source: str, folder: Path) -> tuple[str, str]:
     """The report of ptxas, and the machine code."""
     tools = Path(*importlib.import_module("nvidia.cu13").__path__) / "bin"
-    (target,), binary = re.findall(r"^\.target (\w+)", ptx.read_text(), re.MULTILINE), ptx.with_suffix(".cubin")
+    (target,), ptx, binary = re.findall(r"(?m)^\.target (\w+)", source), folder / "kernel.ptx", folder / "kernel.cubin"
+    ptx.write_text(source)
     command: list[Any] = [tools / "ptxas", "-v", f"-arch={target}", ptx, "-o", binary]
     report = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
     return report, subprocess.check_output([tools / "nvdisasm", binary], text=True)

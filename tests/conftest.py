@@ -17,7 +17,7 @@ import jax
 import pytest
 
 import jkv
-from jkv.backends import BACKENDS, PALLAS, interpreted
+from jkv.backends import BACKENDS, interpreted
 from jkv.backends.base import Backend
 from jkv.backends.cpu import library
 from jkv.backends.fallback import KernelsOrXla
@@ -30,8 +30,9 @@ gc.set_threshold(100_000)  # tracing makes many small objects
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("slow_in_interpreters") and item.callspec.params["backend"] in PALLAS:
-            item.add_marker("interpreters")
+        backend = item.callspec.params.get("backend", "cpu") if hasattr(item, "callspec") else "cpu"
+        if backend != "cpu" and "backend" in item.fixturenames and not item.get_closest_marker("everywhere"):
+            item.add_marker("slow")
 
 
 @pytest.fixture(params=BACKENDS)

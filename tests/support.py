@@ -19,8 +19,8 @@ COLLECTIVES = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatte
 
 
 def slow(*values):
-    """A case that only CI runs through the Pallas interpreters."""
-    return pytest.param(*values, marks=pytest.mark.slow_in_interpreters)
+    """A case that only CI runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def pair(keys, values, dtype="float32"):

@@ -10,12 +10,12 @@ import jkv
 from jkv.backends.cpu import library
 from jkv.encodings import Encoding
 from jkv.encodings.base import divide, peak, stored_gain
-from tests.support import HAS_GPU_KERNELS, ROOT, make_spec, needs
+from tests.support import HAS_GPU_KERNELS, ROOT, make_spec, needs, slow
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [PAGES[0], *map(slow, PAGES[1:])], ids=lambda page: page.name)
 def test_code_blocks_run_and_links_lead_somewhere(page, tiny_folder, tmp_path, monkeypatch):
     text = page.read_text("utf-8")
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):

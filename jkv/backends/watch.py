@@ -28,12 +28,12 @@ class Fresh(NamedTuple):
     """What a call brings, `[batch, tokens, ...]`, with each row's valid tokens first."""
 
     q: Array | None
-    scale: Array | None
+    scale: Any
     tokens: Parts | None
     slots: Array
 
     @property
-    def count(self) -> Array:
+    def lengths(self) -> Array:
         return (self.slots >= 0).sum(1, jnp.int32)
 
 
@@ -62,7 +62,7 @@ def learn(storage: Storage, fresh: Fresh, write: Callable[[Storage, Parts, Array
 
 def completes(storage: Storage, fresh: Fresh) -> Array:
     """For each row, whether these tokens complete its sample."""
-    return _learns(storage) & (storage.ends + fresh.count >= storage.layout.sample_size)
+    return _learns(storage) & (storage.ends + fresh.lengths >= storage.layout.sample_size)
 
 
 def earlier(storage: Storage, fresh: Fresh) -> tuple[Parts, Array]:
@@ -78,7 +78,7 @@ def learned(storage: Storage, fresh: Fresh) -> tuple[Calibration, Array | None]:
     assert fresh.tokens is not None
     slots = jnp.arange(size, dtype=jnp.int32)
     index = slots - storage.ends[:, None]
-    is_new = _learns(storage)[:, None] & (index >= 0) & (index < fresh.count[:, None])
+    is_new = _learns(storage)[:, None] & (index >= 0) & (index < fresh.lengths[:, None])
     own = layout.record.rounded(tuple(pick(x, index) for x in fresh.tokens))
     keys, values = layout.record.join([where_rows(is_new, x, y) for x, y in zip(own, _held(storage, size))])
 
@@ -101,7 +101,7 @@ def observe(storage: Storage, fresh: Fresh, *, always: bool = False) -> Storage:
     due = last > 0 if always else noise.is_due(storage.watch.noise[:, 0, -2], fresh.slots[:, 0], last)
 
     def run(estimate: Array) -> Array:
-        index = noise.sampled(fresh.count, size := min(fresh.slots.shape[1], noise.KEYS))
+        index = noise.sampled(fresh.lengths, size := min(fresh.slots.shape[1], noise.KEYS))
         counted = due[:, None] & (index >= 0) & (pick(fresh.slots, index) > 0)
         if fresh.tokens is not None:
             estimate = noise.with_tokens(layout, estimate, tuple(pick(x, index) for x in fresh.tokens), counted)
@@ -118,7 +118,7 @@ def observe(storage: Storage, fresh: Fresh, *, always: bool = False) -> Storage:
             (x * weights[..., None, None]).sum(1, keepdims=True) for x in own.of_scores(layout.record, calibration, q)
         )
         share = own.shares(layout.record, *means).max(-1, keepdims=True)[..., None]
-        count = jnp.where(due & layout.shows_codes(last), jnp.minimum(fresh.count, 2 * noise.KEYS), 0)
+        count = jnp.where(due & layout.shows_codes(last), jnp.minimum(fresh.lengths, 2 * noise.KEYS), 0)
         return estimate.at[..., -1].set(own.rated(count[:, None, None, None, None], share)[:, 0, :, 0, 0])
 
     estimate = run(storage.watch.noise) if always else _only_if(due.any(), run, storage.watch.noise)

@@ -5,6 +5,7 @@ head. The other is the error of a value over its typical channel. Both follow fr
 they need none at hand. The rules are elementwise, with sums along a vector, for XLA and the GPU's kernel alike.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -56,7 +57,8 @@ class Noise(NamedTuple):
         mean = sum(self.keys[1:], self.keys[0]) * (1 / KEYS)
         terms = [q * (key - mean) for key in self.keys]
         # So few scores may agree by chance, but hardly far better than if their channels were independent.
-        found, expected = sum(jnp.square(x.sum(-1)) for x in terms), sum(x * x for x in terms).sum(-1)
+        found = sum(jnp.square(x.sum(-1)) for x in terms)
+        expected = functools.reduce(jnp.add, map(jnp.square, terms)).sum(-1)
         error = sum(self._score_error(part, calibration, q) for part in record.scored)
         are_equal = expected <= 1e-11 * jnp.square(q * mean).sum(-1)  # then the keys err alike
         return _finite(jnp.where(are_equal, 0.0, error)), _finite(jnp.maximum(found, expected / 64) / (KEYS - 1))

@@ -1,6 +1,7 @@
 """What a quantized row makes of its own tokens: it learns a calibration from the first, and rates the noise of all."""
 
 import dataclasses
+import functools
 from typing import Any, Literal
 
 import jax
@@ -95,7 +96,9 @@ def is_ruined(cache: KVCache) -> Array:
     """For each row, by the heads on this device. A flag would have to reach the other devices, so the level is one."""
     if cache._watch is None:
         return jnp.zeros_like(cache.lengths, bool)
-    return (cache._watch.noise[..., -1] > noise.RUIN).any(-1) & ~follows(cache, Policy.ONLY_WARNS)
+    # Head by head, since on a GPU a reduction would be a launch of its own.
+    worst = functools.reduce(jnp.maximum, jnp.unstack(cache._watch.noise[..., -1], axis=-1))
+    return (worst > noise.RUIN) & ~follows(cache, Policy.ONLY_WARNS)
 
 
 def levels(estimate: Any) -> np.ndarray:

@@ -71,7 +71,7 @@ def random_session(spec, backend, seed, long, steps):
 @pytest.mark.parametrize(
     "spec",
     [
-        slow(make_spec(jkv.Full(400), "4bit", heads=2, rollback=3)),
+        make_spec(jkv.Full(400), "4bit", heads=2, rollback=3),
         make_spec(jkv.Window(100, keep=3), "dense", "float16", rollback=4),
         slow(make_spec(jkv.Chunked(140), "k8v4", "bfloat16", value_dim=128, rollback=2)),
     ],
@@ -98,6 +98,7 @@ def test_random_operations(spec, backend):
     ids=str,
 )
 @pytest.mark.parametrize("name", ["xla", "auto"])
+@pytest.mark.slow
 def test_random_operations_on_odd_specs(spec, name):
     for seed in range(3):
         random_session(spec, name, seed + 3 * (name == "auto"), long=13, steps=30)
@@ -107,7 +108,11 @@ FORMATS = [(name, dim) for name in FORMAT_NAMES for dim in (64, 128)] + [("4bit"
 
 
 @pytest.mark.parametrize(
-    ("name", "dim"), [(name, dim) if dim == 128 and name in jkv.PRESETS else slow(name, dim) for name, dim in FORMATS]
+    ("name", "dim"),
+    [
+        pytest.param(*case, marks=[pytest.mark.everywhere] * (case in (("dense", 128), ("4bit", 128))))
+        for case in FORMATS
+    ],
 )
 @pytest.mark.usefixtures("unwatched")
 def test_every_preset(name, dim, backend):
@@ -138,7 +143,7 @@ def test_long_rows_with_every_option(backend):
     assert_close(jkv.attend(cache, *tokens, **options)[0], model.attend(*tokens, **options), spec)
 
 
-@pytest.mark.slow_in_interpreters
+@pytest.mark.slow
 def test_a_call_longer_than_the_window_equals_many_calls(backend):
     spec = make_spec(jkv.Window(20, keep=2), "4bit")
     tokens = random_qkv(np.random.default_rng(0), spec, 1, 270)
@@ -170,7 +175,6 @@ def test_nan_stays_in_its_own_row_and_leaves_with_its_token(preset, backend):
     assert np.isfinite(out).all()
 
 
-@pytest.mark.slow_in_interpreters
 def test_vmap_over_a_stack(backend):
     spec, rng = make_spec(jkv.Full(8)), np.random.default_rng(0)
     stack = jax.vmap(lambda: jkv.init(spec, 1, backend=backend), axis_size=2)()
@@ -181,8 +185,8 @@ def test_vmap_over_a_stack(backend):
         assert_close(out, [model.attend(*(x[i, None] for x in tokens)) for i, model in enumerate(models)], spec)
 
 
-@pytest.mark.slow_in_interpreters
 @pytest.mark.usefixtures("unwatched")
+@pytest.mark.slow
 def test_soft_caps_at_the_ends_of_float32(backend):
     spec = make_spec(jkv.Full(40), "8bit")
     (_, *prompt), tokens = (random_qkv(np.random.default_rng(0), spec, 1, size) for size in (32, 1))

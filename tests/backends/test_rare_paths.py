@@ -31,6 +31,7 @@ def assert_goes_on_like_the_model(spec, backend, lengths, *sizes, **options):
 
 @pytest.mark.skipif(not HAS_GPU_KERNELS or jax.default_backend() != "cpu", reason="interprets the GPU kernels")
 @pytest.mark.usefixtures("unwatched")
+@pytest.mark.slow
 def test_a_gpu_without_tma_or_wgmma():
     with interpreted("gpu", detect_races=True), as_default("a100"):
         assert_goes_on_like_the_model(make_spec(jkv.Window(1100, keep=2), "k8v4", dim=80), "gpu", [1300, 9], 1, 12)
@@ -39,6 +40,7 @@ def test_a_gpu_without_tma_or_wgmma():
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="interprets the TPU kernels")
 @pytest.mark.parametrize(("heads", "lengths"), [(2, [300]), (1, [140, 0, 600])])
 @pytest.mark.usefixtures("unwatched")
+@pytest.mark.slow
 def test_a_tpu_with_two_cores(heads, lengths, monkeypatch):
     """One row is shared by its heads, and three rows leave a core a step to spare."""
     from jax._src.pallas.mosaic.interpret import interpret_pallas_call
@@ -49,7 +51,7 @@ def test_a_tpu_with_two_cores(heads, lengths, monkeypatch):
     assert not interpret_pallas_call.races.races_found
 
 
-@pytest.mark.interpreters
+@pytest.mark.slow
 @pytest.mark.skipif(not HAS_GPU_KERNELS or jax.default_backend() != "cpu", reason="interprets the GPU kernels")
 @pytest.mark.usefixtures("unwatched")
 def test_a_gpus_splits_follow_the_rows_lengths():
@@ -101,6 +103,7 @@ def test_fp8_keeps_its_zeros_and_subnormals(backend):
     ],
     ids=["sample", "one_token", "latent"],
 )
+@pytest.mark.slow
 def test_every_back_end_learns_and_rates_noise_token_by_token(spec, backend):
     tokens, model = random_qkv(np.random.default_rng(0), spec, 2, 7, group=9 if spec.latent else 3), Model(spec, 2)
     tokens[1][..., :2] += 40

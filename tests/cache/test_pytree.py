@@ -61,6 +61,7 @@ def test_a_map_over_a_page_pool_is_refused(mangle):
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 @pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.slow
 def test_a_callers_own_shard_map(cache, check_vma):
     mesh = jax.make_mesh((2,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))
 
@@ -73,6 +74,7 @@ def test_a_callers_own_shard_map(cache, check_vma):
         assert_close(ours, theirs, SPEC)
 
 
+@pytest.mark.slow
 def test_strict_promotion(cache, tmp_path):
     jax.clear_caches()
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):

@@ -32,12 +32,12 @@ def expected():
     return np.concatenate([model.attend(*(x[row, None] for x in STEP)) for row, model in enumerate(models)])
 
 
-@pytest.mark.slow_in_interpreters
 @pytest.mark.usefixtures("unwatched")
 def test_each_row_has_its_own_calibration(backend, expected):
     assert_close(jkv.attend(joined(backend), *STEP)[0], expected, SPEC)
 
 
+@pytest.mark.slow
 def test_stacks_and_packed_batches_carry_it(expected):
     cache = joined()
     stack = jax.tree.map(lambda x: jnp.stack([x, x[::-1]]), cache)
@@ -67,7 +67,6 @@ def test_no_rows_calibration_passes_for_that_of_all():
     assert np.isnan(jax.jit(lambda cache: cache.calibration.key_mean)(cache)).all()
 
 
-@pytest.mark.slow_in_interpreters
 @pytest.mark.usefixtures("unwatched")
 def test_positions_may_run_ahead_of_slots(backend, expected):
     cache, ahead = joined(backend), np.int32([1000, 7])

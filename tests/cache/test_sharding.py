@@ -43,6 +43,7 @@ def assert_sharded_alike(first, second):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 @pytest.mark.parametrize(("shape", "paged"), [((2, 2), False), ((2, 2), True), ((1, 4), False)])
+@pytest.mark.slow
 def test_a_sharded_step_is_right_keeps_its_sharding_and_has_no_collective(shape, paged, kind):
     spec, rng, placed = (
         make_spec(jkv.Window(24), "4bit", heads=2, rollback=2),
@@ -181,6 +182,7 @@ def test_a_url_goes_to_orbax_whole(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_two_processes(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

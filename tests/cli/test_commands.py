@@ -41,12 +41,14 @@ def test_generate_reports_on_stderr(run):
 
 
 @pytest.mark.parametrize("name", ["tpu", "gpu"] if HAS_GPU_KERNELS else ["tpu"])
+@pytest.mark.slow
 def test_a_model_runs_through_the_pallas_kernels(run, name):
     line = "generate --raw --prompt hello --preset dense --max-new-tokens 4"
     result = run(f"{line} --backend {name} --interpret")
     assert f"on {name}" in result.err and result.out == run(line).out
 
 
+@pytest.mark.slow
 def test_a_prompt_cache_skips_the_shared_prefix(run, tmp_path):
     prefix, line = "A long shared prefix. " * 3, "generate --preset 8bit --max-new-tokens 6"
     run(f"{line} --save-prompt-cache p.jkv --prompt", prefix)
@@ -61,6 +63,7 @@ def test_a_prompt_cache_skips_the_shared_prefix(run, tmp_path):
     assert "Format(float32, RotatedInt(8))" in shown and "[86]" in shown and '"fingerprint"' in shown
 
 
+@pytest.mark.slow
 def test_a_prompt_cache_from_the_first_release_opens_and_can_be_updated_in_place(run, tmp_path):
     fields = {"model_type": "mistral", "sliding_window": 64, "tie_word_embeddings": True}
     same, other = (tiny.write(tmp_path / str(seed), seed, **fields) for seed in (0, 1))
@@ -125,6 +128,7 @@ def test_inspect_reads_mlx_files_and_shows_metadata_harmlessly(run):
     assert '"note": "\\u001b[2J\\x9b é"' in run("inspect c").out
 
 
+@pytest.mark.slow
 def test_eval_as_a_table_json_and_a_plot(run):
     text = "Some text to score, which is long enough.\n" * 3
     Path("plain").write_text(text)
@@ -153,6 +157,7 @@ def test_a_full_disk_leaves_the_previous_plot_whole(tmp_path, name):
     assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.slow
 def test_fit_is_kept_and_serves_eval_and_prompt_caches(run, monkeypatch):
     monkeypatch.setattr("jkv.fitting.fit.TRIALS", ((3, 16), (4, 16), (6, 16)))
     monkeypatch.setattr("jkv.cli.generate._FIT_CAPACITY", 128)
@@ -198,6 +203,7 @@ def test_plan_goes_on_past_a_preset_that_the_back_end_refuses(run, monkeypatch):
     assert [row.split()[0] for row in run(line, "4bit").out.splitlines()[-2:]] == ["4bit", "dense:"]
 
 
+@pytest.mark.slow
 def test_selftest_passes_and_can_fail(run, monkeypatch):
     line = "selftest --preset 4bit --dim 64 --tokens 200"
     assert "7 passed, 0 failed" in run(line).out.splitlines()

@@ -26,6 +26,7 @@ def jkv(tmp_path):
     return jkv
 
 
+@pytest.mark.slow
 def test_plan_and_inspect_need_neither_flax_nor_torch(jkv, tiny_folder, tmp_path):
     for name in ("flax", "torch"):
         (tmp_path / f"{name}.py").write_text("__version__ = '99.0'\nraise SystemExit('imported')")
@@ -50,6 +51,7 @@ def test_a_full_disk_is_one_line(jkv):
     assert result.returncode == 1 and "No space" in result.stderr and result.stderr.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_sigterm_while_saving_leaves_the_old_file_and_no_other(jkv, tiny_folder, tmp_path):
     (folder := tmp_path / "out").mkdir()
     (saved := folder / "prompt").write_text("old")
@@ -59,6 +61,7 @@ def test_sigterm_while_saving_leaves_the_old_file_and_no_other(jkv, tiny_folder,
     assert list(folder.iterdir()) == [saved] and saved.read_text() == "old"
 
 
+@pytest.mark.slow
 def test_a_second_run_compiles_nothing_and_the_users_cache_folder_is_respected(jkv, tiny_folder, tmp_path):
     report = "import jax; jax.monitoring.register_event_listener(lambda event, **_: print(event, file=sys.stderr))"
     line = [*GENERATE, "--model", tiny_folder, "--prompt"]

@@ -75,6 +75,7 @@ def test_a_named_back_end_asks_for_a_placement(chip):
         has_kernels(chip, step, chip, mesh_of(AxisType.Auto))
 
 
+@pytest.mark.slow
 def test_xla_stands_in_for_the_kernels_on_the_hosts_cpus(chip):
     spec, rng = make_spec(jkv.Window(20, keep=2), "8bit", dim=16, exact=jkv.Exact(1, 16)), np.random.default_rng(0)
     rows = jax.NamedSharding(mesh_of(AxisType.Auto), jax.P("data"))

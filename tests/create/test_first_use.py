@@ -96,6 +96,7 @@ def run_script(folder, text):
     ("kernels", "message"),
     [(Wrong(), "differ from XLA by 9%"), (Misreads(), "differ from XLA by 2..%"), (Broken(), "Mosaic failed")],
 )
+@pytest.mark.slow
 def test_a_bad_kernel_gives_way_to_xla_with_one_warning(as_a_tpu, monkeypatch, request, kernels, message):
     def backend_for(retention, **options):
         spec = make_spec(retention, "8bit", dim=16)
@@ -134,6 +135,7 @@ class {name}(jkv.Encoding):
 """
 
 
+@pytest.mark.slow
 def test_a_users_encodings_reach_the_child_without_their_modules_running_again(tmp_path):
     (tmp_path / "values.py").write_text(ENCODING.format(name="Values"))
     script = f"""{ENCODING.format(name="Keys")}
@@ -221,7 +223,7 @@ def test_a_failure_on_one_host_counts_on_all(trial):
         assert not first_use._verdict(backends.layout_for(SPEC, "cpu", None, 0), jax.devices()[0], True)
 
 
-@pytest.mark.interpreters
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "page_size"), [("tpu", 256), ("gpu", 0)][: 1 + HAS_GPU_KERNELS])
 def test_the_real_kernels_pass(name, page_size, monkeypatch):
     monkeypatch.setattr(first_use, "_LENGTHS", (140, 9))  # the interpreters are slow

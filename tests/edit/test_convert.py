@@ -23,6 +23,7 @@ def written(spec, count=50, **options):
         (jkv.Chunked(30), jkv.Chunked(30)),
     ],
 )
+@pytest.mark.slow
 def test_converting_a_dense_cache_equals_writing_the_new_one(before, after):
     spec = make_spec(after, "4bit")
     calibration, tokens = (

@@ -117,6 +117,7 @@ def test_an_encoding_may_refuse_the_kernels_or_a_dim():
 
 
 @pytest.mark.parametrize("encoding", [Scaled(50), Negated(8)], ids=str)
+@pytest.mark.slow
 def test_only_a_registered_encoding_is_saved_and_loaded(encoding):
     spec = make_spec(jkv.Full(8), **pair(encoding, encoding))
     cache = jkv.update(jkv.init(spec, 1), *random_qkv(np.random.default_rng(0), spec, 1, 8)[1:])

@@ -103,6 +103,7 @@ def test_a_sample_must_be_long_enough_to_read_codes():
             jkv.fit(on_the_first(18), cache, **target, progress=False)
 
 
+@pytest.mark.slow
 def test_a_window_that_exact_tokens_would_fill_is_still_measured(monkeypatch):
     monkeypatch.setattr("jkv.fitting.fit.TRIALS", ((3, 16), (4, 16), (6, 16)))
     spec = make_spec(jkv.Window(16), dim=DIM)
@@ -158,6 +159,7 @@ def test_a_result_is_saved_and_applied_to_other_caches(fitted, tmp_path):
         jkv.Fitted.load(tmp_path / "other")
 
 
+@pytest.mark.slow
 def test_fit_finds_the_least_memory_within_a_divergence(fitted):
     looser = jkv.fit(forward, empty(), kl=8 * fitted.kl, progress=False)
     assert looser.kl <= 8 * fitted.kl and looser.bits_per_element < fitted.bits_per_element
@@ -180,6 +182,7 @@ def test_what_cannot_be_fitted_is_refused():
             call()
 
 
+@pytest.mark.slow
 def test_a_jitted_hybrid_that_scans_a_stack_of_shared_latent_windows(monkeypatch):
     monkeypatch.setattr("jkv.fitting.fit.TRIALS", ((3, 16), (4, 16), (6, 16)))
 
@@ -244,6 +247,7 @@ def warnings_of(caches):
 
 
 @pytest.mark.parametrize("one_by_one", [False, True])
+@pytest.mark.slow
 def test_check_warns_once_of_a_ruinous_format(one_by_one):
     spec, calibration = make_spec(jkv.Full(256), "4bit", dim=128), jkv.calibrate(*drifting_keys(0, 2048)[:2])
 
@@ -263,6 +267,7 @@ def test_check_warns_once_of_a_ruinous_format(one_by_one):
     )
 
 
+@pytest.mark.slow
 def test_padding_is_not_scored():
     valid, spec = np.arange(TOKENS) < np.c_[[TOKENS, 0]], SPEC.with_preset("4bit")
 
@@ -278,6 +283,7 @@ def test_padding_is_not_scored():
         jkv.fidelity(padded, jkv.init(spec, 2))
 
 
+@pytest.mark.slow
 def test_a_strict_paged_model_that_stores_before_it_attends(monkeypatch):
     monkeypatch.setattr("jkv.fitting.fit.TRIALS", ((3, 16), (4, 16), (6, 16)))
     q, k, v = projected(0)

@@ -45,6 +45,7 @@ def rope():
 @pytest.mark.parametrize(
     "options", [dict, lambda: {"normalize_qk": True, "decode": True}, rope], ids=["plain", "decode", "rope"]
 )
+@pytest.mark.slow
 def test_an_attached_model_equals_its_causal_forward_pass(options):
     model = Model(**options())
     expected, before = model(X, decode=False), nnx.split(model)
@@ -129,6 +130,7 @@ def test_what_cannot_be_honoured_raises(call, field):
 SPEC = make_spec(jkv.Window(5, keep=1), "4bit", heads=2, dim=8, exact=jkv.Exact(1, 2))
 
 
+@pytest.mark.slow
 def test_the_nnx_layer_trains_on_what_its_cache_will_show():
     layer = jkv.flax.Attention(16, 4, SPEC, rope_theta=100.0, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(layer, optax.adam(0.02), wrt=nnx.Param)
@@ -147,6 +149,7 @@ def test_the_nnx_layer_trains_on_what_its_cache_will_show():
     assert_near(np.concatenate([start, layer(X[:, 4:], cache)[0]], 1), layer(X, valid=valid)[0])
 
 
+@pytest.mark.slow
 def test_the_linen_layer_keeps_its_cache_in_the_cache_collection():
     layer = jkv.flax.LinenAttention(4, SPEC, rope_theta=100.0, decode=True)
     variables = layer.init(jax.random.key(0), X)

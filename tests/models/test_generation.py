@@ -100,6 +100,7 @@ def test_an_unsupported_config_is_refused_by_name(change, message, tmp_path):
         models.load(tiny.write(tmp_path, **change))
 
 
+@pytest.mark.slow
 def test_evaluation_gives_the_divergence_of_the_logits(tiny_model, tiny_folder):
     calibration = models.calibrate(tiny_model, models.Tokenizer(tiny_folder), max_tokens=64)
     caches = {preset: tiny_model.init_caches(1, 40, preset, calibration=calibration) for preset in ("dense", "3bit")}

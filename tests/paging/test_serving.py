@@ -14,6 +14,7 @@ def alone(model, prompt, count, preset="dense"):
     return list(models.generate(model, logits, caches, max_new_tokens=count))
 
 
+@pytest.mark.slow
 def test_each_request_gets_the_tokens_of_running_it_alone(tiny_model):
     rng = np.random.default_rng(0)
     prefix, engine = (
@@ -38,6 +39,7 @@ def test_each_request_gets_the_tokens_of_running_it_alone(tiny_model):
 
 
 @pytest.mark.parametrize("preset", ["dense", "4bit"])
+@pytest.mark.slow
 def test_speculative_decoding(tiny_model, preset):
     rng, prompt = np.random.default_rng(0), [1, 2, 3, 4]
     plain = alone(tiny_model, prompt, 44, preset)

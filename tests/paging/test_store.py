@@ -36,6 +36,7 @@ def continued(cache, table):
     return jkv.attend(cache, *(x[:, 16:] for x in TOKENS), valid=FIRST_ROW[:, 16:])[0][0]
 
 
+@pytest.mark.slow
 def test_pages_go_into_any_pool_of_the_same_spec():
     source, larger = filled(), dataclasses.replace(SPEC, retention=jkv.Full(64))
     target = jkv.import_pages(empty(larger, num_pages=9, backend="xla"), [7, 3], jkv.export_pages(source, [0, 1]))
@@ -45,6 +46,7 @@ def test_pages_go_into_any_pool_of_the_same_spec():
 
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+@pytest.mark.slow
 def test_pages_move_between_batch_shards_and_stacks():
     placement = jkv.Placement(jax.make_mesh((2, 2), ("data", "model")), "data", "model")
     payloads = jkv.export_pages(jax.tree.map(lambda *xs: jnp.stack(xs), filled(), filled(scale=2)), [0, 1])
@@ -222,6 +224,7 @@ def test_a_hybrid_model_gets_no_hits():
     assert pools.pools[SPEC.retention].match(TEXT) == 16 and pools.match(TEXT) == pools.open("second", TEXT) == 0
 
 
+@pytest.mark.slow
 def test_random_requests_match_a_plain_model():
     outcomes = Simulation(seed=0).run(150)
     assert all(outcomes[kind] for kind in ("hits", "loads", "forks", "pre-emptions"))

@@ -32,6 +32,7 @@ def small(table, spec=None, **options):
     ids=["full", "window"],
 )
 @pytest.mark.usefixtures("unwatched")
+@pytest.mark.slow
 def test_pages_behave_as_contiguous_rows(spec, page_size, backend):
     rng = np.random.default_rng(0)
     calibration, table = random_calibration(rng, spec), rng.permutation(12).reshape(3, 4)
@@ -57,6 +58,7 @@ def test_pages_behave_as_contiguous_rows(spec, page_size, backend):
 
 
 @pytest.mark.parametrize("encoding", [jkv.Fp8(), jkv.RotatedInt(3), jkv.TurboQuantPolar(2), jkv.Affine(5)])
+@pytest.mark.slow
 def test_every_encoding_in_small_pages_and_after_convert(encoding):
     dense, rng = make_spec(jkv.Chunked(7)), np.random.default_rng(0)
     format = jkv.Format("float32", encoding)

@@ -39,6 +39,7 @@ def sample(spec=None, count=3):
     ],
     ids=["window", "full"],
 )
+@pytest.mark.slow
 def test_decoding_goes_on_bit_for_bit_and_compiles_nothing(spec, backend):
     rng = np.random.default_rng(0)
     _, k, v = random_qkv(rng, spec, 2, 300)

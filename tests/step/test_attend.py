@@ -60,6 +60,7 @@ def test_a_mask_replaces_the_causal_rule(backend):
     [(WINDOW, True), (make_spec(jkv.Chunked(50), "8bit"), False), (make_spec(jkv.Full(200)), False), (LATENT, False)],
     ids=["window", "chunked", "full", "latent"],
 )
+@pytest.mark.slow
 def test_a_mask_may_be_longer_than_a_chunk(spec, paged):
     rng, cache, model = prefilled(spec, paged=paged)
     image = (np.arange(150) >= 100) & (np.arange(150) < 140)
@@ -75,7 +76,6 @@ def test_a_query_that_sees_nothing_gives_zeros():
     assert not out.any() and (lse == -np.inf).all()
 
 
-@pytest.mark.slow_in_interpreters
 @pytest.mark.usefixtures("unwatched")
 def test_a_tree_of_drafts_equals_its_paths(backend):
     rng, cache, model = prefilled(WINDOW, backend)
@@ -100,6 +100,7 @@ def test_a_call_that_is_not_causal_sees_all_its_tokens():
 
 
 @pytest.mark.parametrize("tokens", [1, 150])
+@pytest.mark.slow
 def test_layers_share_a_cache_through_one_update(tokens):
     rng, cache, model = prefilled(WINDOW)
     _, k, v = random_qkv(rng, WINDOW, 2, tokens)
@@ -148,7 +149,6 @@ def assert_scans_like_a_list(backend, paged):
     assert jkv.next_positions(stack, 2, layer=1).tolist() == [[21, 22], [4, 5]]
 
 
-@pytest.mark.slow_in_interpreters
 def test_a_scan_over_a_stack(backend):
     assert_scans_like_a_list(backend, paged=False)
 
@@ -166,7 +166,6 @@ def test_a_scan_over_a_stack_is_in_place(name):
     assert memory.temp_size_in_bytes < stack.nbytes / 8 / 2
 
 
-@pytest.mark.slow_in_interpreters
 @pytest.mark.usefixtures("unwatched")
 def test_a_latent_is_attended_and_read(backend):
     rng, cache, model = prefilled(LATENT, backend)
@@ -183,6 +182,7 @@ def test_deepseeks_latent_with_128_query_heads(backend):
 
 
 @pytest.mark.parametrize("preset", list(jkv.PRESETS))
+@pytest.mark.slow
 def test_a_latent_is_stored_once_and_saved(preset):
     spec = dataclasses.replace(LATENT.with_preset(preset, "bfloat16"), retention=jkv.Full(4096))
     twice = jkv.plan(dataclasses.replace(spec, latent=False), 1)
@@ -191,6 +191,7 @@ def test_a_latent_is_stored_once_and_saved(preset):
     assert_reads_like(jkv.restore(jkv.to_payload(cache))[0], model)
 
 
+@pytest.mark.slow
 def test_a_latent_is_converted_and_paged():
     rng, cache, model = prefilled(LATENT, paged=True)
     cache = assert_attends_like(cache, model, *random_qkv(rng, LATENT, 2, 8, group=4))
@@ -199,6 +200,7 @@ def test_a_latent_is_converted_and_paged():
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 @pytest.mark.parametrize("spec", [dataclasses.replace(WINDOW, num_kv_heads=2), LATENT], ids=["window", "latent"])
+@pytest.mark.slow
 def test_everything_at_once_under_a_placement(spec):
     placement = jkv.Placement(jax.make_mesh((2, 2), ("data", "model")), "data", "model")
     rng, model = np.random.default_rng(0), Model(spec, 2)
@@ -251,6 +253,7 @@ def hybrid(batch):
     return {"attention": cache, "ssm": (jnp.arange(1, 1 + 6 * batch, dtype=jnp.bfloat16).reshape(batch, 2, 3),)}
 
 
+@pytest.mark.slow
 def test_recurrent_state_follows_its_rows():
     caches, state = hybrid(2), np.asarray(hybrid(2)["ssm"][0])
     assert (jkv.take(caches, [1, 0])["ssm"][0] == state[::-1]).all()
@@ -271,6 +274,7 @@ def test_a_refused_insert_leaves_the_recurrent_state_too():
 
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+@pytest.mark.slow
 def test_a_checkpoint_holds_latents_and_recurrent_state(tmp_path):
     placement = jkv.Placement(jax.make_mesh((2, 2), ("data", "model")), "data", "model")
     rng = np.random.default_rng(0)

@@ -120,6 +120,7 @@ def test_insert_takes_a_smaller_cache_but_no_other_calibration():
         jkv.insert(jkv.init(spec, 2, calibration=False), 1, small)
 
 
+@pytest.mark.slow
 def test_write_false_and_queries_alone_give_the_same_output():
     spec = make_spec(jkv.Window(24), "4bit", rollback=2)
     q, k, v = random_qkv(np.random.default_rng(0), spec, 2, 43)
@@ -149,6 +150,7 @@ def test_read_selects_slots():
     assert jax.jit(lambda start: jkv.read(cache, start=start, size=5))(41)[2].tolist() == [[98, 99, -1, -1, -1]]
 
 
+@pytest.mark.slow
 def test_every_state_of_a_spec_shares_one_trace_and_old_states_stay_usable():
     spec = make_spec(jkv.Window(8), "4bit", rollback=1)
     step = jax.jit(chex.assert_max_traces(lambda cache: jkv.attend(cache, Q, K, V)[1], n=1), donate_argnums=0)

@@ -23,7 +23,7 @@ def assert_packs_like(cache, model, rng, counts, total, step=jkv.attend_packed, 
     return cache
 
 
-@pytest.mark.slow_in_interpreters
+@pytest.mark.slow
 def test_prefill_drafts_and_decoding_share_a_call(backend):
     rng, model, cache = np.random.default_rng(0), Model(SPEC, 4), jkv.init(SPEC, 4, backend=backend)
     for counts in ([20, 0, 5, 1], [1, 1, 1, 27]):
@@ -39,6 +39,7 @@ def test_prefill_drafts_and_decoding_share_a_call(backend):
     ],
     ids=["full", "latent"],
 )
+@pytest.mark.slow
 def test_one_compilation_serves_every_mix_over_pages(spec):
     rng, model, step = np.random.default_rng(0), Model(spec, 40, False), jax.jit(jkv.attend_packed)
     cache = jkv.init_paged(spec, 40, num_pages=320, page_size=64, max_length=512)
@@ -51,6 +52,7 @@ def test_one_compilation_serves_every_mix_over_pages(spec):
 
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+@pytest.mark.slow
 def test_a_placed_stack():
     spec, rng = dataclasses.replace(SPEC, num_kv_heads=2), np.random.default_rng(0)
     placement, model = jkv.Placement(jax.make_mesh((2, 2), ("data", "model")), "data", "model"), Model(spec, 4)
@@ -61,6 +63,7 @@ def test_a_placed_stack():
 
 
 @pytest.mark.parametrize("starts", [[0, 5, 3, 6, 8], [0, 1, 2, 3, 9], [-1, 1, 2, 3, 4]])
+@pytest.mark.slow
 def test_bad_starts_are_a_fault_and_lose_nothing(starts):
     rng = np.random.default_rng(0)
     cache = jkv.update(jkv.init(SPEC, 4), *random_qkv(rng, SPEC, 4, 8)[1:])
@@ -86,6 +89,7 @@ def test_a_full_row_does_not_stop_the_others():
         jkv.check(jkv.resume(cache))
 
 
+@pytest.mark.slow
 def test_temporaries_do_not_grow_with_the_batch():
     spec = make_spec(jkv.Full(4096), "4bit", "bfloat16", heads=4)
 

@@ -92,6 +92,7 @@ def test_local_layers_get_short_buffers(backend):
 
 @pytest.mark.parametrize(("preset", "dtype"), [("dense", "bfloat16"), ("fp8", "float32"), ("4bit", "bfloat16")])
 @pytest.mark.parametrize("in_scan", [False, True])
+@pytest.mark.slow
 def test_a_donated_step_does_not_copy_the_cache(preset, dtype, in_scan):
     """On XLA; the tests of the TPU and GPU compilers ask the same of the kernels."""
     spec = make_spec(jkv.Full(2**17), preset, dtype, heads=4, dim=128)

@@ -41,7 +41,7 @@ def run(layout: Layout, job: Job) -> Done:
     storage, queries, own, tokens, slots = job
     row, tokens, calibration = storage.rows.all(), tuple(map(loadable, tokens)), storage.calibration
     geometry = geometry_of(layout, storage.codes.shape, len(row.index), tokens)
-    arrays = [signs(max(layout.spec.head_dim, layout.record.values.dim))]
+    arrays: list[Any] = [signs(max(layout.spec.head_dim, layout.record.values.dim))]
     arrays += jax.tree.leaves(calibration) or _NO_CALIBRATION
     if queries is not None:
         arrays += _to_attend(storage, queries, own, geometry)

@@ -50,7 +50,7 @@ class _Targets(NamedTuple):
 
 class _Shared(NamedTuple):
     written: write.Shared
-    floats: Any  # [vectors, the longest dim]
+    floats: dict[int, Any]  # by dim
     bits: Any
 
 
@@ -95,8 +95,14 @@ def _launch(static: tuple[Layout, bool], inputs: _Inputs, old: _Targets) -> _Tar
         samples = targets.noise[row.index, head, noise.Noise.places(layout.spec).samples.start]
         pl.when(noise.is_due(samples, slot, slot))(block.observe)
 
-    shape = (vectors.count, max(layout.spec.head_dim, layout.record.values.dim))
-    shared = _Shared(write.shared_for(layout, vectors), plgpu.SMEM(shape, jnp.float32), plgpu.SMEM(shape, jnp.int32))
+    shared = _Shared(
+        write.shared_for(layout, vectors),
+        {
+            dim: plgpu.SMEM((vectors.count, dim), jnp.float32)
+            for dim in (layout.spec.head_dim, layout.record.values.dim)
+        },
+        plgpu.SMEM((vectors.count, layout.spec.head_dim), jnp.int32),
+    )
     chip.launch("jkv_watch", {"head": heads, "row": batch}, body, inputs, (), shared)
     return jax.tree.map(jax.freeze, targets)
 
@@ -212,7 +218,7 @@ class _Block:
         jax.tree.map(lambda x, ref: self._store(x, self._own(ref)), calibration, self.targets.calibration)
 
     def _store(self, x: Array, target: Any) -> None:
-        shared = (self.shared.floats if x.dtype == jnp.float32 else self.shared.bits).at[:, pl.ds(0, x.shape[1])]
+        shared = self.shared.floats[x.shape[1]] if x.dtype == jnp.float32 else self.shared.bits
         compat.store(shared, x)
         copy_line(shared.at[0], target)
 

@@ -36,6 +36,7 @@ class Inputs(NamedTuple):
     last: Any  # of each row's slots
     calibration: Any
     signs: Any
+    dropped: Any = None  # the one counter that a write leaves alone
 
 
 class Targets(NamedTuple):
@@ -70,9 +71,11 @@ def write(storage: Storage, tokens: Parts, slots: Array) -> Storage:
         last=slots.max(1),
         calibration=storage.calibration,
         signs=signs_for(storage.layout.record),
+        dropped=storage.rows.counters.dropped,
     )
-    new = _launch(storage.layout, inputs, Targets(storage.codes, storage.buffers, storage.rows.counters))
-    return storage.after_write(*new)
+    old = Targets(storage.codes, storage.buffers, storage.rows.counters._replace(dropped=None))
+    new = _launch(storage.layout, inputs, old)
+    return storage.after_write(new.codes, new.buffers, new.counters._replace(dropped=inputs.dropped))
 
 
 @one_by_one
@@ -90,8 +93,10 @@ def _launch(layout: Layout, inputs: Inputs, old: Targets) -> Targets:
         @pl.when((head == 0) & (offset == 0))
         def count() -> None:
             """Every thread does this. One that reads another's result writes the same again."""
-            for ref, x in zip(targets.counters, Counters(*(ref[row] for ref in targets.counters)).after(layout, last)):
-                ref[row] = x
+            before = Counters(*(ref[row] for ref in targets.counters._replace(dropped=inputs.dropped)))
+            for ref, x in zip(targets.counters, before.after(layout, last)):
+                if ref is not None:
+                    ref[row] = x
 
     grid = {"run": ceil_div(tokens, vectors.count), "head": heads, "row": batch}
     chip.launch("jkv_write", grid, body, inputs, (), shared_for(layout, vectors))

@@ -78,6 +78,7 @@ def session(spec, page_size, group, check=True):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_every_path_agrees_with_the_model(case):
     for _ in each_path():
         session(*CASES[case])
@@ -157,6 +158,7 @@ def test_the_kernel_checks_every_tile_id_and_length(index, value, message):
         jkv.attend(cache, *tokens)[0].block_until_ready()
 
 
+@pytest.mark.slow
 def test_auto_is_native_but_exports_and_lowers_for_other_platforms():
     spec = make_spec(jkv.Full(64), "4bit", "bfloat16")
     q, k, v = random_qkv(np.random.default_rng(0), spec, 2, 32)

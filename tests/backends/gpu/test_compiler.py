@@ -45,6 +45,7 @@ def kernels_in(*arguments):
         *(pytest.param(name, 128, "bfloat16", 1, marks=pytest.mark.gpu_compiler) for name in ("affine4", "affine8")),
     ],
 )
+@pytest.mark.slow
 def test_the_kernels_lower_for_cuda(name, dim, dtype, tokens):
     shapes = step_shapes(spec_named(name, jkv.Window(1024, keep=4), dtype, heads=2, dim=dim), "gpu", tokens=tokens)
     encodes_again = shapes[0].spec.exact is not None  # once a row has learned its calibration

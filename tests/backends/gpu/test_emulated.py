@@ -16,7 +16,7 @@ if jax.__version_info__ < (0, 12):
 
 from tests.backends.gpu.emulator.steps import Case, executed_instructions, step_of  # noqa: E402
 
-PLAIN, CALIBRATED = Case("4bit"), Case("4bit", calibrated=True)
+PLAIN, CALIBRATED = Case("4bit", learning=True), Case("4bit", calibrated=True)
 DRAFTS_IN_PAGES = Case("4bit", tokens=3, paged=True)
 DENSE, DENSE_WINDOW = Case("dense", read=True), Case("dense", "float32", dim=64, windowed=True)
 # Compiling takes most of the time, so chips share cases, and neighbours share what XLA has compiled for them.
@@ -26,7 +26,6 @@ CASES = [
     ("h100", Case("k8v4", "float32", dim=64, paged=True, windowed=True)),
     ("h100", Case("3bit", tokens=4, read=True)),
     ("h100", Case("turbo4", dim=64)),
-    *((chip, Case("4bit", dim=64, learning=True)) for chip in ("h100", "a100")),
     *((chip, DENSE_WINDOW) for chip in ("l4", "b200")),
     *((chip, DENSE) for chip in ("h100", "a100", "rtx5090")),
     *((chip, DRAFTS_IN_PAGES) for chip in ("l4", "b200")),
@@ -81,7 +80,7 @@ def test_a_misaligned_ldmatrix_is_found():
         """Before the first barrier, a load from four bytes into shared memory."""
         shared = re.search(r"\.shared \.align \d+ \.b8 ([\w$]+)", ptx)
         load = f"{{ .reg .b32 x; ldmatrix.sync.aligned.m8n8.x1.shared.b16 {{x}}, [{shared and shared[1]}+4]; }}"
-        return ptx.replace("bar.sync", f"{load} bar.sync", 1)
+        return ptx.replace("bar.sync", f"{load} bar.sync", 1) if shared else ptx
 
     _, gpu = step_of(PLAIN).on_emulator("h100", edit=misaligned)
     assert any(each.what == "misaligned shared address" and "ldmatrix" in each.instruction for each in gpu.hazards)

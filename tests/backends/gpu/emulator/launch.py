@@ -4,11 +4,8 @@ JAX has no public way to do any of this, so the private names are all here.
 """
 
 import contextlib
-import ctypes
 import dataclasses
-import os
 import re
-import tempfile
 from collections.abc import Callable
 from unittest import mock
 
@@ -61,7 +58,6 @@ def emulated(chip, **settings):
     with (
         _CHIP(chip),
         chips.as_default(chip),
-        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTX="1"),
         mock.patch.object(launch_context.LaunchContext, "_get_tma_desc", describe_and_record),
         mock.patch.object(pallas_call_registration, "_emit_mosaic_gpu_custom_call", emit_callback),
         mock.patch.object(mpmd, "_mpmd_map_fallback_lowering", mpmd._mpmd_map_mgpu_lowering),
@@ -78,7 +74,9 @@ class _Launch:
 
     def __init__(self, chip, lowered, inputs, aliases, tensor_maps):
         self.outputs = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in lowered.new_out_shapes]
-        source = lowered.module.operation.get_asm(print_generic_op_form=True)
+        source = re.sub(
+            r'(dump_basename = "\w+)_\d+', r"\1", lowered.module.operation.get_asm(print_generic_op_form=True)
+        )
         if (chip, source) not in _PTX:
             _PTX[chip, source] = _compiled(chip, lowered.module, inputs, self.outputs)
         self._ptx = _PTX[chip, source]
@@ -104,29 +102,8 @@ def _compiled(chip, module, inputs, outputs):
     def kernel(_, *arrays):
         return core.mosaic_gpu_p.bind(*arrays, module=module, out_types=tuple(outputs), inout_types=())
 
-    with tempfile.TemporaryFile("w+") as printed:
-        with _stdout_to(printed), jax.core.eval_context():
-            try:
-                chips.compile_for(chip, kernel, (), *inputs)
-            except jax.errors.JaxRuntimeError as error:
-                # ptxas is told the first chip of the process, and a wrong name for sm_120a. The PTX is out by then.
-                if "ptxas exited" not in str(error) or not os.fstat(printed.fileno()).st_size:
-                    raise
-        printed.seek(0)
-        return printed.read()
-
-
-@contextlib.contextmanager
-def _stdout_to(file):
-    """That of the C library, where the plugin prints."""
-    original = os.dup(1)
-    os.dup2(file.fileno(), 1)
-    try:
-        yield
-    finally:
-        ctypes.CDLL(None).fflush(None)
-        os.dup2(original, 1)
-        os.close(original)
+    with jax.core.eval_context():
+        return chips.compile_with_ptx(chip, kernel, (), *inputs)[1][0]
 
 
 def _launch_settings(source, context):
