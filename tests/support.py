@@ -88,7 +88,7 @@ def assert_close(actual, expected, spec, tipped=0.0):
     assert (errors > tolerance(spec)).sum() <= tipped * errors.size, errors.max()
 
 
-def assert_reads_like(cache, model):
+def assert_reads_like(cache, model, tipped=0.01):
     keys, values, positions = map(np.asarray, jkv.read(cache))
     assert cache.lengths.tolist() == model.lengths
     for b in range(len(positions)):
@@ -97,8 +97,8 @@ def assert_reads_like(cache, model):
         assert positions[b].tolist() == seen + [-1] * (positions.shape[1] - n)
         assert not keys[b, n:].any() and not values[b, n:].any()
         if n:
-            assert_close(keys[b, :n], expected_keys, cache.spec, tipped=0.01)
-            assert_close(values[b, :n], expected_values, cache.spec, tipped=0.01)
+            assert_close(keys[b, :n], expected_keys, cache.spec, tipped)
+            assert_close(values[b, :n], expected_values, cache.spec, tipped)
 
 
 def assert_same(first, second):

@@ -1,6 +1,8 @@
-"""The benchmark's peers on accelerators, taken as far as they go without one."""
+"""The benchmark's peers and jobs on accelerators, taken as far as they go without one."""
 
 import functools
+import sys
+import time
 from unittest import mock
 
 import jax
@@ -9,7 +11,7 @@ import numpy as np
 import pytest
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ref_ragged_paged_attention
 
-from benchmarks import peers
+from benchmarks import device, peers
 from benchmarks.chips import HAS_LIBTPU, compile_for
 from tests.support import needs
 
@@ -62,3 +64,13 @@ def test_cudnn_accepts_the_shapes(peer, lengths):
     }
     with mock.patch.multiple("jax._src.cudnn.fused_attention_stablehlo", check_cudnn_version=lambda: 91000, **hopper):
         assert "__cudnn$fmha" in lowered(peer(Q, K, V, lengths), "cuda")
+
+
+@pytest.mark.parametrize(
+    ("code", "seconds", "ending"),
+    [("", 60, "ok"), ("raise SystemExit(3)", 60, "FAILED with status 3"), ("time.sleep(60)", 2, "FAILED: out of time")],
+)
+def test_a_job_on_the_device_that_fails_or_hangs_costs_only_itself(code, seconds, ending, tmp_path, monkeypatch):
+    monkeypatch.setattr(device, "RESULTS", tmp_path)
+    command = [sys.executable, "-c", f"import time; print('started'); {code}"]
+    assert device.run("job", command, time.monotonic() + seconds) == (ending, ["started"])

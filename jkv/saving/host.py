@@ -12,7 +12,7 @@ from jkv.arrays import on_host
 from jkv.cache import host as cache_host
 from jkv.cache.faults import raise_faults
 from jkv.cache.host import Cells, held_by
-from jkv.cache.kvcache import KVCache, calibrations_of, is_cache, watch_of
+from jkv.cache.kvcache import KVCache, Policy, calibrations_of, is_cache, watch_of
 from jkv.cache.layout import Layout
 from jkv.cache.leaves import shardings_of
 from jkv.cache.trees import tree_of
@@ -94,7 +94,10 @@ def _saved_layer(spot: Spot) -> Layer:
     differs = any((x != x[0]).any() for x in jax.tree.leaves(calibration))
     counters = (x.tolist() for x in (held.lengths, held.oldest, held.oldest_exact))
     layer = Layer(spot.name, spot.node.spec, *counters, query_axes=axes, row_calibrations=differs)  # type: ignore[misc]
-    if watch is None or not ((policies := watch.policy & SAVED_POLICY).any() or watch.noise.any()):
+    if watch is None:
+        return layer
+    policies, has_samples = watch.policy & SAVED_POLICY, watch.policy & Policy.HAS_LET_GO.value == 0
+    if not (policies.any() or watch.noise[has_samples].any() or watch.noise[..., -1].any()):
         return layer
     return dataclasses.replace(layer, policies=policies.tolist(), queries=bool(np.any(watch.queries)))
 

@@ -107,12 +107,11 @@ def test_random_operations_on_odd_specs(spec, name):
 FORMATS = [(name, dim) for name in FORMAT_NAMES for dim in (64, 128)] + [("4bit", 80), ("8bit", 96), ("dense", 96)]
 
 
+QUICK = [("dense", 128), ("4bit", 128)]
+
+
 @pytest.mark.parametrize(
-    ("name", "dim"),
-    [
-        pytest.param(*case, marks=[pytest.mark.everywhere] * (case in (("dense", 128), ("4bit", 128))))
-        for case in FORMATS
-    ],
+    ("name", "dim"), [pytest.param(*case, marks=[pytest.mark.everywhere] * (case in QUICK)) for case in FORMATS]
 )
 @pytest.mark.usefixtures("unwatched")
 def test_every_preset(name, dim, backend):

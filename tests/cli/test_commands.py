@@ -161,13 +161,13 @@ def test_a_full_disk_leaves_the_previous_plot_whole(tmp_path, name):
 def test_fit_is_kept_and_serves_eval_and_prompt_caches(run, monkeypatch):
     monkeypatch.setattr("jkv.fitting.fit.TRIALS", ((3, 16), (4, 16), (6, 16)))
     monkeypatch.setattr("jkv.cli.generate._FIT_CAPACITY", 128)
-    line = "generate --fit 8 --max-new-tokens 4 --prompt hello"
+    line = "generate --fit 12 --max-new-tokens 4 --prompt hello"
     first = run(f"{line} --save-prompt-cache p.jkv")
     assert "fitting, once" in first.err and "fitted formats" in first.err
     assert run(f"{line} --prompt-cache p.jkv").out == first.out
-    scored = run("eval --preset dense --fit 8 --context 128 --windows 1 --dtype float32 --json")
+    scored = run("eval --preset dense --fit 12 --context 128 --windows 1 --dtype float32 --json")
     result = json.loads(scored.out)["results"][1]
-    assert "fitting, once" not in scored.err and result["preset"] == "fit 8" and 7 < result["bits_per_element"] <= 8
+    assert "fitting, once" not in scored.err and result["preset"] == "fit 12" and 11 < result["bits_per_element"] <= 12
     assert "smallest formats take" in run("generate --fit 1", code=1).err
     assert "a number of bits" in run("generate --fit nan", code=2).err
 

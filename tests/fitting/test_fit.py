@@ -198,8 +198,8 @@ def test_a_jitted_hybrid_that_scans_a_stack_of_shared_latent_windows(monkeypatch
 
     spec = make_spec(jkv.Window(100), dtype="bfloat16", dim=DIM, value_dim=16, latent=True)
     state = {"ssm": jnp.zeros((1, 1)), "stack": jax.tree.map(lambda *x: jnp.stack(x), *empty(spec))}
-    fitted = jkv.fit(scanning, state, bits=18, progress=False)
-    assert [layer.name for layer in fitted.layers] == ["stack.0", "stack.1"] and fitted.kl < 1e-3
+    fitted = jkv.fit(scanning, state, bits=14, progress=False)
+    assert [layer.name for layer in fitted.layers] == ["stack.0", "stack.1"] and fitted.kl < 3e-3
     assert abs(fitted.apply(state)["stack"].calibration.key_mean).mean((1, 2)).round(-1).tolist() == [0, 30]
     with refused("best found is"):
         jkv.fit(scanning, state, kl=1e-12, progress=False)
@@ -235,7 +235,7 @@ def test_error_feedback_cancels_errors_along_the_queries_axes(dtype, backend):
 def drifting_keys(start, tokens):
     """Queries, keys and values, with a large bias in the keys' slow RoPE channels."""
     q, k, v = np.random.default_rng(start).normal(size=(3, 1, tokens, 1, 128))
-    k += 150 * (np.arange(128) % 64 >= 56)
+    k += 600 * (np.arange(128) % 64 >= 56)
     turn = functools.partial(rope.rotate, positions=start + jnp.arange(tokens), frequencies=rope.frequencies(128, 1e6))
     return turn(jnp.float32(q)), turn(jnp.float32(k)), np.float32(v)
 

@@ -162,3 +162,19 @@ def test_the_linen_layer_keeps_its_cache_in_the_cache_collection():
 
     assert_near(in_chunks(call), expected)
     assert variables["cache"]["kv"].lengths.tolist() == [9, 9]
+
+
+def test_attach_takes_fitted_formats():
+    model = nnx.MultiHeadAttention(2, 64, decode=True, rngs=nnx.Rngs(0))
+    x = np.float32(np.random.default_rng(0).normal(size=(1, 32, 64)))
+
+    def forward(caches):
+        jkv.flax.set_caches(model, caches)
+        return model(x), jkv.flax.caches(model)
+
+    jkv.flax.attach(model, batch_size=1, retention=jkv.Full(32))
+    fitted = jkv.fit(forward, jkv.flax.caches(model), preset="8bit")
+    jkv.flax.attach(model, batch_size=3, retention=jkv.Full(64), preset=fitted)
+    (cache,) = jkv.flax.caches(model)
+    assert cache.key_format.encoding == jkv.RotatedInt(8) and cache.lengths.shape == (3,)
+    np.testing.assert_array_equal(cache.calibration.key_mean, fitted.layers[0].calibration.key_mean)

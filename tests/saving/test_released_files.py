@@ -39,6 +39,16 @@ def test_version_2_opens(name):
     assert split_safetensors(jkv.to_payload(caches)) == split_safetensors(path.read_bytes())
 
 
+def test_version_3_opens_and_its_short_row_goes_on_learning():
+    cache, _ = jkv.load(path := DATA / "v3" / "learning.safetensors")
+    expected = np.load(path.with_suffix(".npz"))
+    for field, actual in zip(("keys", "values", "positions"), jkv.read(cache)):
+        np.testing.assert_allclose(actual, expected[field], atol=1e-5)
+    out, _ = jkv.attend(cache, expected["q"], expected["k"], expected["v"], valid=expected["valid"])
+    np.testing.assert_allclose(out, expected["out"], atol=1e-3)
+    assert split_safetensors(jkv.to_payload(cache)) == split_safetensors(path.read_bytes())
+
+
 @pytest.mark.parametrize("path", FILES[::4], ids=lambda path: path.stem)
 def test_a_file_that_needs_nothing_new_stays_version_1(path):
     cache, metadata = jkv.load(path)
