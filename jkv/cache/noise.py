@@ -107,7 +107,7 @@ def sampled(count: Array, size: int = KEYS) -> Array:
 
 def with_tokens(layout: Layout, estimate: Array, tokens: Parts, counted: Array) -> Array:
     """For XLA: a cache's array with some sampled tokens `[batch, tokens, heads, dim]`. The `counted` come first."""
-    (keys, values), old = layout.record.join([x.astype(jnp.float32) for x in tokens]), unpacked(layout.spec, estimate)
+    (keys, values), old = layout.record.join(layout.record.rounded(tokens)), unpacked(layout.spec, estimate)
     count, ages = counted.sum(1, jnp.int32)[:, None], jnp.arange(KEYS, dtype=jnp.int32)
     keys = pick(
         jnp.concatenate([keys, jnp.stack(old.keys, 1)], 1), jnp.where(ages < count, ages, ages - count + keys.shape[1])

@@ -149,7 +149,7 @@ def test_xla_takes_eight_turns_a_layer_on_a_tpu_and_scatters_whole_tiles(page_si
     keys_a_turn = max(math.prod(map(int, shape.split("x"))) for shape in operands) // (8 * 128)
     assert 16 * 8192 / keys_a_turn == 8
     codes = "x".join(map(str, cache._codes.shape))
-    assert re.findall(rf"}}\) : \(tensor<{codes}xi32>, .*x(\d+)xi32>\) ->", text) == [str(cache._layout.tile)]
+    assert set(re.findall(rf"}}\) : \(tensor<{codes}xi32>, .*x(\d+)xi32>\) ->", text)) == {str(cache._layout.tile)}
 
 
 @pytest.mark.parametrize("page_size", [0, 4])

@@ -39,7 +39,7 @@ class _Inputs(NamedTuple):
 
 
 def finish(storage: Storage, queries: Queries, splits: Splits, coded: Partial) -> Partial:
-    queries = queries._replace(vectors=loadable(queries.vectors), sight=queries.of_rows)
+    queries = queries._replace(vectors=loadable(queries.vectors), sight=queries.of_rows._replace(end=None))
     buffers, signs = exact.by_owner(storage.buffers), signs_for(storage.layout.record)
     inputs = _Inputs(storage.rows, coded, jax.tree.map(jnp.atleast_1d, queries), buffers, storage.calibration, signs)
     return _launch((storage.layout, splits), inputs)
@@ -53,7 +53,8 @@ def _launch(static: tuple[Layout, Splits], inputs: _Inputs) -> Partial:
 
     def body(inputs: _Inputs, outputs: Partial, _: tuple) -> None:
         index, head, offset = lax.axis_index("row"), lax.axis_index("head"), lax.axis_index("group") * vectors.count
-        row, sight = inputs.rows.at(index), Sight(*(ref[index] for ref in inputs.queries.sight))
+        row = inputs.rows.at(index)  # its end is that of the newest token's sight, and saves XLA a launch
+        sight = Sight(inputs.queries.sight.low[index], inputs.queries.sight.high[index], row.end)
         q = vectors.load_from(inputs.queries.vectors.at[index, head], offset).astype(jnp.float32)
         block = _Block(inputs, vectors, row, head, offset, q * inputs.queries.scale[0])
         products = [block.products(buffer) for buffer in inputs.buffers]
