@@ -19,6 +19,7 @@ from jkv.backends.interface import Partial, Queries
 from jkv.cache.layout import Layout
 from jkv.cache.record import Record
 from jkv.cache.storage import Storage
+from jkv.encodings import TurboQuantPolar
 
 _STAGE_BYTES = 32 * 2**10  # of tiles in flight
 
@@ -44,7 +45,10 @@ def _blocks_with_registers(record: Record) -> int:
     """How many a multiprocessor has registers for in a decode step. `benchmarks.compilers` compares it with ptxas."""
     if any(part.dim > 128 for part in record.parts) or record.values.format.dtype != jnp.bfloat16:
         return 2
-    return 4 if all(len(part.fields) == 1 for part in record.parts) else 3
+    is_plain = (
+        len(part.fields) == 1 and not isinstance(part.format.encoding, TurboQuantPolar) for part in record.parts
+    )
+    return 4 if all(is_plain) else 3
 
 
 def splits_for(layout: Layout, queries: Queries, *, even: bool) -> Splits:
