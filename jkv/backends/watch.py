@@ -110,10 +110,8 @@ def observe(storage: Storage, fresh: Fresh, *, always: bool = False) -> Storage:
         # All are [batch, tokens or 1, heads, group or 1, dim].
         q = (pick(fresh.q, index).astype(jnp.float32) * fresh.scale).reshape(batch, size, heads, -1, fresh.q.shape[-1])
         own, calibration = jax.tree.map(lambda x: x[:, None, :, None], (estimate, storage.calibration))
-        own, weights = (
-            noise.unpacked(layout.spec, own),
-            counted / jnp.maximum(counted.sum(1, jnp.float32, keepdims=True), 1),
-        )
+        own = noise.unpacked(layout.spec, own)
+        weights = counted / jnp.maximum(counted.sum(1, jnp.float32, keepdims=True), 1)
         means = (
             (x * weights[..., None, None]).sum(1, keepdims=True) for x in own.of_scores(layout.record, calibration, q)
         )

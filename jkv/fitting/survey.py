@@ -46,11 +46,6 @@ class Sample(NamedTuple):
     takes_exact: list[bool]  # whether the model's calls allow that cache exact tokens
 
 
-def random_tokens(count: int, vocabulary: int) -> list[int]:
-    """A sample for a model that has no text at hand. NumPy has frozen this generator, so it is the same everywhere."""
-    return np.random.RandomState(0).randint(vocabulary, size=max(count, 0)).tolist()
-
-
 def sampled(forward: Forward, tree: Tree) -> Sample:
     logits, filled = run(forward, tree, (attach(unquantized(c), Sampler.empty(c)) for c in tree.caches.values()))
     calibrations, takes_exact = [], []

@@ -3,10 +3,10 @@
 import functools
 
 import jax
+import numpy as np
 
 import jkv
 from jkv.errors import KVCacheError
-from jkv.fitting.survey import random_tokens
 from jkv.models.decoder import Decoder
 from jkv.models.tokenizer import Tokenizer
 
@@ -43,8 +43,8 @@ def calibrate(
     if tokenizer is None and text is not None:
         raise KVCacheError("a text needs a tokenizer", "tokenizer")
     count = min(max_tokens, model.config.max_positions)
-    if tokenizer is None:
-        tokens = random_tokens(count, model.config.vocab_size)
+    if tokenizer is None:  # NumPy has frozen this generator, so they are the same everywhere
+        tokens = np.random.RandomState(0).randint(model.config.vocab_size, size=max(count, 0)).tolist()
     else:
         tokens = tokenizer.encode(builtin_text() if text is None else text)[:count]
     if len(tokens) < 2:

@@ -83,10 +83,8 @@ def from_sample(total: Total) -> Calibration:
         return jnp.where(dot(token.query, token.query) > 0, 1.0, 0.0)
 
     sums, askers, value_squares = total(lambda x: (x, asked(x), x.value * x.value))
-    keys, per_query = (
-        jnp.maximum(sums.counted, 1),
-        jnp.where(askers > QUERY_AXES, 1 / askers, 0.0),
-    )  # fewer tell nothing
+    keys = jnp.maximum(sums.counted, 1)
+    per_query = jnp.where(askers > QUERY_AXES, 1 / askers, 0.0)  # fewer queries tell nothing
     key_mean, query_mean = sums.key / keys, sums.query * per_query
 
     def centred(token: Token) -> Array:
