@@ -14,7 +14,7 @@ import numpy as np
 import jkv
 from benchmarks.report import MODEL, in_turn, report, seconds
 from benchmarks.steps import Shape, random
-from examples.serving import Engine, Request
+from examples.serving import Engine, Request, paged_caches
 from jkv import models
 from jkv.models.calibration import held_out_text
 from tests.paging.simulation import Simulation
@@ -56,26 +56,26 @@ def packed_step() -> dict[str, Any]:
 
 
 @functools.partial(jax.jit, donate_argnums=1)
-def _padded_step(model: models.Decoder, caches: Any, table: Any, lengths: Any, tokens: Any, counts: Any) -> Any:
+def _padded_step(model: models.Decoder, caches: Any, table: Any, tokens: Any, counts: Any) -> Any:
     valid = jnp.arange(tokens.shape[1]) < counts[:, None]
-    hidden, caches = model.hidden(tokens, jkv.set_pages(caches, table, lengths), valid)
-    return model.logits(hidden[jnp.arange(len(counts)), counts - 1]).argmax(-1), caches
+    hidden, caches = model.hidden(tokens, jkv.set_pages(caches, table), valid)
+    return model.logits(hidden[jnp.arange(len(counts)), counts - 1]), caches
 
 
 class PaddedEngine(Engine):
     """The baseline: each row takes up to 128 tokens a step, and a step in which any row prefills pads them all."""
 
-    def _reserve(self) -> dict[int, list[int]]:
-        feeds = {row: each.tokens[self.pools.length(each) :][:128] for row, each in self.running.items()}
-        for row, feed in feeds.items():
-            self.pools.reserve(self.running[row], len(feed))
-        return feeds
+    def _prepare(self) -> tuple[list[list[int]], Any]:
+        idle = self.rows - len(self.running)
+        feeds = [each.tokens[self.pools.length(each) :][:128] for each in self.running] + [[]] * idle
+        self.caches, table = self.pools.prepare(self.caches, self.running + [None] * idle, [*map(len, feeds)])
+        return feeds, table
 
-    def forward(self, feeds: list[list[int]], table: Any, lengths: np.ndarray) -> np.ndarray:
+    def forward(self, feeds: list[list[int]], table: Any) -> np.ndarray:
         counts = np.array([len(feed) for feed in feeds], np.int32)
         tokens = np.array([np.pad(np.int32(feed), (0, (128 if counts.max() > 1 else 1) - len(feed))) for feed in feeds])
-        chosen, self.caches = _padded_step(self.model, self.caches, table, lengths, tokens, counts)
-        return np.asarray(chosen)
+        logits, self.caches = _padded_step(self.model, self.caches, table, tokens, counts)
+        return np.asarray(logits)
 
 
 def throughput(model: models.Decoder, text: list[int]) -> dict[str, Any]:
@@ -83,11 +83,10 @@ def throughput(model: models.Decoder, text: list[int]) -> dict[str, Any]:
     rng, figures, answers = np.random.default_rng(0), {}, []
     jobs = [(text[100 * i :][: rng.integers(16, 400)], int(rng.integers(8, 48))) for i in range(24)]
     for name, kind in (("packed", Engine), ("padded", PaddedEngine)):
-        engine = kind(model, rows=8, context=512, num_pages=40, preset="dense")
+        engine = kind(model, paged_caches(model, "dense", 8, 512, num_pages=40))
         for length in (4, 20, 200):  # compiles every size
             answer(engine, text[:length], 2, "warm-up")
-        for request in (requests := [Request(*job) for job in jobs]):
-            engine.submit(request)
+        engine.waiting += (requests := [Request(*job) for job in jobs])
         taken = seconds(lambda engine=engine: len(list(engine.run())))
         figures[f"{name}, new tokens/s"] = sum(count for _, count in jobs) / taken
         answers.append([request.output for request in requests])
@@ -95,13 +94,12 @@ def throughput(model: models.Decoder, text: list[int]) -> dict[str, Any]:
 
 
 def answer(engine: Engine, prompt: list[int], count: int, namespace: str = "") -> list[int]:
-    engine.submit(Request(prompt, count, namespace))
-    return next(engine.run()).output
+    return next(engine.run(Request(prompt, count, namespace))).output
 
 
-def prefix_hit(model: models.Decoder, text: list[int], calibration: list[jkv.Calibration]) -> dict[str, Any]:
+def prefix_hit(model: models.Decoder, text: list[int]) -> dict[str, Any]:
     """Seconds to the first token behind a 2k-token prefix and a 32-token question, and what a hit changes."""
-    engine = Engine(model, rows=1, context=2304, num_pages=18, calibration=calibration, host_bytes=2**30)
+    engine = Engine(model, paged_caches(model, "4bit", 1, 2304, num_pages=18))
 
     def first_token(namespace: str) -> float:
         return seconds(functools.partial(answer, engine, text[:2048] + text[3000:3032], 1, namespace))
@@ -151,7 +149,7 @@ def main() -> None:
     figures = long_run() | requests_that_fit() | pool_cost() | packed_step()
     model, tokenizer = models.load(MODEL), models.Tokenizer(MODEL)
     text = tokenizer.encode(held_out_text())
-    figures |= throughput(model, text) | prefix_hit(model, text, models.calibrate(model, tokenizer))
+    figures |= throughput(model, text) | prefix_hit(model, text)
     report("serving", [{"what": name, "figure": figure} for name, figure in figures.items()])
 
 

@@ -14,8 +14,7 @@ from jkv.fitting.fidelity import Fidelity, fidelity
 from jkv.fitting.fit import fit
 from jkv.fitting.fitted import Fitted
 from jkv.paging.moving import export_pages, import_pages
-from jkv.paging.pool import PagePool
-from jkv.paging.pools import PagePools
+from jkv.paging.pools import PagePool, PagePools
 from jkv.paging.store import PageStore
 from jkv.paging.tables import copy_pages, init_paged, set_pages
 from jkv.planning import MemoryPlan, kv_bytes_for, plan

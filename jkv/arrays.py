@@ -57,6 +57,13 @@ def where_rows(rows: Array, chosen: ArrayLike, other: Array) -> Array:
     return jnp.where(rows.reshape(rows.shape + (1,) * (other.ndim - rows.ndim)), chosen, other)
 
 
+def repeated(ids: Array) -> Array:
+    """For each of a list of ids, whether another is the same. -1 is none."""
+    ordered, order = lax.sort_key_val(ids, lax.iota(jnp.int32, len(ids)))
+    same = (ordered[1:] == ordered[:-1]) & (ordered[1:] >= 0)
+    return jnp.zeros(len(ids), bool).at[order].set(jnp.pad(same, (0, 1)) | jnp.pad(same, (1, 0)), unique_indices=True)
+
+
 def largest_divisor(n: int, most: int) -> int:
     """At least 1."""
     return max(i for i in range(1, max(1, min(n, most)) + 1) if n % i == 0)

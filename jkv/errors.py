@@ -51,6 +51,11 @@ class Fault(enum.IntEnum):
     BAD_STARTS = enum.auto()
     TOO_FEW_TOKENS = enum.auto()
     RUIN = enum.auto()
+    UNRESERVED = enum.auto()
+    UNHEARD = enum.auto()
+    STALE_TABLE = enum.auto()
+    NO_LENGTHS = enum.auto()
+    OTHER_LENGTHS = enum.auto()
 
     def error(self, where: str = "") -> KVCacheError:
         field, cause = _CAUSES[self]
@@ -74,7 +79,7 @@ _CAUSES = {
     Fault.OVERFLOW: ("capacity", "overflow: the tokens do not fit the capacity"),
     Fault.BAD_TRIM: ("n", "trim refused: n is negative or greater than the length"),
     Fault.DEEP_TRIM: ("rollback", "trim refused: it needs tokens that have left the ring; raise rollback"),
-    Fault.BAD_INDEX: ("rows", "row index out of range"),
+    Fault.BAD_INDEX: ("rows", "row index out of range, or named twice"),
     Fault.CALIBRATION: ("calibration", "insert refused: the two caches have different calibrations"),
     Fault.TOKENS_LOST: ("retention", "tokens that are needed have left the ring and are lost"),
     Fault.NO_PAGE: ("table", "the row needs a page that its table lacks"),
@@ -82,7 +87,20 @@ _CAUSES = {
     Fault.BAD_PAGE: ("table", "page id out of range, copied to twice, or of another batch shard"),
     Fault.BAD_LENGTH: ("lengths", "the length is negative or past the capacity"),
     Fault.MASK: ("mask", "the mask is not causal, so a cache cannot honour it; see jkv.flax.padding"),
-    Fault.UNWRITTEN_PAGE: ("table", "a page does not hold the row's tokens; copy_pages comes before set_pages"),
+    Fault.UNWRITTEN_PAGE: (
+        "table",
+        "a page does not hold the row's tokens; a step was skipped or refused, or with a plain table a copy was: "
+        "copy_pages comes before set_pages",
+    ),
+    Fault.UNRESERVED: (
+        "table",
+        "the row would write more than its pool has reserved, or the pool has not heard of its last step; "
+        "each step needs reserve, a new table and advance",
+    ),
+    Fault.UNHEARD: ("table", "the row was trimmed, and its pool was not told; call the pool's trim too"),
+    Fault.STALE_TABLE: ("table", "the table is older than one that the row has had; ask the pool for a new one"),
+    Fault.NO_LENGTHS: ("lengths", "a plain table needs lengths, or a new request could continue the row's old text"),
+    Fault.OTHER_LENGTHS: ("lengths", "lengths differ from those of the pool's table; leave them out"),
     Fault.LATE_COPY: ("pages", "a page would be copied onto itself; copy_pages comes before set_pages"),
     Fault.BAD_VALID: ("valid", "valid must hold booleans or 0 and 1, got other numbers"),
     Fault.BAD_MASK: ("mask", "mask must hold booleans or 0 and 1, got other numbers"),

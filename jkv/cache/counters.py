@@ -51,7 +51,7 @@ def trim(cache: KVCache, n: Array) -> KVCache:
     """For an `n` that `trim_fault` allows. What has left a ring does not come back."""
     ends = ends_of(cache) - n
     return dataclasses.replace(
-        watch.let_go(pages.settle(cache, ends), n > 0),
+        watch.let_go(pages.trim(cache, n), n > 0),
         lengths=cache.lengths - n,
         _oldest=jnp.minimum(cache._oldest, ends),
         _oldest_exact=jnp.minimum(cache._oldest_exact, ends),
@@ -70,7 +70,7 @@ def oldest_of(cache: KVCache) -> Array:
     """Each row's oldest slot, the kept ones aside. It lies past any page that the row has given up."""
     if cache._pages is None:
         return cache._oldest
-    return pages.oldest_listed(cache._layout, cache._pages.table, ends_of(cache), cache._oldest)
+    return pages.oldest_listed(cache._layout, pages.held(cache), ends_of(cache), cache._oldest)
 
 
 def calibration_fault(calibration: Calibration | None) -> Array:
@@ -84,10 +84,10 @@ def read_fault(cache: KVCache, slot: Array, end: Array) -> Array:
     return jnp.maximum(lost, pages.read_fault(cache, low, end))
 
 
-def write_fault(cache: KVCache, start: Array, end: Array) -> Array:
-    """Why each row cannot write the slots `[start, end)`; 0 if it can."""
-    wrapped = end < start
-    return Fault.OVERFLOW.where((end > cache._layout.max_length) | wrapped, pages.write_fault(cache, start, end))
+def write_fault(cache: KVCache, writes: pages.Writes) -> Array:
+    """Why each row cannot write its slots; 0 if it can."""
+    wrapped = writes.end < writes.start
+    return Fault.OVERFLOW.where((writes.end > cache._layout.max_length) | wrapped, pages.write_fault(cache, writes))
 
 
 def trim_fault(cache: KVCache, n: Array) -> Array:

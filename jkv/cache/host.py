@@ -10,10 +10,10 @@ import numpy as np
 from jkv.arrays import ceil_div, on_host
 from jkv.cache import exact, pages
 from jkv.cache.addressing import rows_of
-from jkv.cache.kvcache import Counters, KVCache, Pages, Policy, Watch, counters_of, table_of
+from jkv.cache.kvcache import Counters, KVCache, Pages, Policy, Watch, counters_of
 from jkv.cache.layout import Layout
 from jkv.cache.leaves import Leaf, blueprint, page_counts
-from jkv.errors import Fault
+from jkv.errors import MAX_LENGTH, Fault
 from jkv.spec.calibration import statistics
 from jkv.spec.placement import batch_shards
 
@@ -73,9 +73,16 @@ class Cells:
 def held_by(cache: KVCache, place: tuple[int, ...], name: str) -> Counters:
     """The counters of the layer at some place in a stack, claiming nothing of a page that a row has given up."""
     own = Counters(*(on_host(x)[place] for x in counters_of(cache)))
-    if (table := table_of(cache)) is None:
+    if cache._pages is None:
         return own
-    return own._replace(oldest=oldest_with_pages(name, cache._layout, on_host(table)[place], own.ends, own.oldest))
+    return own._replace(oldest=oldest_with_pages(name, cache._layout, usable_table(cache)[place], own.ends, own.oldest))
+
+
+def usable_table(cache: KVCache) -> np.ndarray:
+    """A paged cache's table, without the pages that its rows have lost."""
+    own = jax.tree.map(on_host, pages.pages_of(cache))
+    editions, ids = pages.Facts(*np.moveaxis(own.facts, -2, 0)).edition, _pool_ids(cache, own.table)
+    return pages.usable(cache._layout, own, on_host(cache.lengths), np.take_along_axis(editions, ids, -1))
 
 
 def oldest_with_pages(name: str, layout: Layout, table: np.ndarray, ends: np.ndarray, oldest: Any) -> np.ndarray:
@@ -116,17 +123,19 @@ def _aligned_zeros(leaf: Leaf) -> np.ndarray:
 def _pool_ids(cache: KVCache, table: np.ndarray) -> np.ndarray:
     """The table with each page's index in the whole pool, where its ids count within a batch shard."""
     split = batch_shards(cache.placement)
-    shard = np.arange(len(table))[:, None] // (len(table) // split)
+    shard = np.arange(table.shape[-2])[:, None] // (table.shape[-2] // split)
     return np.where(table < 0, -1, table + shard * (page_counts(cache)[0] // split))
 
 
 def _on_pages(cache: KVCache, table: np.ndarray) -> KVCache:
     ids, count = _pool_ids(cache, table), page_counts(cache)[0]
     low, high, is_held = pages.held_runs(cache._layout, table, cache.lengths, cache._oldest)
-    written = np.zeros((2, count), np.int32)
-    np.maximum.at(written[1], ids[is_held], high[is_held])
-    written[0] = written[1]
-    np.minimum.at(written[0], ids[is_held], low[is_held])
-    counts = pages.running_counts(table, np.bincount(ids[ids >= 0], minlength=count)[ids])
-    record: Any = {"table": table, "written": written[None], "settled": cache.lengths.copy()}
-    return dataclasses.replace(cache, _pages=Pages(**record, **counts))
+    facts, zeros = np.zeros((len(pages.Facts._fields), count), np.int32), np.zeros_like(cache.lengths)
+    own = pages.Facts(*facts)
+    np.maximum.at(own.high, ids[is_held], high[is_held])
+    own.low[:] = own.high
+    np.minimum.at(own.low, ids[is_held], low[is_held])
+    np.add.at(own.uses, ids[is_held], 1)
+    editions, parked = is_held.astype(np.int32) - 1, np.full_like(pages.pages_of(cache).parked, -1)
+    leaves = (table, editions, facts[None], zeros + MAX_LENGTH, zeros, zeros.copy(), parked)
+    return dataclasses.replace(cache, _pages=Pages._make(leaves))

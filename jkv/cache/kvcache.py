@@ -24,15 +24,13 @@ class Pages(NamedTuple):
     """What a paged cache knows of its pages. `pages.py` keeps it true."""
 
     table: Array  # int32 [batch, pages per row]; -1 where the row has none
-    # Running counts along each row, so that a step checks a run of pages by its two ends, however wide the table.
-    listed: Array  # of the entries that have a page
-    owned: Array  # of those whose page appears only once in the table
-    written: Array  # int32 [1, 2, pages]: from which slot each page holds tokens, and up to which
-    settled: Array  # int32 [batch]: `written` does not yet tell of the row's tokens from here on
-
-    @property
-    def writable(self) -> Array:
-        return jnp.diff(self.owned, axis=-1, prepend=0) != 0
+    editions: Array  # that of each page when the row took hold of it; -1 until it does
+    facts: Array  # int32 [1, fields of `Facts`, pages]
+    # These three are [batch], from the `Terms` of a pool's table. A plain table sets no limit, and zeros.
+    limit: Array
+    serial: Array
+    text: Array
+    parked: Array  # int32 [batch, 4]: the text whose exact tokens the row has, as `assign.py` names it, and the oldest
 
 
 class Policy(enum.IntEnum):

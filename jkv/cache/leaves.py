@@ -13,7 +13,8 @@ from jkv.cache.counters import calibration_fault, flag
 from jkv.cache.kvcache import KVCache, Pages, Watch
 from jkv.cache.layout import Layout
 from jkv.cache.noise import Noise
-from jkv.errors import KVCacheError
+from jkv.cache.pages import Facts
+from jkv.errors import MAX_LENGTH, KVCacheError
 from jkv.spec.calibration import QUERY_AXES, Calibration
 from jkv.spec.placement import sharding
 
@@ -55,11 +56,9 @@ def blueprint(layout: Layout, batch: int, num_pages: int = 0, row_pages: int = 0
         if layout.sample_size > 1
         else None,
     )
-    pages: Any = (
-        Leaf((batch, row_pages), _INT, "b.", -1),
-        *[Leaf((batch, row_pages), _INT, "b.")] * 2,
-        Leaf((1, 2, num_pages), _INT, "..b"),
-    )
+    table = Leaf((batch, row_pages), _INT, "b.", -1)
+    facts, limit = Leaf((1, len(Facts._fields), num_pages), _INT, "..b"), Leaf((batch,), _INT, "b", MAX_LENGTH)
+    pages = (table, table, facts, limit, counter, counter, Leaf((batch, 4), _INT, "b.", -1))
     return KVCache(
         _layout=layout,
         lengths=counter,
@@ -73,13 +72,13 @@ def blueprint(layout: Layout, batch: int, num_pages: int = 0, row_pages: int = 0
         # Present even when neutral, so that calibrated and uncalibrated caches share a trace.
         _calibration=Calibration(*neutral) if spec.key_format.encoding.rotated else None,
         _watch=Watch(*watch) if layout.is_lossy else None,
-        _pages=Pages._make([*pages, counter]) if paged else None,
+        _pages=Pages._make(pages) if paged else None,
     )
 
 
 def page_counts(cache: KVCache) -> tuple[int, int]:
     """The pages in the pool and the table's width; zeros for a contiguous cache."""
-    return (0, 0) if cache._pages is None else (cache._pages.written.shape[-1], cache._pages.table.shape[-1])
+    return (0, 0) if cache._pages is None else (cache._pages.facts.shape[-1], cache._pages.table.shape[-1])
 
 
 def blueprint_of(cache: KVCache) -> KVCache:

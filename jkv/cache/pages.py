@@ -1,137 +1,189 @@
-"""The page table, and the record of what each page holds. Column `i` is the page for slots from `i * page_size`.
+"""What each page holds, and which rows hold it. Column `i` of the table is the page for slots from `i * page_size`.
 
-A step only reads the table. The record catches up with the tokens that rows have written, in `settle`, before a
-table changes or a length falls. Every function here also takes a contiguous cache, which has nothing to lack.
-A paged row drops no position, so its length is its next slot.
+A row holds a page from when it is given that page with tokens in it, or begins to write it, until the page's edition
+changes. So nothing need visit a row to take a page from it, and the work of a step follows the rows that take part.
+A paged row drops no position, so its length is its next slot. A contiguous cache has nothing to lack or to record.
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from jkv.arrays import ceil_div, repeated, unraveled, where, where_rows
 from jkv.cache.kvcache import KVCache, Pages
 from jkv.cache.layout import Layout
 from jkv.errors import Fault
 
 
+class Facts(NamedTuple):
+    """Of some pages."""
+
+    low: Any  # it has the tokens of the slots from here
+    high: Any  # up to here
+    uses: Any  # how many entries of the table hold it
+    stamp: Any  # that of a pool's `Table`; 0 if no pool has told of it
+    edition: Any  # grows whenever tokens in it are lost, or a pool takes it from its holders
+    holder: Any  # a row that may have exact copies of its newest tokens
+    trimmed: Any  # the pool's name for a text whose newest token here was taken back
+
+
+def pages_of(cache: KVCache) -> Pages:
+    assert cache._pages is not None
+    return cache._pages
+
+
+def _changed(cache: KVCache, **fields: Any) -> KVCache:
+    return dataclasses.replace(cache, _pages=pages_of(cache)._replace(**fields))
+
+
+def _at(cache: KVCache, names: tuple[str, ...], ids: Array) -> Any:
+    """By single numbers, which XLA reads and writes in place. A view of a stack finds its own layer's."""
+    facts, owner = pages_of(cache).facts, jnp.int32(0) if cache._owners is None else cache._owners[0]
+    fields = np.int32([Facts._fields.index(name) for name in names]).reshape(-1, *[1] * ids.ndim)
+    return facts.at[*unraveled(owner, facts.shape[:-2]), fields, ids]
+
+
+def facts_of(cache: KVCache, ids: Array) -> Facts:
+    """Those of -1 mean nothing."""
+    return Facts._make(
+        _at(cache, (name,), ids).get(mode="clip", wrap_negative_indices=False)[0] for name in Facts._fields
+    )
+
+
+def record(cache: KVCache, ids: Array, **facts: Any) -> KVCache:
+    """Leaves out the ids of -1."""
+    values = jnp.stack([jnp.broadcast_to(x, ids.shape) for x in facts.values()], dtype=jnp.int32)
+    return _changed(cache, facts=_at(cache, tuple(facts), ids).set(values, mode="drop", wrap_negative_indices=False))
+
+
+def add_uses(cache: KVCache, ids: Array, amount: int) -> KVCache:
+    return _changed(cache, facts=_at(cache, ("uses",), ids).add(amount, mode="drop", wrap_negative_indices=False))
+
+
 def entries(table: Array, columns: Array) -> Array:
-    """The pages at some columns `[batch, n]` of each row; -1 beyond the table."""
+    """At some columns `[batch, n]` of each row; -1 beyond the table."""
     inside = (columns >= 0) & (columns < table.shape[1])
     return jnp.where(inside, jnp.take_along_axis(table, columns, 1, mode="clip"), -1)
 
 
+def held(cache: KVCache, columns: Array | None = None) -> Array:
+    """The table, or its `entries`, with -1 wherever the row does not hold the page."""
+    ids, editions = (x if columns is None else entries(x, columns) for x in pages_of(cache)[:2])
+    return jnp.where(facts_of(cache, ids).edition == editions, ids, -1)
+
+
+def usable(layout: Layout, pages: Pages, lengths: Any, editions: Any) -> Any:
+    """The pages that rows hold or may begin, given each entry's present edition. Takes NumPy and JAX arrays."""
+    is_ahead = (pages.editions < 0) & (lengths[..., None] <= starts_of(layout, pages.table))
+    return where((pages.editions == editions) | is_ahead, pages.table, -1)
+
+
+def without_lost(cache: KVCache) -> KVCache:
+    """For code that finds tokens through the table alone."""
+    if (pages := cache._pages) is None:
+        return cache
+    table = usable(cache._layout, pages, cache.lengths, facts_of(cache, pages.table).edition)
+    return _changed(cache, table=table, editions=jnp.where(table < 0, -1, pages.editions))
+
+
 def widened(table: Array, width: int) -> Array:
     """Padded or cut to `width` columns."""
-    return jnp.pad(table, ((0, 0), (0, width)), constant_values=-1)[:, :width]
+    return jnp.pad(table, ((0, 0), (0, max(width - table.shape[1], 0))), constant_values=-1)[:, :width]
 
 
-def _starts(layout: Layout, table: Any) -> np.ndarray:
+def with_width(cache: KVCache, width: int) -> KVCache:
+    """Follow a cut with `recount`."""
+    pages = pages_of(cache)
+    return _changed(cache, table=widened(pages.table, width), editions=widened(pages.editions, width))
+
+
+def recount(cache: KVCache) -> KVCache:
+    """Once rows have been copied or dropped."""
+    cleared = _changed(cache, facts=pages_of(cache).facts.at[..., Facts._fields.index("uses"), :].set(0))
+    return add_uses(cleared, held(cache), 1)
+
+
+def starts_of(layout: Layout, table: Any) -> np.ndarray:
     """The first slot of each column."""
-    return np.arange(table.shape[1], dtype=np.int32) * layout.page_size
-
-
-def _touched(layout: Layout, table: Array, low: Array, high: Array) -> Array:
-    """`[batch, pages per row]`: whether the column has a slot in `[low, high)`."""
-    starts = _starts(layout, table)
-    return jnp.maximum(low[:, None], starts) < jnp.minimum(high[:, None], starts + layout.page_size)
-
-
-def _lacks(layout: Layout, counts: Array, low: Array, high: Array) -> Array:
-    """Whether one of the table's entries for the slots `[low, high)` adds nothing to a running count."""
-    high = jnp.minimum(high, counts.shape[1] * layout.page_size)
-    before, last = low // layout.page_size - 1, (high - 1) // layout.page_size
-    at_before, at_last = (jnp.maximum(entries(counts, column[:, None])[:, 0], 0) for column in (before, last))
-    return (low < high) & (at_last - at_before < last - before)
+    return np.arange(table.shape[-1], dtype=np.int32) * layout.page_size
 
 
 def read_fault(cache: KVCache, low: Array, high: Array) -> Array:
     """Flags the rows that lack a page for the tokens below `high` that are kept or at least `low`."""
     if cache._pages is None:
         return jnp.zeros_like(low)
-    layout, listed = cache._layout, cache._pages.listed
-    lacks_kept = _lacks(layout, listed, 0 * high, jnp.minimum(high, layout.keep))
-    return Fault.NO_PAGE.where(_lacks(layout, listed, low, high) | lacks_kept)
+    layout, starts, low, high = cache._layout, starts_of(cache._layout, cache._pages.table), low[:, None], high[:, None]
+    is_needed = jnp.maximum(low, starts) < jnp.minimum(high, starts + layout.page_size)
+    return Fault.NO_PAGE.where(((is_needed | (jnp.minimum(high, layout.keep) > starts)) & (held(cache) < 0)).any(1))
 
 
-def write_fault(cache: KVCache, start: Array, end: Array) -> Array:
-    """Flags the rows that have no pages of their own for the slots `[start, end)`."""
-    if cache._pages is None:
-        return jnp.zeros_like(start)
-    layout, pages = cache._layout, cache._pages
-    fault = Fault.SHARED_PAGE.where(_lacks(layout, pages.owned, start, end))
-    fault = Fault.NO_PAGE.where(_lacks(layout, pages.listed, start, end), fault)
-    return Fault.OVERFLOW.where(end > pages.table.shape[1] * layout.page_size, fault)
+class Writes(NamedTuple):
+    """Each row's slots from `start` up to `end`, and a list of the entries of the table that they fall in."""
+
+    start: Array
+    end: Array
+    rows: Any = None
+    columns: Any = None  # -1 for none
+
+    @classmethod
+    def of_rows(cls, cache: KVCache, start: Array, end: Array, most: int) -> "Writes":
+        """For `most` tokens a row."""
+        if cache._pages is None:
+            return cls(start, end)
+        size = cache._layout.page_size
+        count = min(ceil_div(most - 1, size) + 1, cache._pages.table.shape[1])
+        columns = start[:, None] // size + np.arange(count, dtype=np.int32)
+        columns = jnp.where(jnp.maximum(columns * size, start[:, None]) < end[:, None], columns, -1)
+        return cls(start, end, np.arange(len(start), dtype=np.int32).repeat(count), columns.ravel())
+
+    @classmethod
+    def of_tokens(cls, cache: KVCache, start: Array, end: Array, rows: Array, slots: Array) -> "Writes":
+        """From each token's row and slot. Padding has the slot -1."""
+        if not (size := cache._layout.page_size):
+            return cls(start, end)
+        return cls(start, end, rows, jnp.where((slots % size == 0) | (slots == start[rows]), slots // size, -1))
 
 
-def running_counts(table: Any, uses: Any) -> dict[str, Any]:
-    """Those of `Pages`, given how often each entry's page appears. Takes NumPy and JAX arrays."""
-    return {"listed": (table >= 0).cumsum(1, np.int32), "owned": ((table >= 0) & (uses == 1)).cumsum(1, np.int32)}
+def _targets(cache: KVCache, writes: Writes) -> tuple[Array, Facts, Array]:
+    """The pages to write, or -1 where the row has none; their facts; and whether the row holds them already."""
+    index, pages = (writes.rows, writes.columns), pages_of(cache)
+    ids, editions = (x.at[index].get(mode="fill", fill_value=-1, wrap_negative_indices=False) for x in pages[:2])
+    facts = facts_of(cache, ids)
+    is_held = editions == facts.edition
+    return lax.optimization_barrier((jnp.where(is_held | (editions < 0), ids, -1), facts, is_held))
 
 
-def oldest_listed(layout: Layout, table: Any, lengths: Any, oldest: Any) -> Any:
-    """`oldest`, moved past every page that a row has given up. Takes NumPy and JAX arrays."""
-    starts = _starts(layout, table)
-    missing = (table < 0) & (lengths[:, None] > starts)
-    return (missing * (starts + layout.page_size)).max(1).clip(oldest, lengths)
+def write_fault(cache: KVCache, writes: Writes) -> Array:
+    """Flags the rows that have no pages of their own for their writes."""
+    if (pages := cache._pages) is None:
+        return jnp.zeros_like(writes.start)
+    ids, facts, is_held = _targets(cache, writes)
+    each = Fault.NO_PAGE.where(ids < 0, Fault.SHARED_PAGE.where((facts.uses != is_held) | repeated(ids)))
+    faults = jnp.zeros_like(writes.start).at[writes.rows].max(each * (writes.columns >= 0))
+    faults = Fault.UNRESERVED.where(writes.end > pages.limit, faults)
+    return Fault.OVERFLOW.where(writes.end > pages.table.shape[1] * cache._layout.page_size, faults)
 
 
-def _written(layout: Layout, pages: Pages) -> tuple[Array, Array]:
-    """The run of slots in each entry of the table. It is empty if the page was written for another column."""
-    starts, (low, high) = _starts(layout, pages.table), pages.written[0][:, pages.table]
-    is_own = (high > starts) & (high <= starts + layout.page_size)
-    return jnp.where(is_own, low, starts), jnp.where(is_own, high, starts)
+def record_writes(cache: KVCache, writes: Writes) -> KVCache:
+    """Records the writes of the rows that have no flag.
 
-
-def _record(pages: Pages, changed: Array, low: Array, high: Array) -> Pages:
-    ids = jnp.where(changed, pages.table, -1)
-    written = pages.written[0].at[:, ids].set(jnp.stack([low, high]), mode="drop", wrap_negative_indices=False)
-    return pages._replace(written=written[None])
-
-
-def settle(cache: KVCache, lengths: Array | None = None) -> KVCache:
-    """The cache with its record up to date, for rows that are about to get `lengths`."""
+    A flagged row leaves its pages without tokens from there on, or an earlier text's would pass for its own.
+    A pool's stamps see to that already.
+    """
     if (pages := cache._pages) is None:
         return cache
-    layout, since, starts = cache._layout, pages.settled[:, None], _starts(cache._layout, pages.table)
-    ends, is_new = cache.lengths[:, None], _touched(layout, pages.table, pages.settled, cache.lengths)
-    old_low, old_high = _written(layout, pages)
-    low = jnp.where(old_high >= since, old_low, since)  # a run goes on if the new tokens join it
-    low = jnp.where(is_new, jnp.where(since <= starts, starts, low), old_low)
-    high = jnp.minimum(ends, jnp.where(is_new, starts + layout.page_size, old_high))
-    # A row with a fault did not write the pages ahead of it, which must not pass for its text with an earlier one's.
-    is_missed = (cache._faults != 0)[:, None] & pages.writable & (old_high > ends)
-    pages = _record(pages, is_new | is_missed, *(jnp.where(low < high, x, 0) for x in (low, high)))
-    return dataclasses.replace(cache, _pages=pages._replace(settled=cache.lengths if lengths is None else lengths))
-
-
-def with_table(cache: KVCache, table: Array) -> KVCache:
-    """The cache must have been through `settle`."""
-    pages = cache._pages
-    assert pages is not None
-    uses = jnp.zeros(pages.written.shape[-1], jnp.int32).at[table].add(1, mode="drop", wrap_negative_indices=False)
-    return dataclasses.replace(cache, _pages=pages._replace(table=table, **running_counts(table, uses[table])))
-
-
-def oldest_written(layout: Layout, pages: Pages, lengths: Array) -> tuple[Array, Array]:
-    """From where on the listed pages hold each row's tokens without a gap, and whether they hold its kept ones."""
-    starts, (low, high) = _starts(layout, pages.table), _written(layout, pages)
-    ends = jnp.minimum(lengths[:, None], starts + layout.page_size)
-    listed = (pages.table >= 0) & (starts < ends)
-    good_from = jnp.where(high >= ends, jnp.minimum(low, ends), ends)
-    oldest = jnp.where(listed & (good_from > np.maximum(starts, layout.keep)), good_from, 0).max(1)
-    return oldest, ~(listed & (high < jnp.minimum(ends, layout.keep))).any(1)
-
-
-def held_runs(layout: Layout, table: Any, lengths: Any, oldest: Any) -> tuple[Any, Any, Any]:
-    """For each entry of the table, the run of slots that its row's counters claim, and whether it is in use."""
-    starts, oldest = _starts(layout, table), oldest[:, None]
-    ends = lengths[:, None].clip(max=starts + layout.page_size)
-    only_kept = ends.clip(max=np.maximum(starts, layout.keep))
-    high = ends * (oldest < ends) + only_kept * (oldest >= ends)
-    return oldest.clip(starts, high), high, (table >= 0) & (starts < ends)
+    (ids, facts, is_held), rows, size = _targets(cache, writes), writes.rows, cache._layout.page_size
+    is_done, first = cache._faults[rows] == 0, jnp.maximum(writes.start[rows], writes.columns * size)
+    ids = jnp.where(is_done | ((pages.serial[rows] == 0) & (facts.uses == is_held)), ids, -1)
+    low = jnp.where(is_held & (facts.low < first) & (first <= facts.high), facts.low, first)
+    high = jnp.where(is_done, jnp.minimum(writes.end[rows], (writes.columns + 1) * size), first)
+    edition, holds = facts.edition + (~is_held | (facts.high > first)), is_done | is_held
+    cache = record(cache, ids, low=low, high=high, uses=holds, stamp=facts.stamp * is_held, edition=edition)
+    own = pages.editions.at[rows, jnp.where(holds & (ids >= 0), writes.columns, -1)]
+    return _changed(cache, editions=own.set(edition, mode="drop", wrap_negative_indices=False))
 
 
 def record_refill(cache: KVCache, rows: Array) -> KVCache:
@@ -141,6 +193,40 @@ def record_refill(cache: KVCache, rows: Array) -> KVCache:
     """
     if (pages := cache._pages) is None:
         return cache
-    low, high, is_held = held_runs(cache._layout, pages.table, cache.lengths, cache._oldest)
-    pages = _record(pages, rows[:, None] & pages.writable & is_held, low, high)
-    return dataclasses.replace(cache, _pages=pages._replace(settled=jnp.where(rows, cache.lengths, pages.settled)))
+    low, high, is_used = held_runs(cache._layout, pages.table, cache.lengths, cache._oldest)
+    facts = facts_of(cache, pages.table)
+    is_held = pages.editions == facts.edition
+    is_own = rows[:, None] & is_used & (facts.uses == is_held) & (is_held | (pages.editions < 0))
+    ids, edition = jnp.where(is_own, pages.table, -1), facts.edition + 1
+    cache = record(cache, ids, low=low, high=high, uses=1, stamp=facts.stamp * is_held, edition=edition)
+    return _changed(unpark(cache, rows), editions=jnp.where(is_own, edition, pages.editions))
+
+
+def trim(cache: KVCache, n: Array) -> KVCache:
+    """What a pool has reserved is good for one use, so tokens that are taken back do not renew it."""
+    if (pages := cache._pages) is None:
+        return cache
+    newest = held(cache, (cache.lengths[:, None] - 1) // cache._layout.page_size)[:, 0]
+    cache = record(cache, jnp.where((n > 0) & (n < cache.lengths), newest, -1), trimmed=pages.text)
+    return _changed(unpark(cache, n > 0), limit=pages.limit - n * (pages.serial != 0))
+
+
+def unpark(cache: KVCache, rows: Array) -> KVCache:
+    """The `rows` have other exact tokens than they were parked with."""
+    return _changed(cache, parked=where_rows(rows, -1, pages_of(cache).parked))
+
+
+def oldest_listed(layout: Layout, table: Any, lengths: Any, oldest: Any) -> Any:
+    """`oldest`, moved past every page that a row has given up. Takes NumPy and JAX arrays."""
+    starts = starts_of(layout, table)
+    missing = (table < 0) & (lengths[:, None] > starts)
+    return (missing * (starts + layout.page_size)).max(1).clip(oldest, lengths)
+
+
+def held_runs(layout: Layout, table: Any, lengths: Any, oldest: Any) -> tuple[Any, Any, Any]:
+    """For each entry of the table, the run of slots that its row's counters claim, and whether it is in use."""
+    starts, oldest = starts_of(layout, table), oldest[:, None]
+    ends = lengths[:, None].clip(max=starts + layout.page_size)
+    only_kept = ends.clip(max=np.maximum(starts, layout.keep))
+    high = ends * (oldest < ends) + only_kept * (oldest >= ends)
+    return oldest.clip(starts, high), high, (table >= 0) & (starts < ends)

@@ -17,7 +17,7 @@ Change = Callable[[KVCache], KVCache]
 
 
 class Tokens(NamedTuple):
-    """What a call brings, once it has been checked."""
+    """What a call brings, once it has been checked. A packed call counts as one row, with its `positions`."""
 
     q: Array | None
     k: Array | None
@@ -25,6 +25,7 @@ class Tokens(NamedTuple):
     layer: Array | None
     causal: bool = True
     write: bool = True
+    positions: Array | None = None
 
 
 class Probe(Protocol):

@@ -28,7 +28,7 @@ def recode(source: KVCache, layout: Layout, calibration: Calibration | None, pol
 
     With a `policy`, the rows get that and the `calibration`, or a neutral one. With None they keep their own.
     """
-    source, ends = pages.settle(source), ends_of(source)
+    source, ends = pages.without_lost(source), ends_of(source)
     oldest = jnp.where(source._oldest > source._layout.keep, source._oldest, 0)
     watched, is_rebased = _watched(source, layout, calibration, policy)
     target = dataclasses.replace(
@@ -109,7 +109,7 @@ def _moved(source: KVCache, target: KVCache) -> tuple[KVCache, Array, Array]:
         slots = layout.slots_in_cells(ends_of(source))
         target = dataclasses.replace(target, _codes=tiles_at(source, slots, layout.tile))
         return target, jnp.arange(len(slots)).repeat(layout.row_tiles), slots.reshape(-1, layout.tile)
-    table, (num_pages, width) = source._pages.table, page_counts(source)
+    table, (num_pages, width) = pages.held(source), page_counts(source)
     if layout.tile != source._layout.tile:  # from the kernels' tiles to XLA's, which are whole pages
         target = dataclasses.replace(target, _codes=_whole_pages(source)[None])
     entries = jnp.arange(table.size, dtype=jnp.int32).reshape(table.shape)
@@ -118,8 +118,9 @@ def _moved(source: KVCache, target: KVCache) -> tuple[KVCache, Array, Array]:
     slots = columns[:, None] * layout.page_size + jnp.arange(layout.page_size, dtype=jnp.int32)
     # A page that no row lists may hold a prefix, and must not get any row's exact tokens.
     slots = jnp.where(listed_at[:, None] >= 0, slots, MAX_LENGTH)
-    table = pages.widened(table, width if layout.is_ring else ceil_div(layout.span, layout.page_size))
-    return pages.with_table(target, table), rows.repeat(layout.page_tiles), slots.reshape(-1, layout.tile)
+    target = pages.with_width(target, width if layout.is_ring else ceil_div(layout.span, layout.page_size))
+    target = pages.unpark(pages.recount(target), jnp.ones(len(table), bool))
+    return target, rows.repeat(layout.page_tiles), slots.reshape(-1, layout.tile)
 
 
 def _whole_pages(cache: KVCache) -> Array:

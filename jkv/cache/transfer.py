@@ -28,7 +28,7 @@ def get_runs(pool: Array, ids: Array, size: int = 1, owner_axes: int = 1) -> Arr
     def get(i: Array) -> Array:
         return lax.dynamic_slice(pool, _corner(pool, i * size, owner_axes), (1,) * owner_axes + run).reshape(run)
 
-    return lax.map(get, jnp.maximum(ids, 0))
+    return get(jnp.maximum(ids[0], 0))[None] if len(ids) == 1 else lax.map(get, jnp.maximum(ids, 0))
 
 
 def put_runs(pool: Array, ids: Array, runs: Array) -> Array:
@@ -81,14 +81,13 @@ def _no_queries(cache: KVCache, layout: Layout) -> Array | None:
 
 def fork_rows(cache: KVCache, rows: Array) -> KVCache:
     """The given rows of a paged cache, on the same pages."""
-    forked = dataclasses.replace(rows_view(pages.settle(cache), rows), _owners=None)
-    assert forked._pages is not None
-    return pages.with_table(forked, forked._pages.table)
+    forked = dataclasses.replace(rows_view(cache, rows), _owners=None)
+    return pages.recount(forked)
 
 
 def put_row(cache: KVCache, chosen: Array, other: KVCache) -> KVCache:
     """Replaces the row where `chosen` is true, if there is one, by the only row of `other`."""
-    layout, cache, other = cache._layout, pages.settle(cache), _without_lost_pages(other)
+    layout, other = cache._layout, _without_lost_pages(other)
     if cache._pages is None and layout.is_ring:
         slots = layout.slots_in_cells(ends_of(other))
     else:
@@ -129,7 +128,7 @@ def _adopted(cache: KVCache, chosen: Array, other: KVCache) -> dict[str, Any]:
 
 
 def _without_lost_pages(cache: KVCache) -> KVCache:
-    return dataclasses.replace(cache, _oldest=oldest_of(cache))
+    return dataclasses.replace(pages.without_lost(cache), _oldest=oldest_of(cache))
 
 
 def _first_of_rows(cache: KVCache) -> Parts:

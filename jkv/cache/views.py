@@ -16,7 +16,9 @@ from jax import Array, lax
 from jkv.cache.addressing import rows_of
 from jkv.cache.counters import flag
 from jkv.cache.kvcache import KVCache
+from jkv.cache.sharding import first_row
 from jkv.errors import Fault
+from jkv.spec.placement import batch_shards
 
 Result = TypeVar("Result")
 
@@ -61,6 +63,19 @@ def on_rows(cache: KVCache, rows: Array, step: Callable[[KVCache], tuple[Result,
     return result, _put_back(cache, view, stepped, lambda whole, own: whole.at[rows].set(own, mode="drop"))
 
 
+def named_rows(cache: KVCache, rows: Array) -> tuple[Array, Array]:
+    """A caller's row numbers within this batch shard, past its last for none, and a fault for each of its rows.
+
+    A number out of range stands for the nearest row, which is flagged so that the fault is not silent.
+    """
+    batch = len(cache.lengths)
+    nearest = jnp.clip(rows, 0, batch * batch_shards(cache.placement) - 1)
+    own = nearest - first_row(cache)
+    own = jnp.where((rows != -1) & (own >= 0) & (own < batch), own, batch)
+    counts = jnp.zeros_like(cache.lengths).at[own].add(1 + (nearest != rows), mode="drop")
+    return own, Fault.BAD_INDEX.where(counts > 1)
+
+
 def rows_view(cache: KVCache, rows: Array) -> KVCache:
     """A row out of range stands for the nearest one."""
     # XLA fuses the slice of a single row into its readers, and then copies the whole leaf to write the row back.
@@ -88,5 +103,5 @@ def _map(pooled: Callable[..., Array], per_row: Callable[..., Array], *caches: K
     functions: Any = dataclasses.replace(jax.tree.map(lambda _: per_row, bare[0]), _codes=pooled)  # type: ignore[arg-type]
     if functions._pages is not None:
         first = jax.tree.map(lambda _: pooled, functions._first)
-        functions = dataclasses.replace(functions, _first=first, _pages=functions._pages._replace(written=pooled))
+        functions = dataclasses.replace(functions, _first=first, _pages=functions._pages._replace(facts=pooled))
     return jax.tree.map(lambda function, *xs: function(*xs), functions, *bare)

@@ -25,7 +25,7 @@ import numpy as np
 
 from jkv import backends
 from jkv.arrays import ceil_div
-from jkv.cache import remap
+from jkv.cache.assign import assign_pages
 from jkv.cache.kvcache import KVCache, Policy
 from jkv.cache.layout import Layout
 from jkv.cache.leaves import allocate, blueprint
@@ -235,7 +235,7 @@ def _empty(layout: Layout, rng: np.random.Generator) -> KVCache:
     cache = allocate(blueprint(layout, batch, batch * width, width), calibration if is_rotated else None, policy)
     if not width:
         return cache
-    return remap.assign_pages(cache, jnp.int32(rng.permutation(batch * width).reshape(batch, -1)), cache.lengths)[0]
+    return assign_pages(cache, jnp.int32(rng.permutation(batch * width).reshape(batch, -1)), cache.lengths)[0]
 
 
 def _brief(text: str) -> str:

@@ -20,7 +20,7 @@ from jkv.cache.recode import recode
 from jkv.cache.sharding import batch_axes, first_row, per_shard
 from jkv.cache.trees import Caches, tree_of
 from jkv.edit import recurrent
-from jkv.errors import Fault, KVCacheError
+from jkv.errors import MAX_LENGTH, Fault, KVCacheError
 from jkv.inputs import Numbers, integers
 from jkv.spec.calibration import Calibration
 from jkv.spec.placement import batch_shards
@@ -201,11 +201,15 @@ def _mismatch(cache: KVCache, other: KVCache) -> Array:
 
 def _refusal(cache: KVCache, other: KVCache, chosen: Array, faults: Array) -> Array:
     oldest, end = (jnp.broadcast_to(x, chosen.shape) for x in (counters.oldest_of(other), ends_of(other)))
+    most = min(layout_of(other).span + layout_of(other).keep, MAX_LENGTH)
+    kept, rest = (
+        (jnp.zeros_like(end), jnp.minimum(end, layout_of(cache).keep) * chosen),
+        (oldest * chosen, end * chosen),
+    )
     found = (
         faults,
         counters.faults_of(other),
-        counters.write_fault(cache, jnp.zeros_like(end), jnp.minimum(end, layout_of(cache).keep)),
-        counters.write_fault(cache, oldest, end),
+        *(counters.write_fault(cache, pages.Writes.of_rows(cache, *slots, most)) for slots in (kept, rest)),
         counters.read_fault(other, ends_of(other), ends_of(other)),
     )
     return jnp.where(chosen, functools.reduce(jnp.maximum, found), 0)

@@ -85,7 +85,8 @@ class Reference(NamedTuple):
         """It scores each row from the first quarter of its tokens on."""
         shape = logits.shape[:2]
         scored = np.ones(shape, bool) if valid is None else np.array(binary("valid", valid, shape))
-        if valid is None and max(on_host(cache.lengths).min() for cache in filled) < shape[1]:
+        lengths = (on_host(cache.lengths) for cache in filled)
+        if valid is None and max((x.sum(-1) if shape[0] == 1 else x).min() for x in lengths) < shape[1]:
             warnings.warn("a row holds fewer tokens than it has logits; if it has padding, pass valid=", stacklevel=3)
         scored &= scored.cumsum(1) > scored.sum(1, keepdims=True) // 4
         if scored.sum() < 2:
@@ -133,7 +134,8 @@ def run(forward: Forward, tree: Tree, caches: Iterable[KVCache]) -> tuple[Array,
             raise KVCacheError(f"forward replaced layer {name}; it must use the caches that it is given", "forward")
         if not on_host(after.lengths).any(-1).all():
             raise KVCacheError(f"layer {name} came back empty; forward must return caches that it filled", "forward")
-    return floating("logits", result[0], ("batch", "tokens", "vocabulary")), filled
+    logits = floating("logits", result[0])  # those of a packed call count as one row
+    return floating("logits", logits[None] if logits.ndim == 2 else logits, ("batch", "tokens", "vocabulary")), filled
 
 
 def _marks(cache: KVCache) -> tuple:

@@ -17,12 +17,20 @@ from jkv.spec.calibration import Moments
 from jkv.step.update import next_positions
 
 
-def _of_layer(arrays: Any, layer: Array | None) -> Any:
-    return arrays if layer is None else jax.tree.map(lambda x: x[layer], arrays)
+def _place(tokens: Tokens) -> tuple:
+    """The call's layer and rows."""
+    rows = slice(None if tokens.positions is None else 1)
+    return (rows,) if tokens.layer is None else (tokens.layer, rows)
 
 
-def _in_layer(arrays: Any, layer: Array | None, new: Any) -> Any:
-    return new if layer is None else jax.tree.map(lambda x, y: x.at[layer].set(y), arrays, new)
+def _of_call(arrays: Any, tokens: Tokens) -> Any:
+    return jax.tree.map(lambda x: x[_place(tokens)], arrays)
+
+
+def _in_call(arrays: Any, tokens: Tokens, new: Any) -> Any:
+    if tokens.layer is None and tokens.positions is None:
+        return new
+    return jax.tree.map(lambda x, y: jnp.asarray(x).at[_place(tokens)].set(y), arrays, new)
 
 
 @jax.tree_util.register_dataclass
@@ -56,9 +64,10 @@ class Sampler:
 def _including(moments: Moments, before: KVCache, tokens: Tokens, x: Array | None) -> Moments:
     if x is None:
         return moments
-    positions = next_positions(before, x.shape[1], tokens.valid, layer=tokens.layer)
+    if (positions := tokens.positions) is None:
+        positions = next_positions(before, x.shape[1], tokens.valid, layer=tokens.layer)
     positions = positions if tokens.valid is None else jnp.where(tokens.valid != 0, positions, -1)
-    return _in_layer(moments, tokens.layer, jax.jit(Moments.including)(_of_layer(moments, tokens.layer), x, positions))
+    return _in_call(moments, tokens, jax.jit(Moments.including)(_of_call(moments, tokens), x, positions))
 
 
 @jax.tree_util.register_dataclass
@@ -78,10 +87,10 @@ class Trial:
 
     def attended(self, before: KVCache, tokens: Tokens, out: Array, repeat: Attend) -> tuple[Array, "Trial"]:
         others, shadows, _ = zip(*map(repeat, self.shadows))
-        errors, chosen, gain, stored = _of_layer((self.errors, self.chosen, self.gain, self.stored), tokens.layer)
+        errors, chosen, gain, stored = _of_call((self.errors, self.chosen, self.gain, self.stored), tokens)
         first = stored if tokens.k is not None else stored - out.shape[1] if tokens.causal else 0 * stored
         out, squares = _perturbed(out, others, chosen, gain, first)
-        errors = _in_layer(self.errors, tokens.layer, errors + squares)
+        errors = _in_call(self.errors, tokens, errors + squares)
         return out, dataclasses.replace(self, shadows=shadows, errors=errors, stored=self._stored_after(tokens))
 
     def updated(self, before: KVCache, tokens: Tokens, repeat: Change) -> "Trial":
@@ -93,7 +102,7 @@ class Trial:
     def _stored_after(self, tokens: Tokens) -> Array:
         if tokens.k is None or not tokens.write:
             return self.stored
-        return _in_layer(self.stored, tokens.layer, _of_layer(self.stored, tokens.layer) + tokens.k.shape[1])
+        return _in_call(self.stored, tokens, _of_call(self.stored, tokens) + tokens.k.shape[1])
 
 
 @jax.jit

@@ -8,13 +8,16 @@ from jax import Array
 
 from jkv.arrays import is_traced
 from jkv.cache.kvcache import KVCache, table_of
+from jkv.cache.leaves import page_counts
+from jkv.cache.table import Table
 from jkv.cache.trees import Tree, tree_of
 from jkv.errors import KVCacheError
 from jkv.inputs import Numbers
+from jkv.spec.placement import batch_shards
 from jkv.spec.retention import Retention
 
 # One array for all the layers, or one for each retention.
-ByRetention = Numbers | Mapping[Retention, Numbers]
+ByRetention = Numbers | Table | Mapping[Retention, Numbers | Table]
 
 
 def paged_tree(caches: object) -> Tree:
@@ -35,6 +38,10 @@ def by_retention(caches: object) -> dict[Retention, dict[str, KVCache]]:
             raise KVCacheError("this runs on the host, and needs concrete caches", "caches")
         groups[cache.spec.retention][name] = cache
     return groups
+
+
+def shard_pages(cache: KVCache) -> int:
+    return page_counts(cache)[0] // batch_shards(cache.placement)
 
 
 def of_retention(field: str, value: Any, retention: Retention) -> Any:

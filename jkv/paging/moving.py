@@ -10,10 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 from jkv.arrays import standard_promotion
-from jkv.cache import remap
+from jkv.cache.contents import Contents, read_page, write_page
 from jkv.cache.kvcache import KVCache, layout_of
 from jkv.cache.leaves import axes_of, page_counts
-from jkv.cache.remap import Contents
 from jkv.cache.sharding import batch_axes, per_shard
 from jkv.cache.trees import Caches
 from jkv.cache.views import each_layer
@@ -67,8 +66,8 @@ def import_pages(caches: Caches, pages: ByRetention, payloads: Payloads, *, labe
             raise KVCacheError(f"payloads must be a list with one for each of {len(ids)} different pages", "payloads")
         for index, (page, payload) in enumerate(zip(ids, own)):
             with within(f"payload {index}"):
-                validated[page] = format.read(payload, label)
-        filled |= assign_pages({name: jax.tree.map(jnp.copy, cache) for name, cache in layers.items()}, validated)
+                validated[page, 0] = format.read(payload, label)
+        filled |= fill_pages({name: jax.tree.map(jnp.copy, cache) for name, cache in layers.items()}, validated)
     return tree.rebuilt(filled[name] for name in tree.caches)
 
 
@@ -83,13 +82,13 @@ def _selected(caches: object, pages: ByRetention) -> Iterator[tuple[Retention, d
         yield retention, layers, [integer("pages", page, 0, count - 1) for page in ids]
 
 
-def assign_pages(layers: dict[str, KVCache], pages: dict[int, list[Contents]]) -> dict[str, KVCache]:
-    """It donates the layers."""
+def fill_pages(layers: dict[str, KVCache], pages: dict[tuple[int, int], list[Contents]]) -> dict[str, KVCache]:
+    """The contents go by page and stamp. It donates the layers."""
     # A list such as `[cache] * 2` holds one cache twice, which can be donated only once.
     owners = {id(cache): name for name, cache in layers.items()}
     caches = [cache if owners[id(cache)] == name else jax.tree.map(jnp.copy, cache) for name, cache in layers.items()]
-    for page, each in pages.items():
-        caches = [_write_page(cache, np.int32(page), own) for cache, own in zip(caches, each)]
+    for place, each in pages.items():
+        caches = [_write_page(cache, *np.int32(place), own) for cache, own in zip(caches, each)]
     return dict(zip(layers, caches))
 
 
@@ -98,22 +97,25 @@ _AXES = Contents._make(["h", ".h", ""])
 
 @jax.jit
 @standard_promotion
-def page_of(cache: KVCache, page: int) -> Contents:
-    def local(cache: KVCache, page: Array) -> Contents:
-        found, axes = remap.read_page(cache, _own(cache, page)), batch_axes(layout_of(cache))
+def page_of(cache: KVCache, page: int, stamp: int = 0) -> Contents:
+    def local(cache: KVCache, page: Array, stamp: Array) -> Contents:
+        found, axes = read_page(cache, _own(cache, page), stamp), batch_axes(layout_of(cache))
         return lax.psum(found, axes) if axes else found
 
-    return each_layer(cache, lambda one: per_shard(layout_of(one), local, (axes_of(one), ""), _AXES)(one, page))
+    def get(one: KVCache) -> Contents:
+        return per_shard(layout_of(one), local, (axes_of(one), "", ""), _AXES)(one, page, jnp.int32(stamp))
+
+    return each_layer(cache, get)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
 @standard_promotion
-def _write_page(cache: KVCache, page: Array, new: Contents) -> KVCache:
-    def local(cache: KVCache, page: Array, new: Contents) -> KVCache:
-        return remap.write_page(cache, _own(cache, page), new)
+def _write_page(cache: KVCache, page: Array, stamp: Array, new: Contents) -> KVCache:
+    def local(cache: KVCache, page: Array, stamp: Array, new: Contents) -> KVCache:
+        return write_page(cache, _own(cache, page), stamp, new)
 
     def put(one: KVCache, new: Contents) -> KVCache:
-        return per_shard(layout_of(one), local, (axes_of(one), "", _AXES), axes_of(one))(one, page, new)
+        return per_shard(layout_of(one), local, (axes_of(one), "", "", _AXES), axes_of(one))(one, page, stamp, new)
 
     return each_layer(cache, put, new)
 

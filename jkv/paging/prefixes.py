@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jkv.arrays import ceil_div
-from jkv.cache.remap import Contents
+from jkv.cache.contents import Contents
 from jkv.errors import KVCacheError, expect_type, integer
 from jkv.paging.allocator import Allocator
 from jkv.paging.store import Shelf
@@ -44,6 +44,7 @@ class Search:
     ) -> None:
         self.digests, self.page_size, self._reach, self._pages, self._shelf = digests, page_size, reach, pages, shelf
         self.stored: dict[int, list[Contents]] = {}  # by column
+        self._unread: set[bytes] = set()
 
     def columns(self, length: int) -> list[int]:
         """Those that the query after a prefix sees. The last is always among them, as proof that the text was met."""
@@ -58,9 +59,7 @@ class Search:
     def lengths(self) -> set[int]:
         """Those whose pages are all there, with room in the pool for any that are in the store."""
         pages = [self._pages.page_of.get(digest) for digest in self.digests[1:]]
-        missing = [
-            page is None and digest not in (self._shelf or set()) for page, digest in zip(pages, self.digests[1:])
-        ]
+        missing = [page is None and not self._is_stored(column) for column, page in enumerate(pages)]
         unused = [page is None or not self._pages.users[page] for page in pages]
         sums = np.cumsum([(0, 0), *zip(missing, unused)], 0)
         found = set()
@@ -70,12 +69,17 @@ class Search:
                 found.add(length)
         return found
 
+    def _is_stored(self, column: int) -> bool:
+        digest = self.digests[column + 1]
+        return column in self.stored or (digest not in self._unread and digest in (self._shelf or ()))
+
     def fetch(self, length: int) -> bool:
         """Reads what a prefix needs from the store, and says whether all of it was sound."""
         for column in self.columns(length):
             if (digest := self.digests[column + 1]) not in self._pages.page_of and column not in self.stored:
                 assert self._shelf is not None
                 if (contents := self._shelf.get(digest)) is None:
+                    self._unread.add(digest)
                     return False
                 self.stored[column] = contents
         return True

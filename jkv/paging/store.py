@@ -1,30 +1,29 @@
-"""Pages that a pool has evicted, in host memory or in a folder."""
+"""Pages that a pool has evicted, and which of them a budget keeps."""
 
-import collections
 import contextlib
 import hashlib
 import json
 import os
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from jkv.arrays import on_host
+from jkv.cache.contents import Contents
 from jkv.cache.kvcache import KVCache, layout_of
-from jkv.cache.leaves import page_counts
-from jkv.cache.remap import Contents
 from jkv.cache.trees import Caches
 from jkv.errors import KVCacheError, expect_type, integer
-from jkv.paging.layers import by_retention, paged_tree
-from jkv.paging.moving import assign_pages, page_of
-from jkv.saving.container import FilePath, replacing
+from jkv.paging.allocator import Prefix
+from jkv.paging.holders import Entry, Folder, Memory
+from jkv.paging.layers import by_retention, paged_tree, shard_pages
+from jkv.paging.moving import fill_pages, page_of
+from jkv.saving.container import FilePath
 from jkv.saving.pages import PageFormat
 from jkv.spec.placement import batch_shards
 from jkv.spec.retention import Retention
 from jkv.units import parse_bytes
-
-_SUFFIX = ".jkv-page"
 
 
 class PageStore:
@@ -37,7 +36,7 @@ class PageStore:
         budget: The most bytes to hold, as a number or as text such as `"8GiB"`.
         model: A name for the model's weights. Change it whenever they change.
         folder: Where to keep the pages, so that they outlast the process. By default they stay in host memory.
-            The budget covers all the pages in the folder when the store is made, whichever model wrote them.
+            The budget covers all the pages in the folder, whichever store wrote them. Only a write evicts any.
     """
 
     def __init__(self, caches: object, budget: int | str, *, model: str, folder: FilePath | None = None) -> None:
@@ -48,95 +47,95 @@ class PageStore:
         self.budget = integer("budget", parse_bytes(budget) if isinstance(budget, str) else budget, 0, 2**63)
         if paged_tree(caches).arrays:
             raise KVCacheError("pages do not hold recurrent state, so a hybrid model cannot start on them", "caches")
+        self._holder: Memory | Folder = Memory()
+        self._oldest: list[Entry] = []  # as last listed, the oldest last
+        if folder is not None:
+            (path := Path(folder).expanduser().resolve()).mkdir(parents=True, exist_ok=True)
+            self._holder = Folder(path)
+            with contextlib.suppress(OSError), self._holder.locked():  # a folder that is only for reading still hits
+                self._list()
         self._shelves = {retention: Shelf(self, model, layers) for retention, layers in by_retention(caches).items()}
-        self._folder = None if folder is None else Path(folder).expanduser()
-        self._payloads: dict[str, bytes] = {}
-        self._sizes: collections.OrderedDict[str, int] = collections.OrderedDict()  # least recently used first
-        if self._folder:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            files = sorted((path.stat().st_mtime, path) for path in self._folder.glob(f"*{_SUFFIX}"))
-            self._sizes.update((path.stem, path.stat().st_size) for _, path in files)
-        self._nbytes = sum(self._sizes.values())
-        self._make_room(0)
 
     @property
     def nbytes(self) -> int:
         """What it holds now."""
-        return self._nbytes
+        return sum(entry.nbytes for entry in self._holder.entries())
 
     def __len__(self) -> int:
-        return len(self._sizes)
+        return len(self._holder.entries())
 
-    def _shelf(self, retention: Retention, page_size: int) -> "Shelf":
+    def shelf(self, retention: Retention, page_size: int) -> "Shelf":
         if retention not in self._shelves or self._shelves[retention].page_size != page_size:
             raise KVCacheError(f"the store's caches have no layer with {retention} and pages of {page_size}", "store")
         return self._shelves[retention]
 
-    def _path(self, key: str) -> Path:
-        assert self._folder is not None
-        return self._folder / f"{key}{_SUFFIX}"
+    def _put(self, key: str, payload: bytes, used: int) -> None:
+        """Unless room for it would cost a page that was used later."""
+        holder = self._holder
+        with holder.locked():
+            if len(payload) > self.budget or holder.entry(key):
+                return
+            while holder.nbytes + len(payload) > self.budget:
+                if not self._oldest or holder.entry(self._oldest[-1].key) is None:
+                    self._list()
+                elif holder.entry(self._oldest[-1].key) != self._oldest[-1]:
+                    self._oldest.pop()
+                elif self._oldest[-1].used < used:
+                    self._remove(self._oldest.pop().key)
+                else:
+                    return
+            holder.nbytes += len(payload)
+            holder.write(key, payload, used)
 
-    def _get(self, key: str) -> bytes:
-        self._sizes.move_to_end(key)
-        return self._path(key).read_bytes() if self._folder else self._payloads[key]
+    def _list(self) -> None:
+        self._oldest = sorted(self._holder.entries(), reverse=True)
+        self._holder.nbytes = sum(entry.nbytes for entry in self._oldest)
 
-    def _put(self, key: str, payload: bytes) -> None:
-        if len(payload) > self.budget:
-            return
-        self._make_room(len(payload))
-        if self._folder:
-            with replacing(self._path(key)) as file:
-                file.write(payload)
-        else:
-            self._payloads[key] = payload
-        self._sizes[key] = len(payload)
-        self._nbytes += len(payload)
-
-    def _make_room(self, nbytes: int) -> None:
-        while self._nbytes + nbytes > self.budget:
-            self._drop(next(iter(self._sizes)))
-
-    def _drop(self, key: str) -> None:
-        self._nbytes -= self._sizes.pop(key)
-        self._payloads.pop(key, None)
-        if self._folder:
-            with contextlib.suppress(OSError):
-                self._path(key).unlink()
-
-
-def shard_pages(cache: KVCache) -> int:
-    return page_counts(cache)[0] // batch_shards(cache.placement)
+    def _remove(self, key: str) -> None:
+        if entry := self._holder.entry(key):
+            total = self._holder.nbytes
+            self._holder.remove(key)
+            self._holder.nbytes = total - entry.nbytes
 
 
 class Shelf:
-    """A store as the pool of one retention uses it. Pages go by the pool's digests of namespace and text."""
+    """A store as the pool of one retention uses it. Pages go by the pool's digests of namespace and text.
+
+    The pages of a text count as used a nanosecond apart, the first one last, since without it the others are no use.
+    """
 
     def __init__(self, store: PageStore, model: str, layers: dict[str, KVCache]) -> None:
-        self._store, self._format, self._retention = (
-            store,
-            PageFormat(layers),
-            next(iter(layers.values())).spec.retention,
-        )
+        self._store, self._holder, self._format = store, store._holder, PageFormat(layers)
+        first = next(iter(layers.values()))
         self._identity = hashlib.sha256(json.dumps([model, self._format.layers]).encode()).digest()
-        self.page_size = layout_of(next(iter(layers.values()))).page_size
+        self._retention, self.page_size = first.spec.retention, layout_of(first).page_size
 
     def __contains__(self, digest: bytes) -> bool:
-        return self._key(digest) in self._store._sizes
+        return self._holder.entry(self._key(digest)) is not None
 
     def _key(self, digest: bytes) -> str:
         return hashlib.sha256(self._identity + digest).hexdigest()
 
     def get(self, digest: bytes) -> list[Contents] | None:
-        """A page that it contains; None if that proves damaged."""
-        key = self._key(digest)
+        """A page that it contained; None if that is gone, cannot be read now, or proves damaged."""
         try:
-            return self._format.read(self._store._get(key), key)
-        except (KVCacheError, OSError) as error:
-            self._store._drop(key)
-            warnings.warn(f"the stored page {key} is damaged, and counts as a miss: {error}", stacklevel=4)
-            return None
+            return self._format.read(self._holder.read(key := self._key(digest)), key)
+        except FileNotFoundError:  # another process has evicted it
+            pass
+        except OSError as error:
+            warnings.warn(f"the stored page {key} cannot be read now, and counts as a miss: {error}", stacklevel=5)
+        except KVCacheError as error:
+            with contextlib.suppress(OSError), self._holder.locked():
+                self._store._remove(key)
+            warnings.warn(f"the stored page {key} is damaged, and counts as a miss: {error}", stacklevel=5)
+        return None
 
-    def spill(self, caches: object, shard: int, num_pages: int, pages: dict[int, bytes]) -> None:
+    def touch(self, digests: Sequence[bytes], now: int) -> None:
+        """Of a text's pages."""
+        for column, digest in enumerate(digests):
+            self._holder.touch(self._key(digest), now - column)
+
+    def spill(self, caches: object, shard: int, num_pages: int, pages: list[tuple[int, Prefix]], now: int) -> None:
         """Checks the caches, and stores some pages of a batch shard."""
         layers = by_retention(caches).get(self._retention, {})
         if PageFormat(layers).layers != self._format.layers:
@@ -144,21 +143,25 @@ class Shelf:
         for cache in layers.values():
             integer("shard", shard, 0, batch_shards(cache.placement) - 1)
             integer("num_pages", num_pages, 1, shard_pages(cache))
-        for page, digest in pages.items():
-            if digest not in self:
-                self._keep(digest, [page_of(cache, shard * shard_pages(cache) + page) for cache in layers.values()])
+        pages = sorted(pages, key=lambda each: each[1].column)
+        for prefix in {id(prefix.digests): prefix for _, prefix in pages}.values():  # the last of each text
+            self.touch(prefix.digests[1 : prefix.column + 2], now)
+        for page, prefix in pages:
+            if prefix.digest not in self:
+                contents = [page_of(c, shard * shard_pages(c) + page, prefix.stamp) for c in layers.values()]
+                self._keep(self._key(prefix.digest), contents, now - prefix.column)
 
-    def load(self, caches: Caches, shard: int, pages: dict[int, list[Contents]]) -> Caches:
-        """Fills some pages of a batch shard in place."""
+    def load(self, caches: Caches, shard: int, pages: dict[tuple[int, int], list[Contents]]) -> Caches:
+        """Fills some pages of a batch shard in place. They go by page and stamp."""
         tree, layers = paged_tree(caches), by_retention(caches)[self._retention]
         first = shard * shard_pages(next(iter(layers.values())))
-        filled = assign_pages(layers, {first + page: own for page, own in pages.items()})
+        filled = fill_pages(layers, {(first + page, stamp): own for (page, stamp), own in pages.items()})
         return tree.rebuilt((tree.caches | filled).values())
 
-    def _keep(self, digest: bytes, contents: list[Contents]) -> None:
+    def _keep(self, key: str, contents: list[Contents], used: int) -> None:
         # The pool only hears that tokens were written. The device knows.
         if all((np.diff(on_host(each.written)) == self.page_size).all() for each in contents):
             try:
-                self._store._put(key := self._key(digest), self._format.write(contents, key))
+                self._store._put(key, self._format.write(contents, key), used)
             except (KVCacheError, OSError) as error:
-                warnings.warn(f"a page could not be stored: {error}", stacklevel=4)
+                warnings.warn(f"a page could not be stored: {error}", stacklevel=5)

@@ -1,21 +1,25 @@
 """Paged caches on the device. Column `i` of a table is the page for positions from `i * page_size`."""
 
+import dataclasses
+
 import jax
 from jax import Array
 
 from jkv.arrays import ceil_div, standard_promotion
-from jkv.cache import probes, remap
+from jkv.cache import probes
+from jkv.cache.assign import assign_pages
+from jkv.cache.contents import copy_last_pages
 from jkv.cache.faults import raise_if_concrete
 from jkv.cache.kvcache import KVCache, layout_of
-from jkv.cache.leaves import axes_of, blueprint, blueprint_of
+from jkv.cache.leaves import axes_of, blueprint
 from jkv.cache.sharding import per_shard
-from jkv.cache.trees import Caches, Tree
-from jkv.cache.views import each_layer
+from jkv.cache.table import Table
+from jkv.cache.trees import Caches
 from jkv.cache.watch import Wanted
 from jkv.create.empty import choose_layout, create, divisible
-from jkv.errors import integer
-from jkv.inputs import Numbers, Shape, integers
-from jkv.paging.layers import ByRetention, of_retention, paged_tree
+from jkv.errors import KVCacheError, integer
+from jkv.inputs import Numbers, integers
+from jkv.paging.layers import ByRetention, of_retention, paged_tree, shard_pages
 from jkv.spec.layer import CacheSpec
 from jkv.spec.placement import Placement, batch_shards
 
@@ -57,48 +61,69 @@ def init_paged(
     return create(blueprint(layout, divisible("batch_size", batch_size, placement), pages, row_pages), calibration)
 
 
-def _per_layer(field: str, value: ByRetention, tree: Tree, shape: Shape) -> list[Array]:
-    return [integers(field, of_retention(field, value, cache.spec.retention), shape) for cache in tree.caches.values()]
-
-
 @standard_promotion
-def set_pages(caches: Caches, table: ByRetention, lengths: Numbers | None = None) -> Caches:
-    """Gives the rows their pages.
+def set_pages(
+    caches: Caches, table: ByRetention, lengths: Numbers | None = None, *, rows: Numbers | None = None
+) -> Caches:
+    """Gives rows their pages. A row that gets the length 0 starts afresh, and loses its flag.
 
     Args:
         caches: A paged cache, a stack, or a pytree of them. Any recurrent state stays as it is.
-        table: Integers `[batch, pages per row]`, with -1 where a row has no page. Layers of different retentions
-            may get different tables, as a mapping from retention to table.
-        lengths: Integers `[batch]`, to start rows on pages that are already filled. A row whose length or newest page
-            changes drops its recent exact tokens, which belonged to another text.
+        table: A pool's table, which also has the lengths and the copies that are due. Or plain integers
+            `[lines, pages per row]`, with -1 for no page. Ids that a row does not come to need are ignored.
+            Layers of different retentions may get different tables, as a mapping from retention to table.
+        lengths: Integers `[lines]`: how many tokens the pages hold already. A plain table needs them, unless its rows
+            are empty.
+        rows: Integers `[lines]`: the row for each line, or -1 for none. The other rows stay as they are, and cost
+            nothing. By default there is a line for each row, in order.
 
     Returns:
-        The caches. It is a fault if a page was never filled with tokens that its row needs.
+        The caches. It is a fault if the pages do not hold a row's tokens.
     """
     if probes.are_in(caches):
-        return probes.edit(caches, lambda bare: set_pages(bare, table, lengths))
+        return probes.edit(caches, lambda bare: set_pages(bare, table, lengths, rows=rows))
     tree = paged_tree(caches)
-    tables = _per_layer("table", table, tree, (tree.rows, "pages per row"))
-    lengths = None if lengths is None else integers("lengths", lengths, (tree.rows,))
-    updated, faults = zip(*(_set_pages(cache, own, lengths) for cache, own in zip(tree.caches.values(), tables)))
+    rows = None if rows is None else integers("rows", rows, ("lines",))
+    lines = tree.rows if rows is None else len(rows)
+    tables = [_checked(of_retention("table", table, c.spec.retention), c, lines) for c in tree.caches.values()]
+    lengths = None if lengths is None else integers("lengths", lengths, (lines,))
+    if not lines:
+        return caches
+    updated, faults = zip(*(_set_pages(cache, own, lengths, rows) for cache, own in zip(tree.caches.values(), tables)))
     raise_if_concrete(tree.caches, faults)
     return tree.rebuilt(updated)
 
 
+def _checked(table: Table | Numbers, cache: KVCache, lines: int) -> Table | Array:
+    if not isinstance(table, Table):
+        return integers("table", table, (lines, "pages per row"))
+    if table.page_size != (size := layout_of(cache).page_size) or table.num_pages > shard_pages(cache):
+        raise KVCacheError(
+            f"the pool has {table.num_pages} pages of {table.page_size} tokens, and a shard of the cache has "
+            f"{shard_pages(cache)} of {size}; PagePools(caches) takes both from the caches",
+            "page_size" if table.page_size != size else "num_pages",
+        )
+    return dataclasses.replace(table, ids=integers("table", table.ids, (lines, "pages per row")))
+
+
 @jax.jit
-def _set_pages(cache: KVCache, table: Array, lengths: Array | None) -> tuple[KVCache, Array]:
-    axes = axes_of(blueprint_of(cache))
-    run = per_shard(layout_of(cache), remap.assign_pages, (axes, "b", "b"), (axes, "b"))
-    return each_layer(cache, lambda one: run(one, table, one.lengths if lengths is None else lengths))
+def _set_pages(
+    cache: KVCache, table: Table | Array, lengths: Array | None, rows: Array | None
+) -> tuple[KVCache, Array]:
+    axes, lines = axes_of(cache), "b" if rows is None else ""
+    run = per_shard(layout_of(cache), assign_pages, (axes, lines, lines, ""), (axes, axes.lengths))
+    return run(cache, table, lengths, rows)
 
 
 @standard_promotion
 def copy_pages(caches: Caches, pages: ByRetention) -> Caches:
-    """Copy-on-write: gives rows their own copy of the page that their next token goes in. Call it before `set_pages`.
+    """Copy-on-write: gives rows their own copy of the page that their next token goes in.
+
+    It is for plain tables, and comes before `set_pages`. A pool's table brings its own copies.
 
     Args:
         caches: A paged cache, a stack, or a pytree of them.
-        pages: Integers `[batch]`: each row's new page, as `PagePool.reserve` returns it, or -1 to leave the row alone.
+        pages: Integers `[batch]`: each row's new page, or -1 to leave the row alone.
             Like a table, it may be a mapping by retention.
 
     Returns:
@@ -107,7 +132,9 @@ def copy_pages(caches: Caches, pages: ByRetention) -> Caches:
     if probes.are_in(caches):
         return probes.edit(caches, lambda bare: copy_pages(bare, pages))
     tree = paged_tree(caches)
-    targets = _per_layer("pages", pages, tree, (tree.rows,))
+    targets = [
+        integers("pages", of_retention("pages", pages, c.spec.retention), (tree.rows,)) for c in tree.caches.values()
+    ]
     updated, faults = zip(*map(_copy_pages, tree.caches.values(), targets))
     raise_if_concrete(tree.caches, faults)
     return tree.rebuilt(updated)
@@ -116,4 +143,4 @@ def copy_pages(caches: Caches, pages: ByRetention) -> Caches:
 @jax.jit
 def _copy_pages(cache: KVCache, targets: Array) -> tuple[KVCache, Array]:
     axes = axes_of(cache)
-    return per_shard(layout_of(cache), remap.copy_last_pages, (axes, "b"), (axes, axes.lengths))(cache, targets)
+    return per_shard(layout_of(cache), copy_last_pages, (axes, "b"), (axes, axes.lengths))(cache, targets)

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import wrapt
 
-from jkv.arrays import on_host
-from jkv.cache.host import blank, oldest_with_pages
+from jkv.cache.host import blank, oldest_with_pages, usable_table
 from jkv.cache.kvcache import KVCache, layout_of, table_of
 from jkv.cache.leaves import page_counts
 from jkv.errors import Fault, KVCacheError
@@ -24,7 +23,7 @@ from jkv.spec.placement import batch_shards
 
 def to_state(cache: KVCache) -> dict[str, np.ndarray]:
     state = {"payload": np.frombuffer(files.to_payload(cache), np.uint8)}
-    return state if table_of(cache) is None else state | {"table": on_host(table_of(cache))}
+    return state if table_of(cache) is None else state | {"table": usable_table(cache)}
 
 
 def from_state(like: KVCache, state: Any) -> KVCache:

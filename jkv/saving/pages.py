@@ -12,8 +12,8 @@ import numpy as np
 
 from jkv.arrays import on_host
 from jkv.cache import exact
+from jkv.cache.contents import Contents
 from jkv.cache.kvcache import KVCache, calibrations_of, layout_of
-from jkv.cache.remap import Contents
 from jkv.errors import MAX_LENGTH, KVCacheError, expect_type
 from jkv.saving import validation
 from jkv.saving.container import Reader, Tensor, Writer, parse_json, raw

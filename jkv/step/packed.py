@@ -5,26 +5,26 @@ row. Each round is an ordinary step on a view of its rows, so the work follows t
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jkv.arrays import ceil_div, standard_promotion, where_rows, without_gradient
 from jkv.backends.interface import CHUNK
-from jkv.cache import counters
+from jkv.cache import counters, pages, probes
 from jkv.cache.faults import report_step
 from jkv.cache.kvcache import KVCache, ends_of, layout_of
 from jkv.cache.leaves import axes_of
-from jkv.cache.probes import refuse_probes
 from jkv.cache.record import Parts
 from jkv.cache.sharding import QueryHeads, batch_axes, first_row, per_shard
 from jkv.cache.storage import Storage, append
 from jkv.cache.trees import batch_size
-from jkv.cache.views import on_layer, on_rows
+from jkv.cache.views import named_rows, on_layer, on_rows
 from jkv.cache.watch import estimate_of
-from jkv.errors import Fault
+from jkv.errors import Fault, KVCacheError
 from jkv.inputs import Numbers, integers
 from jkv.step.call import Options, bucket, check_layer, check_options, check_queries, check_tokens, pad, unpad
 from jkv.step.chunks import Attended, attend_and_write
@@ -42,6 +42,7 @@ def attend_packed(
     v: Numbers | None,
     query_starts: Numbers,
     *,
+    rows: Numbers | None = None,
     scale: Numbers | None = None,
     softcap: Numbers | None = None,
     sinks: Numbers | None = None,
@@ -56,8 +57,11 @@ def attend_packed(
         q: Queries `[tokens, query_heads, head_dim]`.
         k: Keys `[tokens, kv_heads, head_dim]`.
         v: Values `[tokens, kv_heads, value_dim]`, or None for a latent cache.
-        query_starts: Integers `[batch + 1]`. Row `b` owns the tokens from `query_starts[b]` to `query_starts[b + 1]`,
-            perhaps none. The other tokens are padding. Starts that decrease or pass the end are a fault of every row.
+        query_starts: Integers `[segments + 1]`. Segment `i` has the tokens from `query_starts[i]` to
+            `query_starts[i + 1]`, perhaps none. The other tokens are padding. Starts that decrease or pass the end
+            are a fault of every segment's row.
+        rows: Integers `[segments]`: the row of each segment, or -1 for none. The other rows stay as they are, and
+            cost nothing. By default there is a segment for each row, in order.
         scale: As in `attend`.
         softcap: As in `attend`.
         sinks: As in `attend`.
@@ -66,33 +70,70 @@ def attend_packed(
     Returns:
         The output `[tokens, query_heads, value_dim]`, with zeros for padding, and the new cache.
     """
-    refuse_probes(cache, "attend_packed")
     batch = batch_size(cache, stacked=layer is not None)
     q = check_queries(cache, q, ("tokens",))
     arrays = (q, *check_tokens(cache, k, v, (len(q),)))
-    starts = integers("query_starts", query_starts, (batch + 1,))
+    rows = None if rows is None else integers("rows", rows, ("segments",))
+    if rows is not None and not len(rows):
+        raise KVCacheError("rows must have at least one entry; -1 names no row", "rows")
+    segments = _Segments(integers("query_starts", query_starts, ((batch if rows is None else len(rows)) + 1,)), rows)
     options, layer = check_options(cache, q.shape[1], scale, softcap, sinks), check_layer(cache, layer)
-    if (size := bucket(len(q), cache, arrays, starts, options, layer)) != len(q):
-        arrays = jax.tree.map(lambda x: pad(x, size, 0), arrays)
-    out, updated, faults = _attend_packed(cache, arrays, starts, len(q), options, layer)
-    report_step(cache, faults, estimate_of(updated))
-    return unpad(out, q, 0, cache), updated
+
+    def run(cache: KVCache) -> tuple[Array, KVCache, Any]:
+        size = bucket(len(q), cache, arrays, segments, options, layer)
+        padded = arrays if size == len(q) else jax.tree.map(lambda x: pad(x, size, 0), arrays)
+        out, updated, faults = _attend_packed(cache, padded, segments, len(q), options, layer)
+        report_step(cache, faults, estimate_of(updated))
+        return unpad(out, q, 0, cache), updated, None
+
+    if probes.probe_of(cache) is None:
+        return run(cache)[:2]
+    positions = segments.positions(cache.lengths if layer is None else cache.lengths[layer], len(q))
+    tokens = probes.Tokens(q[None], arrays[1][None], None, layer, positions=positions[None])
+    out, cache, _ = probes.attend(cache, tokens, lambda cache: ((result := run(cache))[0][None], *result[1:]))
+    return out[0], cache
+
+
+class _Segments(NamedTuple):
+    starts: Array
+    rows: Array | None
+
+    def positions(self, lengths: Array, tokens: int) -> Array:
+        """-1 for padding."""
+        own = lengths if self.rows is None else jnp.where(self.rows < 0, -tokens, _replicated(lengths)[self.rows])
+        owners = _owners(self.starts, tokens)
+        return jnp.where(owners < 0, -1, (_replicated(own) - self.starts[:-1])[owners] + jnp.arange(tokens))
+
+
+def _replicated(x: Array) -> Array:
+    """An explicit mesh axis cannot be indexed."""
+    sharding = jax.typeof(x).sharding
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
 
 
 @jax.jit
 def _attend_packed(
-    cache: KVCache, arrays: Any, starts: Array, total: Array, options: Options, layer: Array | None
+    cache: KVCache, arrays: Any, segments: _Segments, total: Array, options: Options, layer: Array | None
 ) -> tuple[Array, KVCache, Array]:
     layout, heads = layout_of(cache), QueryHeads(layout_of(cache), arrays[0].shape[1])
 
-    def local(cache: KVCache, arrays: Any, starts: Array, total: Array, options: Options, layer: Array | None) -> Any:
-        q, tokens = arrays[0], layout.record.split(*arrays[1:])
+    def local(cache: KVCache, arrays: Any, segments: Any, total: Array, options: Options, layer: Array | None) -> Any:
+        q, tokens, (starts, rows) = arrays[0], layout.record.split(*arrays[1:]), segments
         is_bad = (starts[0] < 0) | (starts[-1] > total) | (starts[1:] < starts[:-1]).any()
-        own = lax.dynamic_slice_in_dim(jnp.where(is_bad, 0, starts), first_row(cache), cache.lengths.shape[-1] + 1)
-        fault = Fault.BAD_STARTS.where(is_bad, options.fault)
-        out, *rest = on_layer(
-            cache, layer, lambda cache: _attend_rows(cache, heads.filled(q), tokens, own, fault, options)
-        )
+        starts, fault = jnp.where(is_bad, 0, starts), Fault.BAD_STARTS.where(is_bad, options.fault)
+        attend = functools.partial(_attend_rows, heads.filled(q), tokens, fault, options)
+
+        def step(cache: KVCache) -> tuple[Array, KVCache, Array]:
+            if rows is None:
+                own = lax.dynamic_slice_in_dim(starts, first_row(cache), len(cache.lengths) + 1)
+                (out, faults), cache = attend(own, True, cache)
+                return out, cache, faults
+            named, misnamed = named_rows(cache, rows)
+            run = functools.partial(attend, starts, named < len(misnamed))
+            (out, faults), cache = on_rows(counters.flag(cache, misnamed), named, run)
+            return out, cache, misnamed.at[named].max(faults, mode="drop")
+
+        out, *rest = on_layer(cache, layer, step)
         out = heads.own(jnp.where(is_bad, jnp.nan, out), q)
         # Each token belongs to one batch shard, and is zero on the others.
         return lax.psum(out, batch_axes(layout)) if batch_axes(layout) else out, *rest
@@ -100,27 +141,30 @@ def _attend_packed(
     axes, like_q = axes_of(cache), jax.P(None, heads.axes or None)
     inputs = (axes, (like_q, ".h", ".h"), "", "", Options._make(["", "", "h"]), "")
     run = per_shard(layout, local, inputs, (like_q, axes, axes.lengths))
-    out, updated, faults = run(cache, without_gradient(arrays), starts, total, without_gradient(options), layer)
+    out, updated, faults = run(cache, without_gradient(arrays), segments, total, without_gradient(options), layer)
     return heads.like(out, arrays[0]), updated, faults
 
 
 def _attend_rows(
-    cache: KVCache, q: Array, tokens: Parts, starts: Array, bad_arguments: Array, options: Options
-) -> tuple[Array, KVCache, Array]:
-    ends, asked, batch = ends_of(cache), jnp.diff(starts), len(cache.lengths)
-    owners = _intervals(starts, jnp.arange(len(q))) - 1
-    is_owned = (owners >= 0) & (owners < batch)
-    obstacles = [counters.read_fault(cache, ends, ends), counters.write_fault(cache, ends, ends + asked)]
+    q: Array, tokens: Parts, bad_arguments: Array, options: Options, starts: Array, is_named: Any, cache: KVCache
+) -> tuple[tuple[Array, Array], KVCache]:
+    """For a cache with a row for each segment. Gives the output and the new faults."""
+    ends, asked, batch = ends_of(cache), jnp.diff(starts) * is_named, len(cache.lengths)
+    owners = _owners(starts, len(q))
+    is_owned = (owners >= 0) & (asked[owners] > 0)
+    slots = jnp.where(is_owned, (ends - starts[:-1])[owners] + jnp.arange(len(q), dtype=jnp.int32), -1)
+    writes = pages.Writes.of_tokens(cache, ends, ends + asked, owners, slots)
+    obstacles = [counters.read_fault(cache, ends, ends), counters.write_fault(cache, writes)]
     if (too_large := range_faults(layout_of(cache), tokens)) is not None:
         obstacles.append(jnp.zeros_like(asked).at[owners].max(too_large * is_owned))
     cache, count, faults = counters.admit(cache, asked, bad_arguments, *obstacles)
 
-    def run_round(rows_each: int, width: int, pieces: Array, i: Array, carry: tuple[Array, KVCache]) -> Any:
-        (out, cache), bounds, piece = carry, jnp.cumsum(pieces), i * rows_each + jnp.arange(rows_each, dtype=jnp.int32)
-        rows = _intervals(bounds, piece)  # past the last row once the pieces run out
-        offset = (piece - (bounds - pieces)[rows]) * width
-        own = jnp.where(rows < batch, jnp.clip(count[rows] - offset, 0, width), 0)
-        steps = jnp.arange(width, dtype=jnp.int32)
+    def run_round(width: int, rows: Array, offsets: Array, i: Array, carry: tuple[Array, KVCache]) -> Any:
+        (out, cache), rows, offset = carry, rows[i], offsets[i]
+        own, steps = (
+            jnp.where(rows < batch, jnp.minimum(count[rows] - offset, width), 0),
+            np.arange(width, dtype=np.int32),
+        )
         index = jnp.where(steps < own[:, None], (starts[rows] + offset)[:, None] + steps, len(q))
         queries, fresh = jax.tree.map(lambda x: x.at[index].get(mode="clip"), (q, tokens))
 
@@ -130,19 +174,23 @@ def _attend_rows(
         attended, cache = on_rows(cache, rows, lambda view: append(view, run))
         return out.at[index].set(attended.out, mode="drop"), cache
 
-    carry, narrower = (Attended.blank(layout_of(cache), q).out, cache), 0
+    carry, narrower = (Attended.blank(layout_of(cache), q).out, pages.record_writes(cache, writes)), 0
     for rows_each, width in _ROUNDS:
-        if len(q) > narrower:
+        if most := len(q) // (narrower + 1):
             joins = (count > narrower) & ((count <= width) | (width == CHUNK))
-            rows_each = min(rows_each, batch, len(q) // (narrower + 1))
-            pieces = jnp.where(joins, ceil_div(count, width), 0)
-            step = functools.partial(run_round, rows_each, min(width, len(q)), pieces)
-            carry = lax.fori_loop(0, ceil_div(pieces.sum(dtype=jnp.int32), rows_each), step, carry)
+            rows_each, pieces = min(rows_each, batch, most), jnp.where(joins, ceil_div(count, width), 0)
+            firsts = jnp.pad(jnp.cumsum(pieces), (1, 0))
+            rows = _owners(firsts, ceil_div(most, rows_each) * rows_each)
+            offsets = (jnp.arange(len(rows), dtype=jnp.int32) - firsts[rows]) * width
+            plan = (x.reshape(-1, rows_each) for x in (jnp.where(rows < 0, batch, rows), offsets))
+            step = functools.partial(run_round, min(width, len(q)), *plan)
+            carry = lax.fori_loop(0, ceil_div(firsts[-1], rows_each), step, carry)
         narrower = width
     out, cache = carry
-    return where_rows(is_owned & counters.gives_nan(cache)[owners], jnp.nan, out), cache, faults
+    return (where_rows(is_owned & counters.gives_nan(cache)[owners], jnp.nan, out), faults), cache
 
 
-def _intervals(bounds: Array, points: Array) -> Array:
-    """How many of the sorted bounds each point has reached."""
-    return jnp.searchsorted(bounds, points, side="right", method="compare_all").astype(jnp.int32)
+def _owners(starts: Array, count: int) -> Array:
+    """For each of `count` items, which of the runs between those starts it lies in; -1 if none."""
+    owners = jnp.zeros(count, jnp.int32).at[starts].add(1, mode="drop").cumsum() - 1
+    return jnp.where(owners < len(starts) - 1, owners, -1)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jkv.backends.interface import Sight
-from jkv.cache import counters
+from jkv.cache import counters, pages
 from jkv.cache.kvcache import KVCache, ends_of, layout_of
 from jkv.cache.layout import Layout
 from jkv.cache.record import Parts
@@ -36,14 +36,17 @@ def plan_call(cache: KVCache, call: Call, asked: Array, bad_arguments: Array, mo
     layout, ends, size = layout_of(cache), ends_of(cache), call.shape[1]
     start = ends if call.k is not None else ends - asked if mode.causal else ends - 1
     obstacles = [] if call.q is None else [counters.read_fault(cache, start, ends)]
+    writes = pages.Writes.of_rows(cache, start, start + asked, size)
     if call.k is None:
         obstacles.append(Fault.TOO_FEW_TOKENS.where((start < 0) & ((ends > 0) | (not mode.allows_empty))))
     else:
         if (too_large := range_faults(layout, layout.record.split(call.k, call.v))) is not None:
             obstacles.append(jnp.where(jnp.arange(size) < asked[:, None], too_large, 0).max(1))
         if mode.write or call.mask is None:  # a tree need not fit the cache; only its accepted path must
-            obstacles.append(counters.write_fault(cache, start, start + asked))
+            obstacles.append(counters.write_fault(cache, writes))
     cache, count, faults = counters.admit(cache, asked, bad_arguments, *obstacles)
+    if mode.write:
+        cache = pages.record_writes(cache, writes)
 
     if call.depths is None and (call.k is not None or mode.causal):
         return cache, Plan(consecutive(start, count, size), faults)

@@ -8,7 +8,7 @@ from jax import Array
 
 from jkv.arrays import ceil_div, pick, standard_promotion, where_rows
 from jkv.backends import backend_of
-from jkv.cache import exact
+from jkv.cache import exact, pages
 from jkv.cache.addressing import visited_tiles
 from jkv.cache.kvcache import KVCache, layout_of
 from jkv.cache.leaves import axes_of
@@ -49,7 +49,7 @@ def _read(cache: KVCache, start: Array, size: int) -> tuple[Array, Array, Array]
 
 
 def _read_shard(cache: KVCache, start: Array, size: int) -> tuple[Array, Array, Array]:
-    storage, layout = storage_of(cache), layout_of(cache)
+    storage, layout = storage_of(pages.without_lost(cache)), layout_of(cache)
     own = jax.tree.map(lambda x: x[:, None], storage.rows.counters)
     kept = jnp.minimum(own.ends, layout.keep)
     gap = jnp.maximum(jnp.maximum(layout.first_visible(own.ends - 1), own.oldest) - kept, 0)

@@ -203,7 +203,7 @@ def test_a_page_that_nobody_wrote_is_not_served():
 def test_copy_pages_comes_before_set_pages():
     cache = jkv.set_pages(jkv.init_paged(make_spec(jkv.Full(8)), 2, num_pages=4, page_size=4), [[0], [1]])
     forked = jkv.take(jkv.update(cache, *numbered([1, 2, 3], [4, 5, 6])[1:]), [0, 0])
-    assert held(jkv.set_pages(jkv.copy_pages(forked, [-1, 2]), [[0], [2]])) == [[1, 2, 3]] * 2
+    assert held(jkv.set_pages(jkv.copy_pages(forked, [-1, 2]), [[0], [2]], [3, 3])) == [[1, 2, 3]] * 2
     for page in (1, 2):  # one with another row's tokens, and a blank one
         with refused("copy_pages comes before set_pages"):
-            jkv.copy_pages(jkv.set_pages(forked, [[0], [page]]), [-1, page])
+            jkv.copy_pages(jkv.set_pages(forked, [[0], [page]], [3, 3]), [-1, page])

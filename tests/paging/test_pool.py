@@ -115,6 +115,7 @@ def test_a_page_that_is_written_again_is_no_longer_its_old_prefix():
     pool = jkv.PagePool(4, 4, spec=make_spec(jkv.Full(16)))
     serve(pool, "r", [1, 2, 3, 4])
     pool.trim("r", 2)
+    pool.reserve("r", 1)
     pool.advance("r", [9])
     assert pool.match([1, 2, 3, 4, 5]) == 0
 

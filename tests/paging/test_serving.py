@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import jkv
-from examples.serving import Engine, Request, run_layer
+from examples.serving import Engine, Request, paged_caches, run_layer
 from jkv import models
+from tests.support import refused
 
 
 def alone(model, prompt, count, preset="dense"):
@@ -17,25 +18,21 @@ def alone(model, prompt, count, preset="dense"):
 @pytest.mark.slow
 def test_each_request_gets_the_tokens_of_running_it_alone(tiny_model):
     rng = np.random.default_rng(0)
-    prefix, engine = (
-        rng.integers(0, 256, 12).tolist(),
-        Engine(tiny_model, rows=3, context=64, num_pages=14, page_size=4, budget=32, preset="dense"),
-    )
+    prefix = rng.integers(0, 256, 12).tolist()
+    engine = Engine(tiny_model, paged_caches(tiny_model, "dense", 3, 64, num_pages=14, page_size=4), budget=32)
     requests = [
         Request(prefix * (i % 2) + rng.integers(0, 256, 1 + i % 4).tolist(), int(rng.integers(5, 30)))
-        for i in range(12)
+        for i in range(10)
     ]
-    for request in requests:
-        engine.submit(request)
-    before = run_layer._cache_size()
-    assert set(engine.run()) == set(requests)
-    assert [r.output for r in requests] == [alone(tiny_model, r.prompt, r.max_new_tokens) for r in requests]
+    for request in requests[::9]:
+        request.forks = [Request(request.prompt, 7), Request(request.prompt, 9)]
+    everyone, before = [*requests, *requests[0].forks, *requests[9].forks], run_layer._cache_size()
+    assert set(engine.run(*requests)) == set(everyone)
+    assert [r.output for r in everyone] == [alone(tiny_model, r.prompt, r.max_new_tokens) for r in everyone]
     assert engine.preemptions and run_layer._cache_size() - before <= len(engine.sizes)
-    assert [pool.free_pages for pool in engine.pools.pools.values()] == [14]
-    with pytest.raises(ValueError, match="56 tokens"):
-        engine.submit(Request(prefix, 50))
-    with pytest.raises(ValueError, match="vocabulary"):
-        engine.submit(Request(np.array([1, 258]), 1))
+    assert engine.pools.free_pages == 14
+    with refused("out of pages"):
+        list(engine.run(Request(prefix, 50)))
 
 
 @pytest.mark.parametrize("preset", ["dense", "4bit"])

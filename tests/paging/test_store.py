@@ -1,6 +1,9 @@
 """Pages that leave the device and come back."""
 
 import dataclasses
+import shutil
+from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +11,18 @@ import numpy as np
 import pytest
 
 import jkv
-from tests.paging.simulation import Simulation
 from tests.saving.test_fuzz import RUNS, mutate_bytes, mutate_description, mutate_header, survivors
-from tests.support import assert_same, make_spec, random_calibration, random_qkv, refused, sealed, split_safetensors
+from tests.support import (
+    DATA,
+    assert_same,
+    held,
+    make_spec,
+    random_calibration,
+    random_qkv,
+    refused,
+    sealed,
+    split_safetensors,
+)
 
 SPEC = make_spec(jkv.Full(32), "4bit", heads=2, exact=jkv.Exact(1, 2))
 CALIBRATION = random_calibration(np.random.default_rng(0), SPEC)
@@ -59,7 +71,7 @@ def test_pages_move_between_batch_shards_and_stacks():
     assert_same(*(jax.vmap(jkv.read)(each) for each in (copied, stack)))
     assert jkv.export_pages(copied, [3]) != jkv.export_pages(stack, [3])
     with refused(r"layer 0.0., row 1"):
-        jkv.set_pages(stack, [[1], [1]])
+        jkv.set_pages(stack, [[1], [1]], [0, 5])
 
 
 def test_a_stacks_pages_are_copied_in_place():
@@ -167,14 +179,12 @@ def test_another_model_or_calibration_never_hits(tmp_path):
         pool.swap(empty(calibration=None))
 
 
-@pytest.mark.parametrize("damage", ["flip", "swap", "delete"])
+@pytest.mark.parametrize("damage", ["flip", "swap"])
 def test_a_damaged_page_is_a_miss_with_a_warning(damage, tmp_path):
     store, _, pool = stored(tmp_path)
-    paths = list(tmp_path.iterdir())
+    paths = list(tmp_path.glob("*.jkv-page"))
     for path, own, other in zip(paths, *(lambda data: (data, data[::-1]))([path.read_bytes() for path in paths])):
         path.write_bytes(other if damage == "swap" else own[:-40] + bytes([own[-40] ^ 1]) + own[-39:])
-        if damage == "delete":
-            path.unlink()
     with pytest.warns(UserWarning, match="damaged"):
         assert pool.open("second", TEXT) == 0
     assert len(store) == 1
@@ -182,8 +192,9 @@ def test_a_damaged_page_is_a_miss_with_a_warning(damage, tmp_path):
 
 def test_the_store_keeps_to_its_budget(tmp_path):
     size = stored()[0].nbytes // 2
-    store, _, _ = stored(tmp_path, budget=size + 100)
-    assert store.nbytes == size == sum(path.stat().st_size for path in tmp_path.iterdir())
+    store, _, pool = stored(tmp_path, budget=size + 100)
+    assert store.nbytes == size == sum(path.stat().st_size for path in tmp_path.glob("*.jkv-page"))
+    assert pool.match(TEXT) == 8
 
 
 def test_global_and_sliding_layers_get_one_answer():
@@ -224,7 +235,49 @@ def test_a_hybrid_model_gets_no_hits():
     assert pools.pools[SPEC.retention].match(TEXT) == 16 and pools.match(TEXT) == pools.open("second", TEXT) == 0
 
 
-@pytest.mark.slow
-def test_random_requests_match_a_plain_model():
-    outcomes = Simulation(seed=0).run(150)
-    assert all(outcomes[kind] for kind in ("hits", "loads", "forks", "pre-emptions"))
+def test_a_passing_error_loses_no_page(tmp_path, monkeypatch):
+    store, _, pool = stored(tmp_path)
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="cannot be read now"):
+        patch.setattr(Path, "read_bytes", mock.Mock(side_effect=OSError(24, "Too many open files")))
+        assert pool.match(TEXT) == 0
+    assert len(store) == 2 and pool.match(TEXT) == 16
+
+
+def test_a_store_touches_only_what_it_wrote(tmp_path):
+    (own := tmp_path / "mine.jkv-page").write_bytes(bytes(10**5))
+    (tmp_path / f"{'a' * 64}.jkv-page").symlink_to(tmp_path / "gone")
+    (leftover := tmp_path / ".jkv-unfinished").write_bytes(bytes(100))
+    store, cache, _ = stored(tmp_path, stored()[0].nbytes)
+    assert len(store) == 2 and own.exists() and not leftover.exists()
+    assert len(jkv.PageStore(cache, 0, model="another", folder=tmp_path)) == 2
+
+
+def test_stores_on_one_folder_share_its_budget_and_its_pages(tmp_path, monkeypatch):
+    def store_text(store, namespace):
+        pool = jkv.PagePools(cache := filled(), store=store)
+        pool.open("r", namespace=namespace)
+        pool.reserve("r", 16)
+        pool.advance("r", TEXT[:16])
+        pool.swap(cache, everything=True)
+
+    def hits(store):
+        return [jkv.PagePools(empty(), store=store).match(TEXT, namespace=name) for name in "abc"]
+
+    monkeypatch.chdir(tmp_path)
+    budget = stored()[0].nbytes // 2 * 5
+    first, second = (jkv.PageStore(empty(), budget, model="a", folder="pages") for _ in range(2))
+    monkeypatch.chdir("/")
+    shutil.rmtree(tmp_path / "pages")
+    store_text(first, "a")
+    store_text(second, "b")
+    assert jkv.PagePools(empty(), store=second).open("r", TEXT, namespace="a") == 16
+    store_text(first, "c")
+    assert hits(first) == hits(second) == [16, 8, 16] and first.nbytes == budget
+
+
+def test_a_store_of_release_0_2_0_still_hits(tmp_path):
+    cache = jkv.init_paged(make_spec(jkv.Full(16), "4bit", exact=jkv.Exact(1, 0)), 1, num_pages=2, page_size=8)
+    store = jkv.PageStore(cache, "1MiB", model="m", folder=shutil.copytree(DATA / "store", tmp_path / "store"))
+    pools = jkv.PagePools(cache, store=store)
+    assert pools.open("r", range(9)) == 8
+    assert held(jkv.set_pages(*pools.prepare(cache, ["r"], [1]))) == [list(range(8))]

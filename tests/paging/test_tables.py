@@ -45,7 +45,7 @@ def test_pages_behave_as_contiguous_rows(spec, page_size, backend):
         assert_close(out, model.attend(*tokens, valid), spec, tipped=0.02)
     if isinstance(spec.retention, jkv.Window):
         table[0, 1] = -1
-    cache = jkv.trim(jkv.set_pages(cache, table), 2)
+    cache = jkv.trim(jkv.set_pages(cache, table, cache.lengths), 2)
     model.trim(2)
     # A handover: extracted, saved, restored and inserted elsewhere.
     cache = jkv.insert(cache, 1, jkv.restore(jkv.to_payload(jkv.take(cache, [0])))[0])
@@ -75,7 +75,7 @@ def test_a_row_without_its_page_is_flagged_and_unchanged():
         jkv.attend(cache, *numbered([7, 8], [7, 8]))
     out, flagged = jax.jit(jkv.attend)(cache, *numbered([7, 8], [7, 8]))
     assert held(flagged) == [[1, 2, 3], [4, 5, 6, 7, 8]] and np.isnan(out[0]).all()
-    bereft = jkv.set_pages(cache, [[-1], [0]])
+    bereft = jkv.set_pages(cache, [[-1], [0]], [3, 3])
     assert np.isnan(means(jkv.read(bereft)[1])[0, :3]).all()
     for needs_the_page in (lambda: jkv.attend(bereft, numbered([0], [0])[0]), lambda: jkv.to_payload(bereft)):
         with refused("row 0.*lacks"):
@@ -145,7 +145,7 @@ def test_convert_leaves_an_idle_prefix_its_own_tokens():
 
 def test_a_row_copied_out_has_nothing_from_pages_that_it_gave_up():
     cache = small([[0, 1], [4, 5]], make_spec(jkv.Window(4), rollback=2))
-    cache = jkv.set_pages(jkv.update(cache, *numbered(range(8), range(100, 108))[1:]), [[-1, 1], [4, 5]])
+    cache = jkv.set_pages(jkv.update(cache, *numbered(range(8), range(100, 108))[1:]), [[-1, 1], [4, 5]], [8, 8])
     row = jkv.take(cache, [0])
     assert held(row) == [[4, 5, 6, 7]]
     with refused("trim refused"):

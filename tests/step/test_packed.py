@@ -9,7 +9,17 @@ import pytest
 
 import jkv
 from tests.model import Model
-from tests.support import assert_close, assert_reads_like, assert_same, compilations, make_spec, random_qkv, refused
+from tests.support import (
+    assert_close,
+    assert_reads_like,
+    assert_same,
+    compilations,
+    held,
+    make_spec,
+    numbered,
+    random_qkv,
+    refused,
+)
 
 SPEC = make_spec(jkv.Window(20, keep=1), "4bit")
 
@@ -80,6 +90,17 @@ def test_bad_starts_are_a_fault_and_lose_nothing(starts):
         jkv.resume([flagged, jnp.zeros(4)])
 
 
+def test_rows_come_in_any_order_and_the_others_stay():
+    cache, tokens = jkv.init(make_spec(jkv.Full(4)), 3), [x[0] for x in numbered([1, 3, 5, 7, 9])]
+    out, cache = jkv.attend_packed(cache, *tokens, [0, 2, 3, 4], rows=[2, -1, 0])
+    assert out[:, 0, 0].tolist() == [1, 2, 0, 7, 0] and held(cache) == [[7], [], [1, 3]]
+    for rows in ([1, 0, 1], [3, 0, -1]):
+        with refused("named twice", "rows"):
+            jkv.attend_packed(cache, *tokens, [0, 2, 3, 4], rows=rows)
+    out, flagged = jax.jit(jkv.attend_packed)(cache, *tokens, np.int32([0, 2, 3, 4]), rows=np.int32([1, 0, 1]))
+    assert np.isnan(out[:, 0, 0]).tolist() == [1, 1, 0, 1, 0] and held(flagged) == [[7, 5], [], [1, 3]]
+
+
 def test_a_full_row_does_not_stop_the_others():
     spec = make_spec(jkv.Full(4))
     tokens = [x[0] for x in random_qkv(np.random.default_rng(0), spec, 1, 8)]
@@ -100,3 +121,14 @@ def test_temporaries_do_not_grow_with_the_batch():
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
     assert temporaries(256) < 1.1 * temporaries(64)
+
+
+def test_a_step_copies_nothing_as_large_as_the_pool_or_the_table():
+    spec, pool = make_spec(jkv.Full(1024), "4bit"), jkv.PagePool(2**18, 1)
+    cache = jax.eval_shape(lambda: jkv.init_paged(spec, 256, num_pages=2**18, page_size=1))
+
+    def step(cache, table, rows, x):
+        return jkv.attend_packed(jkv.set_pages(cache, table, rows=rows), x, x, x, np.int32([0, 1]), rows=rows)
+
+    lowered = jax.jit(step, donate_argnums=0).lower(cache, pool.table([None], 1024), np.int32([0]), numbered([0])[0][0])
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 2**19

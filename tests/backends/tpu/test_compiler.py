@@ -105,7 +105,7 @@ def test_a_sharded_serving_step_stays_in_the_kernels_and_has_no_collective(chip)
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, jax.P(*axes)))
 
     def step(cache, table, pages, *tokens):
-        return jkv.attend(jkv.set_pages(jkv.copy_pages(cache, pages), table), *tokens)
+        return jkv.attend(jkv.set_pages(jkv.copy_pages(cache, pages), table, cache.lengths), *tokens)
 
     cache = jax.tree.map(lambda x, sharding: on(x, *sharding.spec), cache, shardings_of(cache))
     tokens = [on(x, "data", None, "model") for x in step_shapes(spec, "tpu", tokens=256)[1:]]
