@@ -97,4 +97,4 @@ __all__ = [
 register_with_flax()
 
 # These load on first use, so that `import jkv` needs neither Flax nor a tokenizer.
-__getattr__, _, _ = lazy_loader.attach(__name__, ["flax", "mlx", "models"])
+__getattr__, _, _ = lazy_loader.attach(__name__, ["flax", "mlx", "models", "sglang"])

@@ -57,6 +57,19 @@ def where_rows(rows: Array, chosen: ArrayLike, other: Array) -> Array:
     return jnp.where(rows.reshape(rows.shape + (1,) * (other.ndim - rows.ndim)), chosen, other)
 
 
+def settled(read: Callable[[], Result], count: Array) -> Result:
+    """`read()`, finished before any of it is used. `count` is a traced number that is not negative.
+
+    On a CPU, XLA drops barriers. It may then read an array after a write to it, and so copy the whole array first.
+    """
+    return lax.cond(count >= 0, read, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(read)))
+
+
+def at_least_two(indices: Any, filler: Any) -> Any:
+    """XLA turns a gather by one index into a slice and fuses that into its readers. A later write then needs a copy."""
+    return indices if len(indices) > 1 else jnp.append(indices, jnp.int32(filler))
+
+
 def repeated(ids: Array) -> Array:
     """For each of a list of ids, whether another is the same. -1 is none."""
     ordered, order = lax.sort_key_val(ids, lax.iota(jnp.int32, len(ids)))

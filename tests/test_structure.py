@@ -85,7 +85,7 @@ def test_back_ends_never_get_a_cache():
 
 
 def test_everything_public_has_a_docstring():
-    for module in (jkv, jkv.flax, jkv.mlx, jkv.models):
+    for module in (jkv, jkv.flax, jkv.mlx, jkv.models, jkv.sglang):
         for name in module.__all__:
             if callable(value := getattr(module, name)):
                 assert not (inspect.getdoc(value) or name).startswith(name), name

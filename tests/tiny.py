@@ -22,19 +22,20 @@ CONFIG = {
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}<s>assistant: "
 
 
-def weights(seed=0):
-    layer = {"self_attn.q_proj": (128, 32), "self_attn.k_proj": (64, 32), "self_attn.v_proj": (64, 32)}
-    layer |= {"self_attn.o_proj": (32, 128), "mlp.gate_proj": (48, 32), "mlp.up_proj": (48, 32)}
-    layer |= {"mlp.down_proj": (32, 48), "input_layernorm": (32,), "post_attention_layernorm": (32,)}
+def weights(seed=0, hidden=32, queries=128, keys=64, norms=("input", "post_attention")):
+    layer = {"self_attn.q_proj": (queries, hidden), "self_attn.k_proj": (keys, hidden)}
+    layer |= {"self_attn.v_proj": (keys, hidden), "self_attn.o_proj": (hidden, queries)}
+    layer |= {"mlp.gate_proj": (48, hidden), "mlp.up_proj": (48, hidden), "mlp.down_proj": (hidden, 48)}
+    layer |= {f"{name}_layernorm": (hidden,) for name in norms}
     shapes = {f"model.layers.{i}.{name}": shape for i in range(2) for name, shape in layer.items()}
-    shapes |= {"model.embed_tokens": (258, 32), "model.norm": (32,), "lm_head": (258, 32)}
+    shapes |= {"model.embed_tokens": (258, hidden), "model.norm": (hidden,), "lm_head": (258, hidden)}
     rng = np.random.default_rng(seed)
     return {f"{name}.weight": np.float32(rng.normal(len(s) == 1, 0.25, s)) for name, s in shapes.items()}
 
 
-def write(folder, seed=0, **config):
+def write(folder, seed=0, tensors=None, **config):
     folder.mkdir(exist_ok=True)
-    safetensors.numpy.save_file(weights(seed), folder / "model.safetensors")
+    safetensors.numpy.save_file(tensors or weights(seed), folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(CONFIG | config))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())

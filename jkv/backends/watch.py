@@ -25,16 +25,36 @@ Carry = TypeVar("Carry")
 
 
 class Fresh(NamedTuple):
-    """What a call brings, `[batch, tokens, ...]`, with each row's valid tokens first."""
+    """What a call brings, `[batch, tokens, ...]`, with each row's valid tokens first.
+
+    A packed call has one row of all the tokens. Then `runs` gives each row's start and count, and `slots` its first.
+    """
 
     q: Array | None
     scale: Any
     tokens: Parts | None
     slots: Array
+    runs: tuple[Array, Array] | None = None
 
     @property
     def lengths(self) -> Array:
-        return (self.slots >= 0).sum(1, jnp.int32)
+        return (self.slots >= 0).sum(1, jnp.int32) if self.runs is None else self.runs[1]
+
+    @property
+    def last(self) -> Array:
+        return self.slots.max(1) if self.runs is None else self.slots[:, 0] + jnp.maximum(self.lengths - 1, 0)
+
+    @property
+    def most(self) -> int:
+        """Tokens that a row may have."""
+        return jax.tree.leaves((self.q, self.tokens))[0].shape[1]
+
+    def slots_at(self, index: Array) -> Array:
+        return pick(self.slots, index) if self.runs is None else self.slots + index
+
+    def at(self, x: Array, index: Array) -> Array:
+        """Some of each row's queries or tokens."""
+        return pick(x, index) if self.runs is None else x[0].at[self.runs[0][:, None] + index].get(mode="clip")
 
 
 def teaches(layout: Layout, fresh: Fresh, heads: int) -> bool:
@@ -79,12 +99,12 @@ def learned(storage: Storage, fresh: Fresh) -> tuple[Calibration, Array | None]:
     slots = jnp.arange(size, dtype=jnp.int32)
     index = slots - storage.ends[:, None]
     is_new = _learns(storage)[:, None] & (index >= 0) & (index < fresh.lengths[:, None])
-    own = layout.record.rounded(tuple(pick(x, index) for x in fresh.tokens))
+    own = layout.record.rounded(tuple(fresh.at(x, index) for x in fresh.tokens))
     keys, values = layout.record.join([where_rows(is_new, x, y) for x, y in zip(own, _held(storage, size))])
 
     groups = jnp.zeros((batch, size, heads, 1, keys.shape[-1]), jnp.float32)
     if fresh.q is not None and teaches(layout, fresh, heads):
-        groups = pick(fresh.q, index).reshape(batch, size, heads, -1, keys.shape[-1])
+        groups = fresh.at(fresh.q, index).reshape(batch, size, heads, -1, keys.shape[-1])
     queries = sampled_queries(groups, 1.0 if fresh.scale is None else fresh.scale)
     if (bits := storage.watch.queries) is not None:
         new = queries.swapaxes(1, 2).astype(jnp.bfloat16).view(jnp.uint16)
@@ -97,18 +117,21 @@ def learned(storage: Storage, fresh: Fresh) -> tuple[Calibration, Array | None]:
 
 def observe(storage: Storage, fresh: Fresh, *, always: bool = False) -> Storage:
     """With the noise rated again, by a few of each row's tokens and queries."""
-    layout, (batch, heads, _), last = storage.layout, storage.watch.noise.shape, fresh.slots.max(1)
+    layout, (batch, heads, _), last = storage.layout, storage.watch.noise.shape, fresh.last
     due = last > 0 if always else noise.is_due(storage.watch.noise[:, 0, -2], fresh.slots[:, 0], last)
 
     def run(estimate: Array) -> Array:
-        index = noise.sampled(fresh.lengths, size := min(fresh.slots.shape[1], noise.KEYS))
-        counted = due[:, None] & (index >= 0) & (pick(fresh.slots, index) > 0)
+        index = noise.sampled(fresh.lengths, size := min(fresh.most, noise.KEYS))
+        counted = due[:, None] & (index >= 0) & (fresh.slots_at(index) > 0)
         if fresh.tokens is not None:
-            estimate = noise.with_tokens(layout, estimate, tuple(pick(x, index) for x in fresh.tokens), counted)
+            estimate = noise.with_tokens(layout, estimate, tuple(fresh.at(x, index) for x in fresh.tokens), counted)
         if fresh.q is None:
             return estimate
         # All are [batch, tokens or 1, heads, group or 1, dim].
-        q = (pick(fresh.q, index).astype(jnp.float32) * fresh.scale).reshape(batch, size, heads, -1, fresh.q.shape[-1])
+        q = (
+            fresh.at(fresh.q, index).astype(jnp.float32).reshape(batch, size, heads, -1, fresh.q.shape[-1])
+            * fresh.scale
+        )
         own, calibration = jax.tree.map(lambda x: x[:, None, :, None], (estimate, storage.calibration))
         own = noise.unpacked(layout.spec, own)
         weights = counted / jnp.maximum(counted.sum(1, jnp.float32, keepdims=True), 1)

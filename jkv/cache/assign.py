@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jkv.arrays import where_rows
+from jkv.arrays import settled, where_rows
 from jkv.cache import pages, watch
 from jkv.cache.contents import copy_contents
 from jkv.cache.counters import flag
@@ -37,11 +37,14 @@ def assign_pages(
     cache: KVCache, table: Table | Array, lengths: Array | None = None, rows: Array | None = None
 ) -> tuple[KVCache, Array]:
     """A cache or a stack with its new pages and lengths, and the faults. A row with a fault stays as it was."""
-    cache, faults, copies = each_layer(cache, lambda one: _assign(one, table, lengths, rows))
+    anchor = cache.lengths.ravel()[0]  # one for all the layers of a stack
+    cache, faults, copies = each_layer(cache, lambda one: _assign(one, table, lengths, rows, anchor))
     return copy_contents(cache, *copies) if isinstance(table, Table) else cache, faults
 
 
-def _assign(cache: KVCache, table: Any, lengths: Array | None, rows: Array | None) -> tuple[KVCache, Array, Any]:
+def _assign(
+    cache: KVCache, table: Any, lengths: Array | None, rows: Array | None, anchor: Array
+) -> tuple[KVCache, Array, Any]:
     batch, faults = len(cache.lengths), jnp.zeros_like(cache.lengths)
     if cache._layout.is_ring:  # its text may be of any length, so its table grows to fit
         cache = pages.with_width(cache, max(page_counts(cache)[1], table.shape[1]))
@@ -50,18 +53,29 @@ def _assign(cache: KVCache, table: Any, lengths: Array | None, rows: Array | Non
         named, faults = named_rows(cache, rows)
         named = jnp.where(faults.at[named].get(mode="clip") == 0, named, batch)
 
-    def assign(view: KVCache) -> tuple[Any, KVCache]:
+    def inspect(view: KVCache) -> tuple:
         lines = _lines(view, table, lengths)
         oldest, is_whole = _oldest_written(view._layout, lines)
         is_repeat = (lines.terms.serial == pages_of(view).serial) & (lines.stamps is not None)
         found = _refusal(view, lines, is_whole, lengths, first_row(cache) // batch, is_repeat)
-        applies = (named < batch) & (found == 0) & ~is_repeat
         is_own = _is_own(view, lines)
-        donors, oldest_exact = _exact_tokens(cache, view, lines, named, is_own)
+        applies = (named < batch) & (found == 0) & ~is_repeat
+        return (
+            lines,
+            found,
+            applies,
+            is_own,
+            oldest,
+            *_exact_tokens(cache, view, lines, named, is_own),
+            pages.held(view),
+        )
+
+    def assign(view: KVCache) -> tuple[Any, KVCache]:
+        lines, found, applies, is_own, oldest, donors, oldest_exact, held = settled(lambda: inspect(view), anchor)
         source = jnp.where(applies & lines.is_cut, lines.newest, -1)
         target = _at(lines.ids, lines.terms.length // view._layout.page_size)
         copies = source, jnp.where((source < 0) | (source == target), -1, target)
-        view = _started(_holding(view, lines, applies), lines.terms, applies, is_own, oldest, oldest_exact)
+        view = _started(_holding(view, held, lines, applies), lines.terms, applies, is_own, oldest, oldest_exact)
         return (found, jnp.where(applies, donors, named), copies), view
 
     (found, donors, copies), cache = assign(cache) if rows is None else on_rows(cache, named, assign)
@@ -92,11 +106,10 @@ def _lines(view: KVCache, table: Any, lengths: Array | None) -> _Lines:
     if stamps is not None:
         has_tokens &= (facts.stamp == expected) | (facts.stamp == 0)
     low, high = (jnp.where(has_tokens, x, starts) for x in (facts.low, facts.high))
-    low, high, stamp, edition = lax.optimization_barrier((low, high, facts.stamp, facts_of(view, ids).edition))
     if stamps is not None:  # a row may not write over tokens that its pool was never told of
-        is_ahead = (is_next & (high > terms.length[:, None]) & (stamp != 0)).any(1) & ~is_cut
+        is_ahead = (is_next & (high > terms.length[:, None]) & (facts.stamp != 0)).any(1) & ~is_cut
         terms = terms._replace(limit=jnp.where(is_ahead, 0, terms.limit))
-    facts = facts._replace(low=low, high=high, stamp=stamp, edition=edition)
+    facts = facts._replace(low=low, high=high, edition=facts_of(view, ids).edition)
     return _Lines(ids, stamps, terms, facts, _at(origins, (terms.length - 1) // size), is_cut)
 
 
@@ -156,15 +169,13 @@ def _is_own(view: KVCache, lines: _Lines) -> Array:
     return (terms.is_new == 0) & (is_named | ((terms.length <= view.lengths) & _holds_newest(view, lines)))
 
 
-def _holding(view: KVCache, lines: _Lines, applies: Array) -> KVCache:
+def _holding(view: KVCache, held: Array, lines: _Lines, applies: Array) -> KVCache:
     """The rows let go of their pages and hold the new ones. What a pool has reserved is taken from any other row."""
     old, ids, facts, applies = pages_of(view), lines.ids, lines.facts, applies[:, None]
     starts, length = pages.starts_of(view._layout, ids), lines.terms.length[:, None]
     ids = jnp.where((ids >= 0) & (ids < page_counts(view)[0]), ids, -1)
     holds, editions = (starts < length) & (facts.high > starts), facts.edition
-    # The barrier keeps XLA from reading the facts again later, for which it would copy them all.
-    released, lines = lax.optimization_barrier((jnp.where(applies, pages.held(view), -1), lines))
-    view = pages.add_uses(view, released, -1)
+    view = pages.add_uses(view, jnp.where(applies, held, -1), -1)
     if lines.stamps is not None:
         limit = jnp.maximum(lines.terms.limit[:, None], length + lines.is_cut[:, None])
         is_taken = (jnp.maximum(starts, length) < jnp.minimum(starts + view._layout.page_size, limit)) & (ids >= 0)
@@ -214,7 +225,7 @@ def _parked(cache: KVCache) -> KVCache:
         return cache
     page = pages.held(cache, (cache.lengths[:, None] - 1) // cache._layout.page_size)[:, 0]
     live = jnp.concatenate([_tag(cache, page, cache.lengths), cache._oldest_exact[:, None]], 1)
-    parked = lax.optimization_barrier(where_rows(cache._oldest_exact < cache.lengths, live, pages_of(cache).parked))
+    parked = where_rows(cache._oldest_exact < cache.lengths, live, pages_of(cache).parked)
     is_current = facts_of(cache, parked[:, 0]).edition == parked[:, 1]
     cache = dataclasses.replace(cache, _pages=pages_of(cache)._replace(parked=parked))
     return pages.record(cache, jnp.where(is_current, parked[:, 0], -1), holder=np.arange(len(page)))
@@ -232,7 +243,7 @@ def _exact_tokens(cache: KVCache, view: KVCache, lines: _Lines, named: Array, is
     is_found = (parked[:, :3] == tag).all(1) & (lines.newest >= 0) & ~is_own & (lines.terms.is_new == 0)
     if lines.stamps is None:  # a text that stays in its row has not moved, so this line is a hit on its prefix
         is_found &= ~jnp.zeros(len(cache.lengths), bool).at[named].set(is_own, mode="drop")[donors]
-    return lax.optimization_barrier((jnp.where(is_found, donors, named), jnp.where(is_found, parked[:, 3], own)))
+    return jnp.where(is_found, donors, named), jnp.where(is_found, parked[:, 3], own)
 
 
 def _with_exact_tokens(cache: KVCache, rows: Array, donors: Array) -> KVCache:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jkv.arrays import ceil_div, repeated, unraveled, where, where_rows
+from jkv.arrays import at_least_two, ceil_div, repeated, unraveled, where, where_rows
 from jkv.cache.kvcache import KVCache, Pages
 from jkv.cache.layout import Layout
 from jkv.errors import Fault
@@ -137,14 +137,16 @@ class Writes(NamedTuple):
         count = min(ceil_div(most - 1, size) + 1, cache._pages.table.shape[1])
         columns = start[:, None] // size + np.arange(count, dtype=np.int32)
         columns = jnp.where(jnp.maximum(columns * size, start[:, None]) < end[:, None], columns, -1)
-        return cls(start, end, np.arange(len(start), dtype=np.int32).repeat(count), columns.ravel())
+        rows = np.arange(len(start), dtype=np.int32).repeat(count)
+        return cls(start, end, at_least_two(rows, 0), at_least_two(columns.ravel(), -1))
 
     @classmethod
     def of_tokens(cls, cache: KVCache, start: Array, end: Array, rows: Array, slots: Array) -> "Writes":
         """From each token's row and slot. Padding has the slot -1."""
         if not (size := cache._layout.page_size):
             return cls(start, end)
-        return cls(start, end, rows, jnp.where((slots % size == 0) | (slots == start[rows]), slots // size, -1))
+        columns = jnp.where((slots % size == 0) | (slots == start[rows]), slots // size, -1)
+        return cls(start, end, at_least_two(rows, 0), at_least_two(columns, -1))
 
 
 def _targets(cache: KVCache, writes: Writes) -> tuple[Array, Facts, Array]:

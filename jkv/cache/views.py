@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jkv.arrays import at_least_two
 from jkv.cache.addressing import rows_of
 from jkv.cache.counters import flag
 from jkv.cache.kvcache import KVCache
@@ -60,7 +61,12 @@ def on_layer(
 def on_rows(cache: KVCache, rows: Array, step: Callable[[KVCache], tuple[Result, KVCache]]) -> tuple[Result, KVCache]:
     """Runs a step on some rows. What it does to rows past the last is left out."""
     result, stepped = step(view := rows_view(cache, rows))
-    return result, _put_back(cache, view, stepped, lambda whole, own: whole.at[rows].set(own, mode="drop"))
+    index = at_least_two(rows, len(cache.lengths))
+
+    def put(whole: Array, own: Array) -> Array:
+        return whole.at[index].set(own, mode="drop")
+
+    return result, _put_back(cache, view, stepped, put)
 
 
 def named_rows(cache: KVCache, rows: Array) -> tuple[Array, Array]:
@@ -78,8 +84,7 @@ def named_rows(cache: KVCache, rows: Array) -> tuple[Array, Array]:
 
 def rows_view(cache: KVCache, rows: Array) -> KVCache:
     """A row out of range stands for the nearest one."""
-    # XLA fuses the slice of a single row into its readers, and then copies the whole leaf to write the row back.
-    index = rows.repeat(2) if len(rows) == 1 else rows
+    index = at_least_two(rows, rows[0])
     view = _map(lambda x: x, lambda x: lax.optimization_barrier(x.at[index].get(mode="clip"))[: len(rows)], cache)
     return dataclasses.replace(view, _owners=_owners(cache).at[rows].get(mode="clip"))
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jkv.arrays import standard_promotion
+from jkv.arrays import standard_promotion, where_rows
 from jkv.cache.kvcache import KVCache
 from jkv.cache.probes import Attend, Change, Tokens
 from jkv.spec.calibration import Moments
@@ -27,10 +27,16 @@ def _of_call(arrays: Any, tokens: Tokens) -> Any:
     return jax.tree.map(lambda x: x[_place(tokens)], arrays)
 
 
+@standard_promotion
 def _in_call(arrays: Any, tokens: Tokens, new: Any) -> Any:
     if tokens.layer is None and tokens.positions is None:
         return new
-    return jax.tree.map(lambda x, y: jnp.asarray(x).at[_place(tokens)].set(y), arrays, new)
+
+    # A selection, since a scatter cannot tell its sharding on an explicit mesh.
+    def put(x: Array, y: Array) -> Array:
+        return where_rows(jnp.zeros(x.shape[: len(_place(tokens))], bool).at[_place(tokens)].set(True), y, x)
+
+    return jax.tree.map(put, arrays, new)
 
 
 @jax.tree_util.register_dataclass

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jkv.errors import KVCacheError, expect_type, integer
-from jkv.models.files import cause
+from jkv.models.files import cause, require_transformers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -60,6 +60,7 @@ def read(config: Fields) -> Reading:
     """Reads a config through its family's class, or as it stands where there is no class or the class objects."""
     import transformers
 
+    require_transformers()
     family = config.get("model_type") or None
     expect_type("model_type", family, str | None, "a string")
     nested = next((config[name] for name in _NESTED if isinstance(config.get(name), Mapping)), None)

@@ -1,6 +1,7 @@
 """The files of a model, from a folder or from the Hugging Face hub."""
 
 import contextlib
+import importlib.metadata
 import json
 import os
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors, utils
+from packaging.version import Version
 
 from jkv.errors import KVCacheError, expect_type
 
@@ -23,6 +25,17 @@ TOKENIZER_FILES = (
     "config.json",
 )
 _JSON_BYTES = 64 * 2**20
+_TRANSFORMERS = "5.27.1"
+
+
+def require_transformers() -> None:
+    """The rest of jkv also installs beside an engine that pins an older one."""
+    if Version(found := importlib.metadata.version("transformers")) < Version(_TRANSFORMERS):
+        raise KVCacheError(
+            f"reading a model's files needs transformers {_TRANSFORMERS} or later, and this is {found}; upgrade it, "
+            "or use another environment if an engine pins it",
+            "transformers",
+        )
 
 
 @contextlib.contextmanager
@@ -48,6 +61,7 @@ class ModelFiles:
     """
 
     def __init__(self, source: Source, first: str) -> None:
+        require_transformers()
         self.source, self.folder, self._first = source, _path(source), first
         self.revision: str | None = None
         self._on_hub = not os.path.isdir(self.folder)

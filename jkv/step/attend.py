@@ -141,13 +141,13 @@ def _step(cache: KVCache, given: Call, options: Options, mode: Mode) -> tuple[At
     cache, (slots, faults) = plan_call(cache, call, asked, jnp.maximum(bad_masks, options.fault), mode)
 
     tokens = None if call.k is None else layout_of(cache).record.split(call.k, call.v)
+    fresh = Fresh(call.q, options.scale, tokens, slots)
+    if mode.write:
+        _, cache = append(cache, lambda storage: (None, watched(storage, fresh)))
     if tokens and mode.write and mode.causal and call.mask is None:
         attended, cache = append(cache, lambda storage: attend_and_write(storage, call.q, tokens, slots, options))
     else:
         mask = jnp.ones((1, 1, 1), bool) if call.mask is None and not mode.causal else call.mask
-        fresh = Fresh(call.q, options.scale, tokens, slots)
-        if mode.write:
-            _, cache = append(cache, lambda storage: (None, watched(storage, fresh)))
         storage, early = (storage_of(cache), None) if mode.write else rehearsed(storage_of(cache), fresh)
         attended = attend_only(storage, fresh, mask, options, early)
         # Whatever writes to the returned cache now waits for these reads, and so can write in place.

@@ -35,7 +35,7 @@ class Attended(NamedTuple):
 def attend_and_write(
     storage: Storage, q: Array, tokens: Parts, slots: Array, options: Options
 ) -> tuple[Attended, Storage]:
-    """The usual step: causal, with each chunk written before the next attends."""
+    """The usual step, on `watched` storage: causal, with each chunk written before the next attends."""
 
     def run_chunk(carry: tuple[Attended, Storage], offset: Array) -> tuple[Attended, Storage]:
         (result, storage), (own_q, fresh, at) = carry, _chunk_at((q, tokens, slots), offset)
@@ -43,7 +43,6 @@ def attend_and_write(
         whole, storage = backend_of(storage.layout).step(storage, queries, fresh, at)
         return _fill_in(result, _normalize(whole, own_q), offset), storage
 
-    storage = watched(storage, Fresh(q, options.scale, tokens, slots))
     return _each_chunk(run_chunk, (Attended.blank(storage.layout, q), storage), slots)
 
 
@@ -77,7 +76,7 @@ def attend_only(storage: Storage, fresh: Fresh, mask: Array | None, options: Opt
 
     A row that has `early` tokens meets those in place of what it has stored.
     """
-    layout, backend, (q, _, tokens, slots) = storage.layout, backend_of(storage.layout), fresh
+    layout, backend, (q, _, tokens, slots, _) = storage.layout, backend_of(storage.layout), fresh
     assert q is not None
     own = None if tokens is None else backend.own(storage, tokens, slots)
     ends = storage.ends if early is None else jnp.where(early.slots[:, 0] >= 0, 0, storage.ends)

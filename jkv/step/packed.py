@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jkv.arrays import ceil_div, standard_promotion, where_rows, without_gradient
+from jkv.arrays import at_least_two, ceil_div, standard_promotion, where_rows, without_gradient
 from jkv.backends.interface import CHUNK
+from jkv.backends.watch import Fresh
 from jkv.cache import counters, pages, probes
 from jkv.cache.faults import report_step
 from jkv.cache.kvcache import KVCache, ends_of, layout_of
@@ -27,7 +28,7 @@ from jkv.cache.watch import estimate_of
 from jkv.errors import Fault, KVCacheError
 from jkv.inputs import Numbers, integers
 from jkv.step.call import Options, bucket, check_layer, check_options, check_queries, check_tokens, pad, unpad
-from jkv.step.chunks import Attended, attend_and_write
+from jkv.step.chunks import Attended, attend_and_write, watched
 from jkv.step.plan import consecutive, range_faults
 
 # A round's rows, and the tokens of each. A row joins the narrowest round that holds it, or takes several of the last.
@@ -98,6 +99,12 @@ class _Segments(NamedTuple):
     starts: Array
     rows: Array | None
 
+    def at_least_two(self) -> "_Segments":
+        """For the reason that `arrays.at_least_two` gives."""
+        if self.rows is None or len(self.rows) > 1:
+            return self
+        return _Segments(jnp.pad(self.starts, (0, 1), "edge"), at_least_two(self.rows, -1))
+
     def positions(self, lengths: Array, tokens: int) -> Array:
         """-1 for padding."""
         own = lengths if self.rows is None else jnp.where(self.rows < 0, -tokens, _replicated(lengths)[self.rows])
@@ -118,7 +125,7 @@ def _attend_packed(
     layout, heads = layout_of(cache), QueryHeads(layout_of(cache), arrays[0].shape[1])
 
     def local(cache: KVCache, arrays: Any, segments: Any, total: Array, options: Options, layer: Array | None) -> Any:
-        q, tokens, (starts, rows) = arrays[0], layout.record.split(*arrays[1:]), segments
+        q, tokens, (starts, rows) = arrays[0], layout.record.split(*arrays[1:]), segments.at_least_two()
         is_bad = (starts[0] < 0) | (starts[-1] > total) | (starts[1:] < starts[:-1]).any()
         starts, fault = jnp.where(is_bad, 0, starts), Fault.BAD_STARTS.where(is_bad, options.fault)
         attend = functools.partial(_attend_rows, heads.filled(q), tokens, fault, options)
@@ -174,7 +181,11 @@ def _attend_rows(
         attended, cache = on_rows(cache, rows, lambda view: append(view, run))
         return out.at[index].set(attended.out, mode="drop"), cache
 
-    carry, narrower = (Attended.blank(layout_of(cache), q).out, pages.record_writes(cache, writes)), 0
+    fresh = Fresh(
+        q[None], options.scale, tuple(x[None] for x in tokens), consecutive(ends, count, 1), (starts[:-1], count)
+    )
+    _, cache = append(pages.record_writes(cache, writes), lambda storage: (None, watched(storage, fresh)))
+    carry, narrower = (Attended.blank(layout_of(cache), q).out, cache), 0
     for rows_each, width in _ROUNDS:
         if most := len(q) // (narrower + 1):
             joins = (count > narrower) & ((count <= width) | (width == CHUNK))

@@ -35,7 +35,7 @@ class Gpu(PallasBackend):
         return super().unsupported(layout)
 
     def watch(self, storage: Storage, fresh: Fresh) -> Storage:
-        return watch.watch(storage, fresh) if fresh.slots.shape[1] == 1 else super().watch(storage, fresh)
+        return watch.watch(storage, fresh) if fresh.most == 1 and not fresh.runs else super().watch(storage, fresh)
 
     def read(self, layout: Layout, codes: Array, tiles: Array) -> Parts:
         fits = all(part.dim <= _WIDEST for part in layout.record.parts)

@@ -49,6 +49,10 @@ class Walk {
   int take(Chunk *chunks, int most, Words *spare) {
     int count = 0;
     while (count < most && !is_done()) {
+      if (g_.tile == 1 && g_.words >= kLanes && range_.begin >= g_.keep && stored_end() - range_.begin >= kLanes) {
+        chunks[count] = transposed(spare + count * g_.words), count++;
+        continue;
+      }
       Run run = run_at(range_.begin);
       if (run.count < kLanes || run.lane % kLanes) {
         chunks[count] = gathered(run, spare + count * g_.words), count++;
@@ -81,7 +85,26 @@ class Walk {
     const int visit = int64_t(logical) * g_.tile < g_.keep ? logical : logical - job_.skip[block_];
     const size_t id = job_.tiles[size_t(block_) * g_.visits + visit];
     const uint32_t *words = job_.codes + (id * g_.heads + head_) * g_.words * g_.tile;
-    return {words + lane, g_.tile, lane, min(g_.tile - lane, min(range_.end, start_) - slot)};
+    return {words + lane, g_.tile, lane, min(g_.tile - lane, stored_end() - slot)};
+  }
+
+  int stored_end() const { return min(range_.end, start_); }
+
+  // In pages of one token, a record's words lie side by side.
+  Chunk transposed(Words *copy) {
+    const int slot = exchange(range_.begin, range_.begin + kLanes), words = g_.words;
+    const int32_t *ids = job_.tiles + size_t(block_) * g_.visits + (slot - job_.skip[block_]);
+    auto record = [&](int lane) { return job_.codes + (size_t(ids[lane]) * g_.heads + head_) * words; };
+    for (int lane = kAhead; lane < min(kAhead + kLanes, stored_end() - slot); lane++) prefetch({record(lane), 1, 0, 1});
+    for (int next = 0; next < words; next += kLanes) {
+      const int row = min(next, words - kLanes);
+      Floats square[kLanes];
+      JKV_UNROLL for (int lane = 0; lane < kLanes; lane++) square[lane] = (Floats)load(record(lane) + row);
+      transpose(square);
+      __builtin_memcpy(copy + row, square, sizeof square);
+    }
+    const uint32_t *out = reinterpret_cast<uint32_t *>(copy);
+    return {out, kLanes, out, slot, kLanes};
   }
 
   // The lanes beside a short run may be stale NaN, or past the end of the codes, so it moves to where they are zeros.

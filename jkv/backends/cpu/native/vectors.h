@@ -142,6 +142,24 @@ JKV_INLINE Floats sum_each(const Floats *vectors) {
   }
 }
 
+// Lanes of `a` and `b` in turn, from their first halves or their second.
+template <int kHalf, int... kLane>
+JKV_INLINE Floats zipped(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+  return shuffled<kHalf * kLanes / 2 + kLane / 2 + kLane % 2 * kLanes...>(a, b);
+}
+
+// Lane j of vector i becomes lane i of vector j.
+JKV_INLINE void transpose(Floats (&square)[kLanes]) {
+  JKV_UNROLL for (int round = 1; round < kLanes; round *= 2) {
+    Floats next[kLanes];
+    JKV_UNROLL for (int i = 0; i < kLanes / 2; i++) {
+      next[2 * i] = zipped<0>(square[i], square[i + kLanes / 2], Lanes{});
+      next[2 * i + 1] = zipped<1>(square[i], square[i + kLanes / 2], Lanes{});
+    }
+    JKV_UNROLL for (int i = 0; i < kLanes; i++) square[i] = next[i];
+  }
+}
+
 // Combines all the lanes, half of them with the other half at a time.
 template <int kHalf = kLanes / 2, class Combine, int... kLane>
 JKV_INLINE float folded(Floats x, Combine combine, std::integer_sequence<int, kLane...> lanes) {
