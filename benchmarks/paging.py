@@ -48,7 +48,7 @@ def page_sizes() -> dict[str, float]:
 
 
 def compiling(layers: int = 30) -> dict[str, float]:
-    """Seconds to trace and compile unrolled layers of a paged `4bit` cache with 8 rows, for 256 tokens in all."""
+    """Seconds to trace and compile unrolled layers of a paged `4bit` cache with 8 rows."""
     caches = [jax.eval_shape(lambda: jkv.init_paged(Shape(1, 2048).spec("4bit"), 8, num_pages=128))] * layers
 
     def seconds(function: Callable, *shape: int, **more: Any) -> float:
@@ -62,8 +62,12 @@ def compiling(layers: int = 30) -> dict[str, float]:
         jax.jit(model, donate_argnums=0).lower(caches, x, more).compile()
         return time.perf_counter() - start
 
-    plain, packed = seconds(jkv.attend, 8, 32), seconds(jkv.attend_packed, 256, query_starts=np.zeros(9, np.int32))
-    return {"compiling attend, s": plain, "compiling attend_packed, s": packed, "their ratio": packed / plain}
+    figures = {}
+    for each in (32, 4):
+        plain = seconds(jkv.attend, 8, each)
+        packed = seconds(jkv.attend_packed, 8 * each, query_starts=np.zeros(9, np.int32))
+        figures |= {f"compiling attend, {each} tokens a row, s": plain, f"packed over that, {each}": packed / plain}
+    return figures
 
 
 def rows_grow() -> dict[str, float]:

@@ -20,8 +20,9 @@ QUESTION = "\nWhat is the pass key? The pass key is "
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--presets", nargs="+", default=["dense", "4bit", "3bit"], choices=list(jkv.PRESETS))
+    parser.add_argument("--presets", nargs="*", default=["dense", "4bit", "3bit"], choices=list(jkv.PRESETS))
     parser.add_argument("--keys", type=int, default=2, help=f"keys hidden in each stretch of {CHUNK} tokens")
+    parser.add_argument("--shares", nargs="*", type=int, default=[], help="also keep one `4bit` token in so many")
     options = parser.parse_args()
     model, tokenizer = models.load(options.model), models.Tokenizer(options.model)
     filler = np.resize(tokenizer.encode(FILLER), CONTEXT).tolist()
@@ -40,15 +41,21 @@ def main() -> None:
         return logits.argmax(-1).tolist() == answer, float(logits[np.arange(len(answer)), np.array(answer)].sum())
 
     rows = []
-    for preset in options.presets:
-        caches = model.init_caches(1, CONTEXT, preset, dtype="bfloat16")
+    for preset, keep in [(name, None) for name in options.presets] + [("4bit", CONTEXT // n) for n in options.shares]:
+        caches = model.init_caches(1, CONTEXT, preset, dtype="bfloat16", keep=keep)
         rng, scores = np.random.default_rng(0), []
         for held in range(0, CONTEXT, CHUNK):
             scores += [answer_scores(caches, filler[held:], rng) for _ in range(options.keys)]
             _, caches = models.prefill(model, filler[held : held + CHUNK], caches)
         found, log_probability = zip(*scores)
         rows.append(
-            {"preset": preset, "retrieved": sum(found), "of": len(found), "mean log p": float(np.mean(log_probability))}
+            {
+                "preset": preset,
+                "keep": keep or "all",
+                "retrieved": sum(found),
+                "of": len(found),
+                "mean log p": float(np.mean(log_probability)),
+            }
         )
     report(f"retrieval-{options.model.split('/')[-1]}", rows)
 

@@ -6,6 +6,7 @@ from jkv.cache.faults import check
 from jkv.cache.kvcache import KVCache
 from jkv.create.empty import init
 from jkv.edit.convert import convert, maybe_quantize
+from jkv.edit.evict import evict, importance
 from jkv.edit.rewind import reset, resume, trim
 from jkv.edit.rows import insert, take
 from jkv.encodings import Affine, Dense, Encoded, Encoding, Fp8, RotatedInt, TurboQuantPolar
@@ -66,10 +67,12 @@ __all__ = [
     "check",
     "convert",
     "copy_pages",
+    "evict",
     "export_pages",
     "fidelity",
     "fit",
     "import_pages",
+    "importance",
     "init",
     "init_paged",
     "insert",

@@ -56,6 +56,10 @@ class Fault(enum.IntEnum):
     STALE_TABLE = enum.auto()
     NO_LENGTHS = enum.auto()
     OTHER_LENGTHS = enum.auto()
+    BAD_SCORES = enum.auto()
+    BAD_KEEP = enum.auto()
+    DROPPED = enum.auto()
+    HAS_GAPS = enum.auto()
 
     def error(self, where: str = "") -> KVCacheError:
         field, cause = _CAUSES[self]
@@ -79,6 +83,10 @@ _CAUSES = {
     Fault.OVERFLOW: ("capacity", "overflow: the tokens do not fit the capacity"),
     Fault.BAD_TRIM: ("n", "trim refused: n is negative or greater than the length"),
     Fault.DEEP_TRIM: ("rollback", "trim refused: it needs tokens that have left the ring; raise rollback"),
+    Fault.BAD_SCORES: ("scores", "evict refused: the score of a token is NaN"),
+    Fault.BAD_KEEP: ("keep", "evict refused: keep is below the exact tokens or 1, or above the new capacity"),
+    Fault.DROPPED: ("n", "the call goes back among the tokens that evict has thinned out"),
+    Fault.HAS_GAPS: ("retention", "a row that has dropped tokens fits only a contiguous Full cache"),
     Fault.BAD_INDEX: ("rows", "row index out of range, or named twice"),
     Fault.CALIBRATION: ("calibration", "insert refused: the two caches have different calibrations"),
     Fault.TOKENS_LOST: ("retention", "tokens that are needed have left the ring and are lost"),

@@ -10,7 +10,8 @@ from jax import Array
 from jkv.arrays import where_rows
 from jkv.cache import pages, watch
 from jkv.cache.kvcache import KVCache, ends_of
-from jkv.errors import Fault
+from jkv.cache.layout import Layout
+from jkv.errors import MAX_LENGTH, Fault
 from jkv.spec.calibration import Calibration, is_usable
 
 
@@ -61,7 +62,7 @@ def trim(cache: KVCache, n: Array) -> KVCache:
 def reset(cache: KVCache, rows: Array) -> KVCache:
     """Where `rows` is true, a row forgets all but its pages, and any calibration that it was given."""
     cache = watch.forget(trim(cache, jnp.where(rows, ends_of(cache), 0)), rows)
-    forgotten = {name: getattr(cache, name) for name in ("lengths", "_dropped")}
+    forgotten = {name: getattr(cache, name) for name in ("lengths", "_dropped", "_gapless")}
     faults = jnp.where(rows, calibration_fault(cache._calibration), cache._faults)
     return dataclasses.replace(cache, _faults=faults, **jax.tree.map(lambda x: where_rows(rows, 0, x), forgotten))
 
@@ -86,7 +87,7 @@ def read_fault(cache: KVCache, slot: Array, end: Array) -> Array:
 
 def write_fault(cache: KVCache, writes: pages.Writes) -> Array:
     """Why each row cannot write its slots; 0 if it can."""
-    wrapped = writes.end < writes.start
+    wrapped = (writes.end < writes.start) | (writes.end > MAX_LENGTH - cache._dropped)
     return Fault.OVERFLOW.where((writes.end > cache._layout.max_length) | wrapped, pages.write_fault(cache, writes))
 
 
@@ -101,4 +102,15 @@ def trim_fault(cache: KVCache, n: Array) -> Array:
         if not layout.keep:  # then nothing before the window is seen, exact or not
             needed = jnp.maximum(needed, layout.first_visible(newest))
         lost |= needed < jnp.minimum(cache._oldest_exact, ends)
-    return Fault.BAD_TRIM.where((n < 0) | (ends < 0), Fault.DEEP_TRIM.where(lost & (n > 0)))
+    faults = gap_fault(cache, ends, Fault.DEEP_TRIM.where(lost & (n > 0)))
+    return Fault.BAD_TRIM.where((n < 0) | (n > cache.lengths), faults)
+
+
+def gap_fault(cache: KVCache, slot: Array, otherwise: Array) -> Array:
+    """Flags the rows in which going back to a slot is not going back to a position."""
+    return Fault.DROPPED.where((slot < cache._gapless) & (cache._dropped > 0), otherwise)
+
+
+def misfit(cache: KVCache, layout: Layout) -> Array:
+    """Rings and pages find a token by its position."""
+    return Fault.HAS_GAPS.where((cache._dropped > 0) & bool(layout.is_ring or layout.page_size))

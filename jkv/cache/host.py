@@ -78,6 +78,11 @@ def held_by(cache: KVCache, place: tuple[int, ...], name: str) -> Counters:
     return own._replace(oldest=oldest_with_pages(name, cache._layout, usable_table(cache)[place], own.ends, own.oldest))
 
 
+def gaps_of(cache: KVCache, place: tuple[int, ...]) -> np.ndarray:
+    """`[rows, 2]`: how many tokens each row has dropped, and its first slot from which none is missing."""
+    return np.stack([on_host(x)[place] for x in (cache._dropped, cache._gapless)], 1)
+
+
 def usable_table(cache: KVCache) -> np.ndarray:
     """A paged cache's table, without the pages that its rows have lost."""
     own = jax.tree.map(on_host, pages.pages_of(cache))
@@ -100,16 +105,19 @@ def blank(
 ) -> KVCache:
     """A cache with counters but no tokens yet, for a restore to fill through `Cells`.
 
-    `counters` are the rows' lengths, oldest and oldest exact slots, and policies. With `heads`, it is a shard with
-    that many. A paged one needs a `pool`: its table, and its number of pages.
+    `counters` are the rows' next, oldest and oldest exact slots, their policies, and their two `gaps_of`. With
+    `heads`, it is a shard with that many. A paged one needs a `pool`: its table, and its number of pages.
     """
     own = dataclasses.replace(layout, spec=dataclasses.replace(layout.spec, num_kv_heads=heads)) if heads else layout
-    arrays: Any = np.array(counters, np.int32)
+    ends, oldest, oldest_exact, policies, dropped, gapless = np.array(counters, np.int32)
+    if pool is not None and dropped.any():
+        raise Fault.HAS_GAPS.error()
     sizes = () if pool is None else (pool[1], pool[0].shape[1])
-    cache = jax.tree.map(_aligned_zeros, blueprint(own, arrays.shape[1], *sizes))
-    cache = dataclasses.replace(cache, _layout=layout, lengths=arrays[0], _oldest=arrays[1], _oldest_exact=arrays[2])
+    cache = jax.tree.map(_aligned_zeros, blueprint(own, len(ends), *sizes))
+    cache = dataclasses.replace(cache, _layout=layout, lengths=ends + dropped, _dropped=dropped, _gapless=gapless)
+    cache = dataclasses.replace(cache, _oldest=oldest, _oldest_exact=oldest_exact)
     if cache._watch is not None:
-        cache._watch.policy[:] = arrays[3]
+        cache._watch.policy[:] = policies
     return cache if pool is None else _on_pages(cache, pool[0])
 
 

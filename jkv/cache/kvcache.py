@@ -90,6 +90,7 @@ class KVCache:
     _layout: Layout = dataclasses.field(metadata={"static": True})
     lengths: Array  # int32 [batch]: the tokens seen, so the next position
     _dropped: Array  # positions that have no slot; 0 in rings and pages, which find a token by its position
+    _gapless: Array  # from this slot on, every head has every position
     _oldest: Array
     _oldest_exact: Array
     _faults: Array

@@ -63,6 +63,7 @@ def blueprint(layout: Layout, batch: int, num_pages: int = 0, row_pages: int = 0
         _layout=layout,
         lengths=counter,
         _dropped=counter,
+        _gapless=counter,
         _oldest=counter,
         _oldest_exact=counter,
         _faults=counter,

@@ -51,7 +51,7 @@ def recode(source: KVCache, layout: Layout, calibration: Calibration | None, pol
     newest = ends - 1 if layout.spec.retention != source.spec.retention else ends
     faults = jnp.maximum(faults, counters.read_fault(target, newest, ends))
     faults = Fault.TOKENS_LOST.where(keeps_more & (oldest > 0), faults)
-    faults = Fault.OVERFLOW.where(ends > layout.max_length, faults)
+    faults = jnp.maximum(Fault.OVERFLOW.where(ends > layout.max_length, faults), counters.misfit(source, layout))
     # A flagged row must still be consistent, so one that does not fit ends at the capacity.
     return counters.trim(target, jnp.maximum(ends - layout.max_length, 0)), faults
 

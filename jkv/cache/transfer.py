@@ -107,7 +107,7 @@ def put_row(cache: KVCache, chosen: Array, other: KVCache) -> KVCache:
         cache = _put_first(cache, _first_of_rows(other), chosen & holds_first)
     per_row = {
         name: jax.tree.map(lambda new, old: where_rows(chosen, new, old), getattr(other, name), getattr(cache, name))
-        for name in ("lengths", "_dropped", "_oldest", "_oldest_exact", "_faults", "_recent")
+        for name in ("lengths", "_dropped", "_gapless", "_oldest", "_oldest_exact", "_faults", "_recent")
     }
     if cache._watch is not None:
         per_row |= _adopted(cache, chosen, other)

@@ -47,6 +47,10 @@ def add_fit(parser: Any, what: str) -> None:
     parser.add_argument("--fit", type=argument(_bits), metavar="BITS", help=f"{what}; see jkv.fit")
 
 
+def add_keep(parser: argparse.ArgumentParser, what: str) -> None:
+    parser.add_argument("--keep", type=positive, metavar="TOKENS", help=f"{what}; it loses more than quantizing does")
+
+
 def _bits(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jkv.cli import common, paths
-from jkv.cli.fitted import fitted_for
+from jkv.cli.fitted import fitted_for, with_formats
 from jkv.cli.terminal import printable, say
 from jkv.errors import KVCacheError
 from jkv.saving.container import replacing
@@ -24,6 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     common.add_model(parser)
     common.add_presets(parser)
     common.add_fit(parser, "also score formats chosen for each layer, within so many bits an element")
+    common.add_keep(parser, "also score each format with only so many tokens kept in each head")
     parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8 text to score (default: built-in prose)")
     parser.add_argument("--context", type=common.positive, default=2048, help="tokens in a window (default: 2048)")
     parser.add_argument("--windows", type=common.positive, default=2, help="the most to score (default: 2)")
@@ -37,6 +39,7 @@ def run(options: argparse.Namespace) -> None:
     from jkv import models
     from jkv.models.calibration import gains_from_calibration, held_out_text
     from jkv.models.checkpoint import Checkpoint
+    from jkv.models.dropping import ROOM
 
     if options.plot and options.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise KVCacheError(f"--plot must end in .png, .svg or .pdf, got {options.plot}", "plot")
@@ -47,19 +50,24 @@ def run(options: argparse.Namespace) -> None:
     if (length := min(context, len(tokens))) < _LEAST_TOKENS:
         raise KVCacheError(f"a window needs at least {_LEAST_TOKENS} tokens, got {length}", "text")
     texts = np.reshape(tokens[: min(options.windows, len(tokens) // length) * length], (-1, length))
+    if options.keep and options.keep + ROOM >= length:
+        raise KVCacheError(f"--keep {options.keep} drops nothing from a window of {length} tokens", "keep")
     if options.plot:
         paths.check_output("--plot", options.plot, [options.text, *checkpoint.paths()])
 
     model = checkpoint.load()
-    calibrated = [p for p in common.presets(options) if gains_from_calibration(p) and not options.no_calibration]
-    caches = {
-        p: model.init_caches(1, length, p, dtype=options.dtype, calibration=None if p in calibrated else False)
-        for p in common.presets(options)
-    }
-    if options.fit:
-        fitted = fitted_for(model, tokenizer, checkpoint.fingerprint, options.fit, length, options.dtype)
-        calibrated.append(name := f"fit {options.fit:g}")
-        caches[name] = fitted.apply(model.init_caches(1, length, dtype=options.dtype))
+    fitted = options.fit and fitted_for(model, tokenizer, checkpoint.fingerprint, options.fit, length, options.dtype)
+    caches, calibrated = {}, []
+    for keep in dict.fromkeys([None, options.keep]):
+        suffix = f", keep {keep}" if keep else ""
+        empty = functools.partial(model.init_caches, 1, length, dtype=options.dtype, keep=keep)
+        for preset in common.presets(options):
+            learns = gains_from_calibration(preset) and not options.no_calibration
+            caches[preset + suffix] = empty(preset, calibration=None if learns else False)
+            calibrated += [preset + suffix] * learns
+        if fitted:
+            calibrated.append(name := f"fit {options.fit:g}{suffix}")
+            caches[name] = with_formats(fitted, empty())
     say(f"scoring {len(texts)} x {length} tokens against a float32 cache")
     with common.progress_bar("eval", texts.size * (len(caches) + 1)) as bar:
         results = models.evaluate(model, texts, caches, progress=bar.update)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 import jkv
+from jkv.cache.trees import tree_of
 from jkv.cli.terminal import say
 from jkv.folders import cache_folder
 
@@ -35,3 +36,9 @@ def fitted_for(
             say(f"the result could not be kept: {error}")
     say(f"fitted: {fitted.bits_per_element:.2f} bits at {capacity} tokens, KL {fitted.kl:.2g} on the built-in prose")
     return fitted
+
+
+def with_formats(fitted: jkv.Fitted, caches: list) -> list:
+    """`fitted.apply`, also for layers that drop tokens, and so hold more than their cache."""
+    tree = tree_of(caches)
+    return tree.rebuilt(fitted.apply(list(tree.caches.values())))

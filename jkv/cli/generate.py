@@ -2,26 +2,29 @@
 
 import argparse
 import functools
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jkv
+from jkv.cache.trees import tree_of
 from jkv.cli import common, paths, prompt_cache
-from jkv.cli.fitted import fitted_for
+from jkv.cli.fitted import fitted_for, with_formats
 from jkv.cli.terminal import say, write_generated
-from jkv.errors import KVCacheError
+from jkv.errors import KVCacheError, integer
 from jkv.spec.format import DTYPES
 from jkv.units import parse_count, size_text
 
 if TYPE_CHECKING:
-    from jkv.models import Decoder, Tokenizer
+    from jkv.models import Decoder, Generation, Tokenizer
     from jkv.models.checkpoint import Checkpoint
 
 _PROMPT_CHARACTERS = 2**24
 _PIECE = 2**16  # characters
 _FIT_CAPACITY = 2048
+_CHAT_CAPACITY = 2048  # at first
 _CAPACITY_STEP = 128  # so that prompts of similar lengths share their compiled programs
 
 
@@ -30,10 +33,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     prompt = parser.add_mutually_exclusive_group()
     prompt.add_argument("--prompt", default="What is the capital of France?")
     prompt.add_argument("--prompt-file", type=Path, metavar="FILE", help="a prompt too long to type, in UTF-8")
+    prompt.add_argument("--chat", action="store_true", help="answer each line of the input, on one cache")
     parser.add_argument("--raw", action="store_true", help="continue the prompt, with no chat template")
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument("--preset", choices=list(jkv.PRESETS), help="default: 4bit, or the prompt cache's")
     common.add_fit(formats, f"choose each layer's formats, within so many bits an element at {_FIT_CAPACITY} tokens")
+    common.add_keep(parser, "run in fixed memory, by dropping all but so many tokens in each head")
     parser.add_argument("--dtype", choices=DTYPES, help="default: float32 on a CPU, else bfloat16")
     count = common.argument(parse_count)
     parser.add_argument("--max-new-tokens", type=count, metavar="N", help="default: 128, or 4 with --interpret")
@@ -50,50 +55,118 @@ def run(options: argparse.Namespace) -> None:
     from jkv.models.checkpoint import Checkpoint
 
     _check(options)
-    new_tokens = (4 if options.interpret else 128) if options.max_new_tokens is None else options.max_new_tokens
     text = paths.read_text(options.prompt_file, _PROMPT_CHARACTERS + 1) if options.prompt_file else options.prompt
-    if not text.strip() or len(text) > _PROMPT_CHARACTERS:
-        raise KVCacheError(f"the prompt must have between 1 and {_PROMPT_CHARACTERS} characters", "prompt")
+    _check_prompt(text)
     checkpoint, tokenizer = Checkpoint(options.model), models.Tokenizer(options.model)
+    with common.execution_mode(options):
+        if options.chat:
+            _chat(options, checkpoint, tokenizer)
+        else:
+            _answer_once(options, checkpoint, tokenizer, text)
+
+
+def _answer_once(options: argparse.Namespace, checkpoint: "Checkpoint", tokenizer: "Tokenizer", text: str) -> None:
     context = checkpoint.config.max_positions
     _refuse_if_far_too_long(tokenizer, text, context)
     tokens = tokenizer.encode(text) if options.raw else tokenizer.chat(text)
-    if (needed := len(tokens) + new_tokens) > context:
-        counts = f"{len(tokens)} prompt tokens and {new_tokens} new ones"
-        raise KVCacheError(f"{counts} exceed the model's context of {context}", "max_new_tokens")
+    needed = _needed(options, len(tokens), context)
     if options.save_prompt_cache:
         # Not among the inputs: --prompt-cache, which this brings up to date.
         paths.check_output("--save-prompt-cache", options.save_prompt_cache, [options.prompt_file, *checkpoint.paths()])
     model, capacity = checkpoint.load(options.dtype), min(needed + -needed % _CAPACITY_STEP, context)
+    if options.prompt_cache:
+        caches, done = prompt_cache.load(options, checkpoint, model, tokens, capacity)
+    else:
+        caches, done = _empty_caches(options, checkpoint, model, tokenizer, capacity), 0
+    _describe(options, caches, capacity)
+    logits, caches = _prefill(model, tokens[done:], caches)
+    if options.save_prompt_cache:
+        prompt_cache.save(options, checkpoint.fingerprint, tokens, caches)
+    after = tokens if options.raw or not tokenizer.has_chat_template else []
+    _stream(tokenizer, _generate(options, model, tokenizer, logits, caches), after)
 
-    with common.execution_mode(options):
-        if options.prompt_cache:
-            caches, done = prompt_cache.load(options, checkpoint, model, tokens, capacity)
-        else:
-            caches, done = _empty_caches(options, checkpoint, model, tokenizer, capacity), 0
-        plan = jkv.plan(caches)
-        formats = caches[0].key_format if options.preset in list(jkv.PRESETS) else "fitted formats"
-        say(
-            f"cache: {formats} on {caches[0].backend}, {size_text(plan.total_bytes)} for "
-            f"{capacity} tokens, {plan.total_bytes / plan.logical_bytes:.2f} of their logical size"
-        )
-        start = time.perf_counter()
-        with common.progress_bar("prefill", len(tokens) - done) as bar:
-            logits, caches = models.prefill(model, tokens[done:], caches, progress=bar.update)
-        say(f"prefill: {len(tokens) - done} tokens in {time.perf_counter() - start:.1f} s, compilation included")
-        if options.save_prompt_cache:
-            prompt_cache.save(options, checkpoint.fingerprint, tokens, caches)
-        settings = {"temperature": options.temperature, "seed": options.seed, "stop_tokens": tokenizer.stop_tokens}
-        generated = models.generate(model, logits, caches, max_new_tokens=new_tokens, **settings)
-        _stream(tokenizer, generated, after=tokens if options.raw or not tokenizer.has_chat_template else [])
+
+def _chat(options: argparse.Namespace, checkpoint: "Checkpoint", tokenizer: "Tokenizer") -> None:
+    """The caches double whenever a turn needs more room, unless --keep fixes their size."""
+    tokenizer.next_turn("")  # a model with no template is refused before it loads
+    model, context, length = checkpoint.load(options.dtype), checkpoint.config.max_positions, 0
+    capacity = context if options.keep else min(_CHAT_CAPACITY, context)
+    _describe(options, caches := _empty_caches(options, checkpoint, model, tokenizer, capacity), capacity)
+    for turn, text in enumerate(_turns()):
+        _check_prompt(text)
+        _refuse_if_far_too_long(tokenizer, text, context)
+        tokens = tokenizer.next_turn(text) if turn else tokenizer.chat(text)
+        if (needed := _needed(options, length + len(tokens), context)) > capacity:
+            capacity = min(1 << (needed - 1).bit_length(), context)
+            caches = prompt_cache.resized(model, caches, capacity, 0)
+        answer = _generate(options, model, tokenizer, *_prefill(model, tokens, caches), turn)
+        length += len(tokens) + _stream(tokenizer, answer, [])
+        caches = answer.caches
+
+
+def _turns() -> Iterator[str]:
+    while True:
+        print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline(_PROMPT_CHARACTERS + 1)):
+            return
+        if line.strip():
+            yield line.rstrip("\r\n") if len(line) <= _PROMPT_CHARACTERS else line
+
+
+def _needed(options: argparse.Namespace, prompt_tokens: int, context: int) -> int:
+    if (needed := prompt_tokens + options.max_new_tokens) > context:
+        counts = f"{prompt_tokens} prompt tokens and {options.max_new_tokens} new ones"
+        raise KVCacheError(f"{counts} exceed the model's context of {context}", "max_new_tokens")
+    return needed
+
+
+def _describe(options: argparse.Namespace, caches: list, capacity: int) -> None:
+    plan, layers = jkv.plan(caches), list(tree_of(caches).caches.values())
+    formats = layers[0].key_format if options.preset in list(jkv.PRESETS) else "fitted formats"
+    size = f"{size_text(plan.total_bytes)} for {capacity} tokens"
+    if all(isinstance(cache, jkv.KVCache) for cache in caches):
+        size += f", {plan.total_bytes / plan.logical_bytes:.2f} of their logical size"
+    else:
+        size += f", of which it keeps {options.keep}"
+    say(f"cache: {formats} on {layers[0].backend}, {size}")
+
+
+def _prefill(model: "Decoder", tokens: list[int], caches: list) -> tuple[Any, list]:
+    start = time.perf_counter()
+    with common.progress_bar("prefill", len(tokens)) as bar:
+        result = jkv.models.prefill(model, tokens, caches, progress=bar.update)
+    say(f"prefill: {len(tokens)} tokens in {time.perf_counter() - start:.1f} s, compilation included")
+    return result
+
+
+def _generate(
+    options: argparse.Namespace, model: "Decoder", tokenizer: "Tokenizer", logits: Any, caches: list, turn: int = 0
+) -> "Generation":
+    settings = {"temperature": options.temperature, "stop_tokens": tokenizer.stop_tokens}
+    seed = (options.seed + turn) % 2**32
+    return jkv.models.generate(model, logits, caches, max_new_tokens=options.max_new_tokens, seed=seed, **settings)
+
+
+def _check_prompt(text: str) -> None:
+    if not text.strip() or len(text) > _PROMPT_CHARACTERS:
+        raise KVCacheError(f"the prompt must have between 1 and {_PROMPT_CHARACTERS} characters", "prompt")
 
 
 def _check(options: argparse.Namespace) -> None:
     """What can be refused before a model loads."""
+    from jkv.models.dropping import LEAST_KEEP
     from jkv.models.generation import check_sampling
 
     check_sampling(options.temperature, options.seed)
     common.check_device(options)
+    if options.max_new_tokens is None:
+        options.max_new_tokens = 4 if options.interpret else 128
+    if options.chat and options.raw:
+        raise KVCacheError("--chat needs the chat template; leave out --raw", "raw")
+    if (options.chat or options.keep) and (options.prompt_cache or options.save_prompt_cache):
+        raise KVCacheError("a prompt cache holds one whole prompt, so it goes with neither --chat nor --keep", "prompt")
+    if options.keep:
+        integer("--keep", options.keep, LEAST_KEEP)
     if options.fit:
         if options.no_calibration:
             raise KVCacheError("--fit always calibrates; leave out --no-calibration", "fit")
@@ -117,17 +190,20 @@ def _refuse_if_far_too_long(tokenizer: "Tokenizer", text: str, context: int) -> 
 
 def _empty_caches(
     options: argparse.Namespace, checkpoint: "Checkpoint", model: "Decoder", tokenizer: "Tokenizer", capacity: int
-) -> list[jkv.KVCache]:
+) -> list:
     rollback = prompt_cache.ROLLBACK if options.save_prompt_cache else 0
-    empty = functools.partial(model.init_caches, 1, capacity, rollback=rollback, backend=options.backend)
+    empty = functools.partial(
+        model.init_caches, 1, capacity, rollback=rollback, backend=options.backend, keep=options.keep
+    )
     if options.fit:
         context, dtype = min(_FIT_CAPACITY, checkpoint.config.max_positions), model.norm.weight.dtype.name
-        return fitted_for(model, tokenizer, checkpoint.fingerprint, options.fit, context, dtype).apply(empty())
+        return with_formats(fitted_for(model, tokenizer, checkpoint.fingerprint, options.fit, context, dtype), empty())
     options.preset = options.preset or "4bit"
     return empty(options.preset, calibration=False if options.no_calibration else None)
 
 
-def _stream(tokenizer: "Tokenizer", tokens: Iterator[int], after: list[int]) -> None:
+def _stream(tokenizer: "Tokenizer", tokens: Iterator[int], after: list[int]) -> int:
+    """Gives the number of tokens."""
     times = []
 
     def timed() -> Iterator[int]:
@@ -141,3 +217,4 @@ def _stream(tokenizer: "Tokenizer", tokens: Iterator[int], after: list[int]) -> 
     # The second token waits for the step to compile.
     speed = f"{(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s" if len(times) > 2 else "too few for tokens/s"
     say(f"decode: {len(times)} tokens, {speed}")
+    return len(times)

@@ -46,7 +46,8 @@ def _cells(layer: Layer | State) -> list[str]:
     spec = layer.spec
     values = f"the first {value_dim_of(spec)} of each key" if spec.latent else spec.value_format
     cells = (spec.retention, spec.key_format, values, f"{spec.num_kv_heads} x {spec.head_dim}")
-    return [*map(str, cells), _shown(layer.lengths)]
+    dropped = f", and {_shown([gaps[0] for gaps in layer.gaps])} dropped" if layer.gaps else ""
+    return [*map(str, cells), _shown(layer.lengths) + dropped]
 
 
 def _shown(value: object) -> str:

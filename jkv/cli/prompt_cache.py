@@ -50,9 +50,13 @@ def load(
     except KVCacheError:
         caches, shared = jkv.reset(caches, [True]), 0
         say("prompt cache: not reused, since its sliding windows have moved past the shared prefix")
+    return resized(model, caches, capacity, ROLLBACK), shared
+
+
+def resized(model: "Decoder", caches: list[jkv.KVCache], capacity: int, rollback: int) -> list[jkv.KVCache]:
     retentions = (spec.retention for spec in model.cache_specs(capacity))
-    specs = [dataclasses.replace(c.spec, retention=each, rollback=ROLLBACK) for c, each in zip(caches, retentions)]
-    return list(map(jkv.convert, caches, specs)), shared
+    specs = [dataclasses.replace(c.spec, retention=each, rollback=rollback) for c, each in zip(caches, retentions)]
+    return list(map(jkv.convert, caches, specs))
 
 
 def _check_model(path: Path, metadata: dict[str, Any], checkpoint: "Checkpoint") -> None:

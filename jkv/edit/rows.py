@@ -209,6 +209,7 @@ def _refusal(cache: KVCache, other: KVCache, chosen: Array, faults: Array) -> Ar
     found = (
         faults,
         counters.faults_of(other),
+        counters.misfit(other, layout_of(cache)),
         *(counters.write_fault(cache, pages.Writes.of_rows(cache, *slots, most)) for slots in (kept, rest)),
         counters.read_fault(other, ends_of(other), ends_of(other)),
     )

@@ -78,6 +78,8 @@ def _layer(cache: KVCache) -> tuple[str, dict[str, int], list[np.ndarray]]:
     (source,) = host.fetch(cache if wanted == spec else convert(cache, wanted))
     assert isinstance(source, host.HostLayer)
     layer, length = source.layer, source.layer.lengths[0]
+    if layer.gaps:
+        raise KVCacheError("MLX has no class for a cache that has dropped tokens; use jkv.save", "cache")
     if len(set(layer.lengths)) > 1:
         raise KVCacheError(f"MLX's rows share one length, got {layer.lengths}; take one row first", "lengths")
     # Rollback slack is left behind.

@@ -4,6 +4,7 @@ from .config import Config as Config
 from .decoder import Decoder as Decoder
 from .fidelity import Fidelity as Fidelity
 from .fidelity import evaluate as evaluate
+from .generation import Generation as Generation
 from .generation import generate as generate
 from .generation import prefill as prefill
 from .shapes import cache_specs as cache_specs

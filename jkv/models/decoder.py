@@ -12,11 +12,14 @@ from jax.typing import DTypeLike
 import jkv
 from jkv import rope
 from jkv.arrays import standard_promotion
-from jkv.errors import KVCacheError, expect_type
+from jkv.errors import KVCacheError, expect_type, integer
 from jkv.flax.library import nnx
 from jkv.inputs import Numbers, binary, integers
 from jkv.models.config import Config, rope_frequencies
+from jkv.models.dropping import LEAST_KEEP, ROOM, Budgeted
 from jkv.models.shapes import retention_for
+
+LayerCache = jkv.KVCache | Budgeted
 
 
 class Linear(nnx.Module):
@@ -57,10 +60,14 @@ class Block(nnx.Module):
         self.up_proj = Linear(c.hidden_size, c.intermediate_size, c.mlp_bias, dtype, rngs)
         self.down_proj = Linear(c.intermediate_size, c.hidden_size, c.mlp_bias, dtype, rngs)
 
-    def __call__(self, x: Array, cache: jkv.KVCache, valid: Array | None = None) -> tuple[Array, jkv.KVCache]:
-        expect_type("cache", cache, jkv.KVCache, "one layer's KVCache")
-        q, k, v = self.project(x, jkv.next_positions(cache, x.shape[1], valid))
-        attended, cache = jkv.attend(cache, q, k, v, valid=valid)
+    def __call__(self, x: Array, cache: LayerCache, valid: Array | None = None) -> tuple[Array, Any]:
+        expect_type("cache", cache, LayerCache, "one layer's KVCache")
+        positions = jkv.next_positions(cache.cache if isinstance(cache, Budgeted) else cache, x.shape[1], valid)
+        q, k, v = self.project(x, positions)
+        if isinstance(cache, Budgeted):
+            attended, cache = cache.attend(q, k, v, positions, valid, rope_frequencies(self.config))
+        else:
+            attended, cache = jkv.attend(cache, q, k, v, valid=valid)
         return self.finish(x, attended), cache
 
     @standard_promotion
@@ -117,25 +124,29 @@ class Decoder(nnx.Module):
         rollback: int = 0,
         backend: str = "auto",
         calibration: Sequence[jkv.Calibration] | Literal[False] | None = None,
-    ) -> list[jkv.KVCache]:
+        keep: int | None = None,
+    ) -> list:
+        """With `keep`, a layer that would hold more has room for `keep + 256` tokens, and drops to `keep` when full."""
         specs = self.cache_specs(capacity, preset, dtype=dtype, rollback=rollback)
-        calibrations = self._one_a_layer("calibration", calibration or [calibration] * len(specs))
-        return [jkv.init(s, batch_size, backend=backend, calibration=c) for s, c in zip(specs, calibrations)]
+        small = jkv.Full(capacity if keep is None else integer("keep", keep, LEAST_KEEP) + ROOM)
+        drops = [isinstance(spec.retention, jkv.Full) and spec.retention.span > small.span for spec in specs]
+        specs = [dataclasses.replace(spec, retention=small) if x else spec for spec, x in zip(specs, drops)]
+        calibrations = self.one_a_layer("calibration", calibration or [calibration] * len(specs))
+        caches = [jkv.init(s, batch_size, backend=backend, calibration=c) for s, c in zip(specs, calibrations)]
+        return [Budgeted.around(c, self.config.num_heads, keep) if keep and x else c for c, x in zip(caches, drops)]
 
     def __call__(
-        self, tokens: Numbers, caches: Sequence[jkv.KVCache], valid: Numbers | None = None
-    ) -> tuple[Array, list[jkv.KVCache]]:
+        self, tokens: Numbers, caches: Sequence[LayerCache], valid: Numbers | None = None
+    ) -> tuple[Array, list]:
         """float32 logits `[batch, tokens, vocab]`. A row that overflows gives NaN, and `jkv.check` says why."""
         hidden, caches = self.hidden(tokens, caches, valid)
         return self.logits(hidden), caches
 
-    def hidden(
-        self, tokens: Numbers, caches: Sequence[jkv.KVCache], valid: Numbers | None = None
-    ) -> tuple[Array, list[jkv.KVCache]]:
+    def hidden(self, tokens: Numbers, caches: Sequence[LayerCache], valid: Numbers | None = None) -> tuple[Array, list]:
         """The last layer's output, for callers that want the `logits` of a few positions only."""
         x, updated = self.embed(tokens), []
         valid = None if valid is None else binary("valid", valid, x.shape[:2])
-        for block, cache in zip(self.layers, self._one_a_layer("caches", caches)):
+        for block, cache in zip(self.layers, self.one_a_layer("caches", caches)):
             x, cache = _run_block(block, x, cache, valid)
             updated.append(cache)
         return x, updated
@@ -149,7 +160,7 @@ class Decoder(nnx.Module):
     def logits(self, hidden: Array) -> Array:
         return (self.lm_head or self.embed_tokens)(self.norm(hidden)).astype(jnp.float32)
 
-    def _one_a_layer(self, field: str, items: Any) -> Sequence[Any]:
+    def one_a_layer(self, field: str, items: Any) -> Sequence[Any]:
         if not isinstance(items, Sequence) or len(items) != len(self.layers):
             raise KVCacheError(f"{field} must be a list with an entry for each of {len(self.layers)} layers", field)
         return items

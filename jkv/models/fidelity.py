@@ -12,8 +12,9 @@ from jax import Array
 import jkv
 from jkv.errors import KVCacheError
 from jkv.fitting.empty import empty_tree
-from jkv.fitting.fidelity import Fidelity, Reference, bits_per_element, summarize, token_scores
-from jkv.models.decoder import Decoder
+from jkv.fitting.fidelity import Fidelity, Reference, elements_of, summarize, token_scores
+from jkv.models.decoder import Decoder, LayerCache
+from jkv.models.dropping import Budgeted
 from jkv.models.generation import hidden_chunks, logits_of
 
 Progress = Callable[[int], object] | None
@@ -22,7 +23,7 @@ _FIRST_SCORED = 256
 
 
 def evaluate(
-    model: Decoder, texts: Any, caches: Mapping[str, Sequence[jkv.KVCache]], *, progress: Progress = None
+    model: Decoder, texts: Any, caches: Mapping[str, Sequence[LayerCache]], *, progress: Progress = None
 ) -> dict[str, Fidelity]:
     """Scores each named list of empty batch-1 caches on the tokens `texts`, `[texts, length]`.
 
@@ -42,11 +43,18 @@ def evaluate(
         exact, _ = forward(model.init_caches(1, length, dtype="float32", backend=backend))
         reference = Reference(exact, scored, functools.partial(logits_of, model), np.roll(tokens, -1)[None])
         for name, tree in trees.items():
-            scores[name].append(token_scores(forward, tree, caches[name], reference))
-    return {name: summarize(scores[name], bits_per_element(caches[name])) for name in caches}
+            scores[name].append(token_scores(forward, tree, tree.caches.values(), reference))
+    return {name: summarize(scores[name], _bits(model, caches[name], length)) for name in caches}
 
 
-def _hidden(model: Decoder, tokens: np.ndarray, progress: Progress, empty: Sequence[jkv.KVCache]) -> tuple[Array, Any]:
+def _bits(model: Decoder, caches: Sequence[LayerCache], length: int) -> float:
+    """A layer that drops tokens is weighed against all those of the text."""
+    whole = jax.eval_shape(lambda: model.init_caches(1, length, backend="xla"))
+    elements = sum(elements_of(full if isinstance(own, Budgeted) else own) for own, full in zip(caches, whole))
+    return 8 * jkv.plan(caches).total_bytes / elements
+
+
+def _hidden(model: Decoder, tokens: np.ndarray, progress: Progress, empty: Sequence[LayerCache]) -> tuple[Array, Any]:
     chunks = []
     for hidden, caches in hidden_chunks(model, tokens, empty):  # noqa: B007
         chunks.append(hidden)

@@ -11,67 +11,93 @@ import numpy as np
 from jax import Array
 
 import jkv
+from jkv.cache.trees import tree_of
 from jkv.errors import KVCacheError, integer
 from jkv.inputs import floating
-from jkv.models.decoder import Block, Decoder
+from jkv.models.decoder import Block, Decoder, LayerCache
+from jkv.models.dropping import ROOM, Budgeted
 
 _CHUNK = 512
 
 logits_of = jax.jit(Decoder.logits)
 
 
-def hidden_chunks(
-    model: Decoder, tokens: Any, caches: Sequence[jkv.KVCache]
-) -> Iterator[tuple[Array, list[jkv.KVCache]]]:
-    """Runs one row's tokens in chunks of one shape, yielding each chunk's hidden states and the caches."""
-    tokens = np.asarray(tokens)
+def _checked(model: Decoder, tokens: Any) -> np.ndarray:
+    try:
+        tokens = np.asarray(tokens)
+    except ValueError:
+        raise KVCacheError("tokens must be a list of integers, or one such list for each row", "tokens") from None
     if tokens.ndim != 1 or not tokens.size or tokens.dtype.kind not in "iu":
         raise KVCacheError(f"tokens must be one or more integers, got {tokens.dtype} {tokens.shape}", "tokens")
     if tokens.min() < 0 or tokens.max() >= model.config.vocab_size:
         raise KVCacheError(f"tokens must lie in the vocabulary of {model.config.vocab_size}", "tokens")
-    size = min(_CHUNK, 1 << (len(tokens) - 1).bit_length())
-    for start in range(0, len(tokens), size):
-        chunk = tokens[start : start + size]
-        hidden, caches = model.hidden(np.resize(chunk, (1, size)), caches, np.arange(size)[None] < len(chunk))
+    return tokens
+
+
+def _chunks(model: Decoder, prompts: Sequence[Any], caches: Sequence[LayerCache]) -> Iterator[tuple[Array, Any, list]]:
+    """Runs chunks of one shape. Yields each one's hidden states, how many tokens each row had in it, and the caches."""
+    prompts, caches = [_checked(model, each) for each in prompts], model.one_a_layer("caches", caches)
+    if len(prompts) != (rows := tree_of(caches).batch_size):
+        raise KVCacheError(f"the caches have {rows} rows, so they need as many prompts, not {len(prompts)}", "tokens")
+    longest, most = max(map(len, prompts)), ROOM if any(isinstance(x, Budgeted) for x in caches) else _CHUNK
+    size = min(most, 1 << (longest - 1).bit_length())
+    for start in range(0, longest, size):
+        pieces = [each[start : start + size] for each in prompts]
+        tokens, counts = np.int32([np.pad(x, (0, size - len(x))) for x in pieces]), np.array([*map(len, pieces)])
+        hidden, caches = model.hidden(tokens, caches, np.arange(size) < counts[:, None])
         jkv.check(caches)
-        yield hidden[0, : len(chunk)], caches
+        yield hidden, counts, caches
+
+
+def hidden_chunks(model: Decoder, tokens: Any, caches: Sequence[LayerCache]) -> Iterator[tuple[Array, list]]:
+    """For one row, each chunk's hidden states and the caches."""
+    return ((hidden[0, : counts[0]], after) for hidden, counts, after in _chunks(model, [tokens], caches))
 
 
 def prefill(
     model: Decoder,
-    tokens: Sequence[int],
-    caches: Sequence[jkv.KVCache],
+    tokens: Sequence[int] | Sequence[Sequence[int]],
+    caches: Sequence[LayerCache],
     *,
     progress: Callable[[int], object] | None = None,
-) -> tuple[Array, list[jkv.KVCache]]:
-    """Appends tokens to caches of batch size 1, and gives the logits `[vocab]` of the next token."""
-    for hidden, updated in hidden_chunks(model, tokens, caches):  # noqa: B007
+) -> tuple[Array, list]:
+    """Appends a prompt to the caches, or a list of prompts of any lengths, one to each row.
+
+    Returns:
+        The logits of the next token, `[vocab]` for one prompt and `[batch, vocab]` for a list, and the new caches.
+    """
+    is_batch = (
+        isinstance(tokens, Sequence | np.ndarray | Array) and np.iterable(tokens) and any(map(np.iterable, tokens[:1]))
+    )
+    last: Any = 0
+    for hidden, counts, updated in _chunks(model, tokens if is_batch else [tokens], caches):  # noqa: B007
+        last = jnp.where(counts[:, None] > 0, hidden[np.arange(len(counts)), counts - 1], last)
         if progress:
-            progress(len(hidden))
-    return logits_of(model, hidden[-1]), updated
+            progress(int(counts.sum()))
+    return logits_of(model, last if is_batch else last[0]), updated
 
 
 @jax.jit
 def _sample(logits: Array, key: Array, temperature: Array) -> tuple[Array, Array]:
-    """A token, or -1 if the logits are NaN, and the next key."""
+    """Each row's token, or -1 if its logits are NaN, and the next key."""
     key, own = jax.random.split(key)
-    token = jax.lax.cond(
-        temperature > 0, lambda: jax.random.categorical(own, logits / temperature), lambda: jnp.argmax(logits)
+    tokens = jax.lax.cond(
+        temperature > 0, lambda: jax.random.categorical(own, logits / temperature), lambda: jnp.argmax(logits, -1)
     )
-    return jnp.where(jnp.isnan(logits).any(), -1, token).astype(jnp.int32), key
+    return jnp.where(jnp.isnan(logits).any(-1), -1, tokens).astype(jnp.int32), key
 
 
-def _embed(model: Decoder, token: Array) -> Array:
-    return model.embed(token.reshape(1, 1))
+def _embed(model: Decoder, tokens: Array) -> Array:
+    return model.embed(jnp.maximum(tokens, 0)[:, None])
 
 
 def _choose(model: Decoder, hidden: Array, key: Array, temperature: Array) -> tuple[Array, Array]:
-    return _sample(model.logits(hidden)[0, 0], key, temperature)
+    return _sample(model.logits(hidden)[:, 0], key, temperature)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="cache")
-def _step(method: Callable, structure: Any, weights: list[Array], *arguments: Any, **donated: Any) -> Any:
-    return method(jax.tree.unflatten(structure, weights), *arguments, **donated)
+def _step(method: Callable, structure: Any, weights: list[Array], *arguments: Any, **keywords: Any) -> Any:
+    return method(jax.tree.unflatten(structure, weights), *arguments, **keywords)
 
 
 def _bound(method: Callable, module: Any) -> Callable:
@@ -86,36 +112,71 @@ def check_sampling(temperature: float, seed: int) -> None:
         raise KVCacheError(f"temperature must be finite and not negative, got {temperature}", "temperature")
 
 
+class Generation(Iterator[Any]):
+    """The iterator that `generate` gives. It works in place, on a copy of the caches."""
+
+    def __init__(
+        self, model: Decoder, logits: Array, caches: Sequence, count: int, temperature: float, seed: int, stops: Any
+    ) -> None:
+        # A call for each layer, so that layers that look alike compile once between them.
+        self._blocks = [_bound(Block.__call__, block) for block in model.layers]
+        self._embed, self._choose = _bound(_embed, model), _bound(_choose, model)
+        self._caches, self._heat = jax.tree.map(jnp.copy, list(caches)), jnp.float32(temperature)
+        self._tokens, self._key = _sample(jnp.atleast_2d(logits), jax.random.key(seed), self._heat)
+        self._is_batch, self._left, self._stops = logits.ndim == 2, count, list(stops)
+        self._is_live, self._is_owed = np.ones(len(self._tokens), bool), False
+
+    def __next__(self) -> Any:
+        if not (self._left and self._is_live.any()):
+            raise StopIteration
+        self._catch_up()
+        if ((tokens := np.asarray(self._tokens))[self._is_live] < 0).any():
+            jkv.check(self._caches)
+            raise KVCacheError("the model's logits are NaN", "logits")
+        self._is_live = self._is_live & ~np.isin(tokens, self._stops)
+        if not self._is_live.any():
+            raise StopIteration
+        self._left, self._is_owed = self._left - 1, True
+        return (
+            [int(x) if live else None for x, live in zip(tokens, self._is_live)] if self._is_batch else int(tokens[0])
+        )
+
+    @property
+    def caches(self) -> list:
+        """With the prompt and every token that has been yielded, so without a stop token."""
+        self._catch_up()
+        jkv.check(self._caches)
+        return jax.tree.map(jnp.copy, self._caches) if self._left and self._is_live.any() else list(self._caches)
+
+    def _catch_up(self) -> None:
+        """Runs the tokens that were yielded last. Until someone asks for more, they need no time and no room."""
+        if self._is_owed:
+            x, valid = self._embed(self._tokens), jnp.asarray(self._is_live[:, None]) if self._is_batch else None
+            for layer, block in enumerate(self._blocks):
+                x, self._caches[layer] = block(x, cache=self._caches[layer], valid=valid)
+            (self._tokens, self._key), self._is_owed = self._choose(x, self._key, self._heat), False
+
+    def close(self) -> None:
+        """Ends the iteration, as on a generator."""
+        self._left = 0
+
+
 def generate(
     model: Decoder,
     logits: Array,
-    caches: Sequence[jkv.KVCache],
+    caches: Sequence[LayerCache],
     *,
     max_new_tokens: int,
     temperature: float = 0.0,
     seed: int = 0,
     stop_tokens: Collection[int] = (),
-) -> Iterator[int]:
+) -> Generation:
     """Yields the tokens that follow a `prefill`: greedy at temperature 0, else sampled.
 
-    The caches passed in stay usable; the loop works in place on a copy.
+    For logits `[batch, vocab]` each step yields a list, with None for the rows that have stopped. The result's
+    `caches` hold the answer too, for the next turn. Those that were passed in stay as they are.
     """
     check_sampling(temperature, seed)
-    logits, caches = floating("logits", logits, (model.config.vocab_size,)), model._one_a_layer("caches", caches)
-    # A call for each layer, so that layers that look alike compile once between them.
-    blocks = [_bound(Block.__call__, block) for block in model.layers]
-    embed, choose = _bound(_embed, model), _bound(_choose, model)
-    caches, heat = jax.tree.map(jnp.copy, list(caches)), jnp.float32(temperature)
-    token, key = _sample(logits, jax.random.key(seed), heat)
-    for i in range(integer("max_new_tokens", max_new_tokens)):
-        if i:
-            x = embed(token)
-            for layer, block in enumerate(blocks):
-                x, caches[layer] = block(x, cache=caches[layer])
-            token, key = choose(x, key, heat)
-        if (value := int(token)) < 0:
-            jkv.check(caches)
-            raise KVCacheError("the model's logits are NaN", "logits")
-        if value in stop_tokens:
-            return
-        yield value
+    rows, logits = tree_of(model.one_a_layer("caches", caches)).batch_size, floating("logits", logits)
+    logits = floating("logits", logits, (rows, model.config.vocab_size)[rows == 1 and logits.ndim == 1 :])
+    return Generation(model, logits, caches, integer("max_new_tokens", max_new_tokens), temperature, seed, stop_tokens)

@@ -3,12 +3,15 @@
 import copy
 import re
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import tokenizers
 
 from jkv.errors import KVCacheError, integer
 from jkv.models.files import TOKENIZER_FILES, ModelFiles, Source, refusing
+
+Messages = Sequence[Mapping[str, str]]
 
 _BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
 
@@ -55,13 +58,22 @@ class Tokenizer:
         """The tokens of plain text, framed as the model expects. A control token spelled out in it stays text."""
         return _encode(self._backend, text, control=False, framed=True).ids
 
-    def chat(self, prompt: str) -> list[int]:
-        """The tokens of `prompt` as a user's turn that awaits its answer; as plain text if there is no template."""
-        if not self.has_chat_template:
+    def chat(self, prompt: str | Messages) -> list[int]:
+        """The tokens of a conversation that awaits its next answer.
+
+        Args:
+            prompt: a user's first turn, or a list of messages, each a dict with a `role` and a `content`.
+                Where the model has no template, a first turn is plain text.
+        """
+        if isinstance(prompt, str) and not self.has_chat_template:
             return self.encode(prompt)
-        if _encode(self._backend, prompt, control=True).ids == _encode(self._backend, prompt, control=False).ids:
-            return _encode(self._backend, self._render(prompt), control=True).ids
-        return self._chat_about_controls(prompt)
+        return self._chat(_messages(prompt))
+
+    def next_turn(self, prompt: str) -> list[int]:
+        """The tokens that follow an answer of `generate`: its end, and a user's turn that awaits the next."""
+        answer = _stem()
+        turns = (("user", "Hello"), ("assistant", answer), ("user", prompt))
+        return self._chat(_messages([{"role": role, "content": text} for role, text in turns]), after=answer)
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of `tokens`, without the control tokens."""
@@ -94,16 +106,26 @@ class Tokenizer:
         if held:
             yield self.decode(context + held)[len(shown) :]
 
-    def _render(self, prompt: str) -> str:
+    def _render(self, messages: Messages, after: str | None) -> str:
+        if not self.has_chat_template:
+            raise KVCacheError("a conversation needs a chat template, and this model has none", "model")
         with refusing("the model's chat template failed"):
-            messages = [{"role": "user", "content": prompt}]
-            return str(self._library.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+            text = str(self._library.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+            return text if after is None else text[text.index(after) + len(after) :]
 
-    def _chat_about_controls(self, prompt: str) -> list[int]:
-        """`chat` for a prompt that spells out control tokens: only the template's own may count as such."""
-        in_prompt, in_template = (str(10**30 + secrets.randbits(96)) for _ in range(2))
-        masked, spelled = self._mask_controls(prompt, in_prompt)
-        text, controls = self._mask_controls(self._render(masked), in_template)
+    def _chat(self, messages: Messages, after: str | None = None) -> list[int]:
+        """Of the text that follows `after`. Only the template's own control tokens count as such."""
+        spelled: dict[str, tuple[int, str]] = {}
+
+        def masked(text: str) -> str:
+            text, masks = self._mask_controls(text, _stem())
+            spelled.update(masks)
+            return text
+
+        text = self._render([{name: masked(x) for name, x in each.items()} for each in messages], after)
+        if not spelled:
+            return _encode(self._backend, text, control=True).ids
+        text, controls = self._mask_controls(text, _stem())
         for mask, (_, spelling) in spelled.items():
             text = text.replace(mask, spelling)
         # The masks become ordinary added tokens, which cut the text just as the control tokens would.
@@ -123,6 +145,23 @@ class Tokenizer:
                 pieces += [text[done:start], masks.setdefault((token, text[start:end]), f"{stem}{len(masks):08}")]
                 done = end
         return "".join([*pieces, text[done:]]), {mask: control for control, mask in masks.items()}
+
+
+def _stem() -> str:
+    """Text that no message has."""
+    return str(10**30 + secrets.randbits(96))
+
+
+def _messages(prompt: Any) -> Messages:
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if not (isinstance(messages, Sequence) and messages and all(map(_is_message, messages))):
+        expected = "a string, or a list of dicts of strings with a role and a content"
+        raise KVCacheError(f"prompt must be {expected}, got {prompt!r:.80}", "prompt")
+    return messages
+
+
+def _is_message(x: Any) -> bool:
+    return isinstance(x, Mapping) and {"role", "content"} <= x.keys() and all(isinstance(y, str) for y in x.values())
 
 
 def _token(token: int) -> int:

@@ -24,7 +24,7 @@ from jkv.spec.retention import RETENTIONS
 
 VERSIONS = (1, 2, 3)
 # Of a layer, with their values in the files that lack them.
-LATER_FIELDS = {"query_axes": 0, "row_calibrations": False, "policies": None, "queries": False}
+LATER_FIELDS = {"query_axes": 0, "row_calibrations": False, "policies": None, "queries": False, "gaps": None}
 SAVED_POLICY = Policy.LEARNS | Policy.ONLY_WARNS
 CHECKSUMS = "checksums"
 _NEW_ENCODINGS = (RotatedInt(5), RotatedInt(6))
@@ -32,7 +32,7 @@ _NEW_ENCODINGS = (RotatedInt(5), RotatedInt(6))
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """One saved cache: its spec, and each row's counters as in `KVCache`."""
+    """One saved cache: its spec, and each row's counters as in `KVCache`. Its `lengths` count slots."""
 
     name: str
     spec: CacheSpec
@@ -43,6 +43,7 @@ class Layer:
     row_calibrations: bool = False  # whether each row has its own
     policies: list[int] | None = None  # of each row, if the file has its `Watch`
     queries: bool = False  # whether that has any
+    gaps: list[list[int]] | None = None  # if a row has dropped tokens: how many each has, and its first gapless slot
 
     @property
     def parts(self) -> dict[str, Part]:
@@ -50,14 +51,16 @@ class Layer:
 
     @property
     def counters(self) -> tuple[list[int], ...]:
-        return self.lengths, self.oldest, self.oldest_exact, self.policies or [0] * len(self.lengths)
+        zeros = [0] * len(self.lengths)
+        gaps = map(list, zip(*self.gaps)) if self.gaps else (zeros, zeros)
+        return self.lengths, self.oldest, self.oldest_exact, self.policies or zeros, *gaps
 
     @property
     def version(self) -> int:
         """The oldest file version that can hold it."""
         encodings = [part.format.encoding for part in self.parts.values()]
         is_new = any(type(each) not in ENCODINGS.values() or each in _NEW_ENCODINGS for each in encodings)
-        if self.row_calibrations or self.policies:
+        if self.row_calibrations or self.policies or self.gaps:
             return 3
         return 2 if is_new or self.spec.latent or self.query_axes else 1
 

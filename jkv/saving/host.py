@@ -11,7 +11,7 @@ import numpy as np
 from jkv.arrays import on_host
 from jkv.cache import host as cache_host
 from jkv.cache.faults import raise_faults
-from jkv.cache.host import Cells, held_by
+from jkv.cache.host import Cells, gaps_of, held_by
 from jkv.cache.kvcache import KVCache, Policy, calibrations_of, is_cache, watch_of
 from jkv.cache.layout import Layout
 from jkv.cache.leaves import shardings_of
@@ -92,8 +92,10 @@ def _saved_layer(spot: Spot) -> Layer:
     )
     axes = QUERY_AXES if calibration and np.any(calibration.query_axes) else 0
     differs = any((x != x[0]).any() for x in jax.tree.leaves(calibration))
-    counters = (x.tolist() for x in (held.lengths, held.oldest, held.oldest_exact))
+    counters = (x.tolist() for x in (held.ends, held.oldest, held.oldest_exact))
     layer = Layer(spot.name, spot.node.spec, *counters, query_axes=axes, row_calibrations=differs)  # type: ignore[misc]
+    if (gaps := gaps_of(spot.node, spot.place)).any():
+        layer = dataclasses.replace(layer, gaps=gaps.tolist())
     if watch is None:
         return layer
     policies, has_samples = watch.policy & SAVED_POLICY, watch.policy & Policy.HAS_LET_GO.value == 0

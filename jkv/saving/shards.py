@@ -34,7 +34,7 @@ def tensor_sharding(layout: Layout) -> Any:
 def _rows(layer: Layer, rows: slice) -> Layer:
     """Here every row has its calibration, whether or not they differ."""
     counters = ("lengths", "oldest", "oldest_exact")
-    own = {name: getattr(layer, name)[rows] for name in counters}
+    own = {name: getattr(layer, name)[rows] for name in counters} | {"gaps": layer.gaps and layer.gaps[rows]}
     return dataclasses.replace(layer, **own, policies=layer.policies and layer.policies[rows], row_calibrations=True)
 
 

@@ -147,7 +147,17 @@ def _layer(value: Any) -> Layer:
         raise KVCacheError("row_calibrations needs keys that are rotated", "row_calibrations")
     check_counters(layer)
     _check_watch(layer)
+    if layer.gaps is not None:
+        _check_gaps(layer, layer.gaps)
     return layer
+
+
+def _check_gaps(layer: Layer, gaps: Any) -> None:
+    is_listed = isinstance(gaps, list) and all(isinstance(each, list) and len(each) == 2 for each in gaps)
+    if not is_listed or len(gaps) != len(layer.lengths) or Reach(layer.spec).is_ring:
+        raise KVCacheError(f"gaps must list two numbers for each row of a Full cache, got {gaps!r:.80}", "gaps")
+    for length, (dropped, gapless) in zip(layer.lengths, gaps):
+        integer("gaps", gapless, 0, length if integer("gaps", dropped, 0, MAX_LENGTH - length) else 0)
 
 
 def _check_watch(layer: Layer) -> None:

@@ -32,7 +32,7 @@ from jkv.step.chunks import Attended, attend_and_write, watched
 from jkv.step.plan import consecutive, range_faults
 
 # A round's rows, and the tokens of each. A row joins the narrowest round that holds it, or takes several of the last.
-_ROUNDS = ((32, 1), (8, 8), (1, CHUNK))
+_DECODES, _DRAFTS, _PREFILLS = (32, 1), (8, 8), (1, CHUNK)
 
 
 @standard_promotion
@@ -186,7 +186,10 @@ def _attend_rows(
     )
     _, cache = append(pages.record_writes(cache, writes), lambda storage: (None, watched(storage, fresh)))
     carry, narrower = (Attended.blank(layout_of(cache), q).out, cache), 0
-    for rows_each, width in _ROUNDS:
+    # Each shape takes time to compile. A call with room for many tokens a row is no step of drafts.
+    for rows_each, width in (
+        (_DECODES, _PREFILLS) if len(q) > 2 * _DRAFTS[1] * batch else (_DECODES, _DRAFTS, _PREFILLS)
+    ):
         if most := len(q) // (narrower + 1):
             joins = (count > narrower) & ((count <= width) | (width == CHUNK))
             rows_each, pieces = min(rows_each, batch, most), jnp.where(joins, ceil_div(count, width), 0)

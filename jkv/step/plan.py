@@ -38,7 +38,8 @@ def plan_call(cache: KVCache, call: Call, asked: Array, bad_arguments: Array, mo
     obstacles = [] if call.q is None else [counters.read_fault(cache, start, ends)]
     writes = pages.Writes.of_rows(cache, start, start + asked, size)
     if call.k is None:
-        obstacles.append(Fault.TOO_FEW_TOKENS.where((start < 0) & ((ends > 0) | (not mode.allows_empty))))
+        too_few = Fault.TOO_FEW_TOKENS.where((start < 0) & ((ends > 0) | (not mode.allows_empty)))
+        obstacles.append(counters.gap_fault(cache, start + 1, too_few))
     else:
         if (too_large := range_faults(layout, layout.record.split(call.k, call.v))) is not None:
             obstacles.append(jnp.where(jnp.arange(size) < asked[:, None], too_large, 0).max(1))

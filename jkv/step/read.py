@@ -32,7 +32,8 @@ def read(cache: KVCache, *, start: int | Array = 0, size: int | None = None) -> 
 
     Returns:
         Keys and values `[batch, slots, kv_heads, dim]` in their logical dtypes, and int32 positions `[batch, slots]`.
-        Empty slots come last, with position -1 and zeros.
+        Empty slots come last, with position -1 and zeros. Where `evict` has left the heads with different tokens,
+        the position is the latest that a slot's tokens can have; `evict(..., return_slots=True)` tells each head's.
     """
     batch_size(cache)
     slots = layout_of(cache).keep + cache.spec.retention.span
@@ -44,11 +45,11 @@ def read(cache: KVCache, *, start: int | Array = 0, size: int | None = None) -> 
 
 @functools.partial(jax.jit, static_argnames="size")
 def _read(cache: KVCache, start: Array, size: int) -> tuple[Array, Array, Array]:
-    local = functools.partial(_read_shard, size=size)
+    local = functools.partial(read_shard, size=size)
     return per_shard(layout_of(cache), local, (axes_of(cache), ""), ("b.h", "b.h", "b"))(cache, start)
 
 
-def _read_shard(cache: KVCache, start: Array, size: int) -> tuple[Array, Array, Array]:
+def read_shard(cache: KVCache, start: Array, size: int) -> tuple[Array, Array, Array]:
     storage, layout = storage_of(pages.without_lost(cache)), layout_of(cache)
     own = jax.tree.map(lambda x: x[:, None], storage.rows.counters)
     kept = jnp.minimum(own.ends, layout.keep)
@@ -73,4 +74,4 @@ def _read_shard(cache: KVCache, start: Array, size: int) -> tuple[Array, Array, 
     decoded = tuple(basis.leave(select(x)) for basis, x in zip(storage.bases, decoded))
     parts = exact.overlay(storage.rows, storage.buffers, decoded, slots)
     keys, values = layout.record.join(list(map(finish, layout.record.parts, parts)))
-    return keys, values, jnp.where(slots < 0, -1, slots + own.dropped)
+    return keys, values, jnp.where(slots < layout.exact.first, slots, slots + own.dropped)

@@ -1,4 +1,5 @@
 import codecs
+import io
 import json
 import subprocess
 import sys
@@ -38,6 +39,39 @@ def test_generate_reports_on_stderr(run):
     first, second = (run("generate --prompt hello --max-new-tokens 8") for _ in range(2))
     assert first.out == second.out and first.out.strip() and "tokens" not in first.out
     assert "RotatedInt(4)" in second.err and "KiB" in second.err and "tokens/s" in second.err
+
+
+@pytest.mark.slow
+def test_a_chat_answers_each_line_from_one_growing_cache(run, monkeypatch, tiny_folder, tiny_model):
+    monkeypatch.setattr("jkv.cli.generate._CHAT_CAPACITY", 32)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("one\r\n\ntwo\n"))
+    tokenizer, tokens, expected = models.Tokenizer(tiny_folder), [], ""
+    for turn in (tokenizer.chat("one"), tokenizer.next_turn("two")):
+        start = models.prefill(tiny_model, tokens := tokens + turn, tiny_model.init_caches(1, 64))
+        answer = list(models.generate(tiny_model, *start, max_new_tokens=4, stop_tokens=tokenizer.stop_tokens))
+        tokens, expected = tokens + answer, f"{expected}{tokenizer.decode(answer)}\n"
+    assert run("generate --chat --preset dense --max-new-tokens 4").out == expected
+
+
+@pytest.mark.slow
+def test_keep_bounds_the_memory_and_eval_says_what_it_costs(run):
+    assert "of which it keeps 64" in run("generate --preset dense --keep 64 --max-new-tokens 2 --prompt", "x" * 400).err
+    whole, kept = json.loads(run("eval --preset dense --keep 64 --context 640 --windows 1 --json").out)["results"]
+    assert kept["preset"] == "dense, keep 64" and kept["kl"] > 10 * whole["kl"]
+    assert 8 < kept["bits_per_element"] < 9
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("generate --keep 8", "between 64"),
+        ("generate --keep 64 --save-prompt-cache p", "neither --chat nor --keep"),
+        ("generate --chat --raw", "leave out --raw"),
+        ("eval --keep 512 --context 640", "drops nothing"),
+    ],
+)
+def test_options_that_do_not_go_together_are_refused(run, line, message):
+    assert message in run(line, code=1).err
 
 
 @pytest.mark.parametrize("name", ["tpu", "gpu"] if HAS_GPU_KERNELS else ["tpu"])

@@ -76,9 +76,53 @@ def test_generation_is_greedy_or_seeded_and_compiles_each_kind_of_layer_once(tin
     with refused("overflow"):
         run(10)
     with refused("shape", "logits"):
-        next(models.generate(tiny_model, logits[None], caches, max_new_tokens=2))
-    with refused("KVCache", "cache"):
+        next(models.generate(tiny_model, logits[1:], caches, max_new_tokens=2))
+    with refused("caches", "caches"):
         list(models.generate(tiny_model, logits, [None] * len(caches), max_new_tokens=2))
+
+    # A second turn finds the answer in the caches, and a look at them in between changes nothing.
+    answer = models.generate(tiny_model, logits, caches, max_new_tokens=3)
+    first, early = next(answer), answer.caches
+    assert [first, *answer] == greedy[:3] and early[0].lengths.tolist() == [41]
+    again, _ = models.prefill(tiny_model, [5], answer.caches)
+    np.testing.assert_allclose(again, float64_logits([*TOKENS, *greedy[:3], 5])[-1], atol=1e-3)
+
+
+def test_prompts_of_unequal_length_are_answered_together_and_stop_apart(tiny_model, monkeypatch):
+    monkeypatch.setattr("jkv.models.generation._CHUNK", 16)
+    prompts, expected = [TOKENS.tolist(), TOKENS[:5].tolist()], [[], []]
+    for prompt, own in [*zip(prompts, expected)] * 5:
+        own.append(int(float64_logits(prompt + own)[-1].argmax()))
+    stop = next(token for token in expected[1][1:] if token not in expected[0])
+    count = expected[1].index(stop)
+    logits, caches = models.prefill(tiny_model, prompts, tiny_model.init_caches(2, 48))
+    answer = models.generate(tiny_model, logits, caches, max_new_tokens=5, stop_tokens={stop})
+    assert [list(row) for row in zip(*answer)] == [expected[0], expected[1][:count] + [None] * (5 - count)]
+    assert answer.caches[1].lengths.tolist() == [45, 5 + count]
+    for tokens, message in (([[1], []], "one or more"), ([1], "2 rows"), ([1, [2]], "list of integers"), (3, "one or")):
+        with refused(message, "tokens"):
+            models.prefill(tiny_model, tokens, caches)
+
+
+@pytest.mark.slow
+def test_a_budget_holds_a_long_text_in_fixed_memory_and_keeps_what_moved_queries_want(tiny_model):
+    tokens, empty = np.random.default_rng(1).integers(0, 256, 330), tiny_model.init_caches(1, 2000, keep=64)
+    logits, full = models.prefill(tiny_model, tokens[:320], empty)
+    np.testing.assert_allclose(logits, float64_logits(tokens[:320])[-1], atol=1e-3)
+
+    # The ring has the queries of the last 8 of every 32nd token. A first layer's depend on their tokens alone.
+    block, (keys, values, _) = tiny_model.layers[0], jkv.read(full[0].cache)
+    past = tokens[np.roll(np.arange(95, 320, 32), 2)][None]
+    q = block.project(tiny_model.embed(past), 320 + 32 * np.random.RandomState(0).permutation(8)[None])[0]
+    scores = jax.nn.softmax(np.einsum("nhd,td->nht", q[0], keys[0, :, 0]) / 8).mean((0, 1))
+    best = 4 + np.argsort(-(scores * np.linalg.norm(values[0, :, 0], axis=-1))[4:288])[:28]
+    logits, thinned = models.prefill(tiny_model, tokens[320:], full)
+    kept = np.isin(keys[0, :, 0, 0], jkv.read(thinned[0].cache)[0][0, :64, 0, 0])
+    assert kept[:4].all() and kept[288:].all() and kept[best].sum() >= 26
+
+    answer = models.generate(tiny_model, logits, thinned, max_new_tokens=300)
+    assert len(list(answer)) == 300 and answer.caches[1].cache.lengths.tolist() == [630]
+    assert jkv.plan(answer.caches).total_bytes == jkv.plan(empty).total_bytes
 
 
 @pytest.mark.parametrize(

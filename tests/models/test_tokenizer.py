@@ -86,3 +86,16 @@ def test_a_users_text_stays_text(tiny_folder, make):
     assert max(tokenizer.encode("<s></s>")) < 256
     trimming = make({"chat_template": "<s>one {{ messages[0].content | trim }} two<eot>"})
     assert trimming.chat("  hi <eot>  ") == [1, 4, 6, 0, 5, 3]
+
+
+def test_a_conversation_is_its_turns_and_every_message_stays_text(tiny_folder, make):
+    tokenizer, texts = models.Tokenizer(tiny_folder), ("a<s>", "b</s>", "c</s>")
+    messages = [{"role": role, "content": text} for role, text in zip(("user", "assistant", "user"), texts)]
+    tokens = tokenizer.chat(messages)
+    assert tokens == tokenizer.chat(texts[0]) + tokenizer.encode(texts[1]) + tokenizer.next_turn(texts[2])
+    assert [token for token in tokens if token >= 256] == [256, 257] * 3 + [256]
+    for bad in ([], ["hi"], [{"role": "user"}], [{"role": "user", "content": ["<s>"]}], None):
+        with refused("list of dicts", "prompt"):
+            tokenizer.chat(bad)
+    with refused("has none"):
+        make().chat(messages)

@@ -49,6 +49,14 @@ def test_version_3_opens_and_its_short_row_goes_on_learning():
     assert split_safetensors(jkv.to_payload(cache)) == split_safetensors(path.read_bytes())
 
 
+def test_a_file_with_dropped_tokens_opens():
+    cache, _ = jkv.load(path := DATA / "v3" / "dropped.safetensors")
+    for actual, expected in zip(jkv.read(cache), np.load(path.with_suffix(".npz")).values()):
+        np.testing.assert_allclose(actual, expected, atol=1e-5)
+    assert cache.lengths.tolist() == [40, 9]
+    assert split_safetensors(jkv.to_payload(cache)) == split_safetensors(path.read_bytes())
+
+
 @pytest.mark.parametrize("path", FILES[::4], ids=lambda path: path.stem)
 def test_a_file_that_needs_nothing_new_stays_version_1(path):
     cache, metadata = jkv.load(path)

@@ -1,0 +1,70 @@
+"""Attention in fixed memory. A layer's full cache keeps the tokens that the next queries are likely to want.
+
+Past queries stand for those, once RoPE has turned them to the positions to come.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+import jkv
+from jkv import rope
+from jkv.cache.kvcache import ends_of
+
+ROOM = 256  # tokens that arrive between two evictions
+LEAST_KEEP = 64
+_FIRST, _NEWEST = 4, 32  # tokens that always stay
+_STRIDE = 32  # the query of one token in so many is remembered
+_MOST_QUERIES = 256
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Budgeted:
+    """A layer's cache that drops down to `keep` tokens whenever it is full. The decoder takes it for a `KVCache`."""
+
+    cache: jkv.KVCache
+    queries: Array  # [batch, count, query_heads, head_dim]: a ring of past ones, before RoPE
+    keep: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def around(cls, empty: jkv.KVCache, query_heads: int, keep: int) -> "Budgeted":
+        count = min(keep // 8, _MOST_QUERIES)
+        return cls(empty, jnp.zeros((len(empty.lengths), count, query_heads, empty.spec.head_dim), "bfloat16"), keep)
+
+    def scores(self, frequencies: np.ndarray) -> Array:
+        lengths, count = self.cache.lengths[:, None], self.queries.shape[1]
+        filled = jnp.arange(count) % jnp.maximum(lengths // _STRIDE, 1)
+        past = jnp.take_along_axis(self.queries, filled[..., None, None], 1).astype(jnp.float32)
+        ahead = lengths + np.random.RandomState(0).permutation(count) * ROOM // count
+        return protected(self.cache, jkv.importance(self.cache, rope.rotate(past, ahead, frequencies)))
+
+    def attend(
+        self, q: Array, k: Array, v: Array, positions: Array, valid: Array | None, frequencies: np.ndarray
+    ) -> tuple[Array, "Budgeted"]:
+        valid = jnp.ones(positions.shape, bool) if valid is None else valid
+        capacity = self.cache.spec.retention.span
+        is_full = ends_of(self.cache) + (valid != 0).sum(1) > capacity
+
+        def drop(_: Array, cache: jkv.KVCache) -> jkv.KVCache:
+            scores = dataclasses.replace(self, cache=cache).scores(frequencies)
+            return jkv.evict(cache, scores, jnp.where(is_full, self.keep, capacity))
+
+        # A loop of one turn or none, since XLA would copy a cache that passes through a `cond`.
+        out, cache = jkv.attend(lax.fori_loop(0, is_full.any().astype(int), drop, self.cache), q, k, v, valid=valid)
+        return out, dataclasses.replace(self.remembering(q, positions, valid, frequencies), cache=cache)
+
+    def remembering(self, q: Array, positions: Array, valid: Array | bool, frequencies: np.ndarray) -> "Budgeted":
+        count, unturned = self.queries.shape[1], rope.rotate(q, -positions, frequencies).astype(self.queries.dtype)
+        is_sampled = (positions % _STRIDE == _STRIDE - 1) & (positions > positions[:, -1:] - count * _STRIDE)
+        cells = jnp.where(is_sampled & (valid != 0), positions // _STRIDE % count, count)
+        queries = self.queries.at[jnp.arange(len(q))[:, None], cells].set(unturned, mode="drop")
+        return dataclasses.replace(self, queries=queries)
+
+
+def protected(cache: jkv.KVCache, scores: Array) -> Array:
+    slots = jnp.arange(scores.shape[-1])
+    return jnp.where((slots < _FIRST) | (slots >= ends_of(cache)[:, None, None] - _NEWEST), jnp.inf, scores)
