@@ -3,6 +3,7 @@
 import argparse
 import collections
 import dataclasses
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,12 @@ from jkv.models.config import rope_frequencies
 from jkv.models.dropping import Budgeted, protected
 
 PROMPT, FOLLOWING, SHARES, WINDOW = 2048, 256, (2, 4, 8), 32
+_TUNED_ON = 200_000  # the rule was chosen on the characters of WikiText-2 before this one
 
 
 @jax.jit
-def read_prompt(block: Any, x: Array, cache: jkv.KVCache) -> tuple[Array, jkv.KVCache, dict[Any, Array]]:
-    """One layer, and each rule's scores. How many queries jkv's rule remembers depends on the share."""
+def read_prompt(block: Any, x: Array, cache: jkv.KVCache) -> tuple[Array, jkv.KVCache, dict[str, Array]]:
+    """One layer, and each rule's scores."""
     positions, frequencies = jkv.next_positions(cache, PROMPT), rope_frequencies(block.config)
     q, k, v = block.project(x, positions)
     out, cache = jkv.attend(cache, q, k, v)
@@ -33,17 +35,16 @@ def read_prompt(block: Any, x: Array, cache: jkv.KVCache) -> tuple[Array, jkv.KV
     weights = jax.nn.softmax(logits, where=slots[:PROMPT] <= slots[PROMPT - WINDOW : PROMPT, None]).mean((1, 2))
     pooled = jax.lax.reduce_window(weights, 0.0, jax.lax.add, (1, 5), (1, 1), "SAME")
     snap = jnp.pad(pooled, ((0, 0), (0, FOLLOWING)))[None]
-    scores = {}
-    for share in SHARES:
-        budget = Budgeted.around(cache, q.shape[2], PROMPT // share).remembering(q, positions, True, frequencies)
-        scores["jkv", share] = budget.scores(frequencies)
-        scores["SnapKV", share], scores["StreamingLLM", share] = (protected(cache, x) for x in (snap, 0 * snap + slots))
+    scores = {"SnapKV": protected(cache, snap), "StreamingLLM": protected(cache, 0 * snap + slots)}
+    scores["jkv"] = (
+        Budgeted.around(cache, q.shape[2], 0).remembering(q, positions, True, frequencies).scores(frequencies)
+    )
     return block.finish(x, out), cache, scores
 
 
 def fidelity(text: str, texts: int) -> list[dict[str, Any]]:
     """The KL of the tokens that follow, against a float32 cache that drops nothing. Only the prompt is thinned."""
-    model, tokens = models.load(MODEL), models.Tokenizer(MODEL).encode(text[: 100_000 * texts])
+    model, tokens = models.load(MODEL), models.Tokenizer(MODEL).encode(text[_TUNED_ON:][: 100_000 * texts])
     kls = collections.defaultdict(list)
     for start in range(0, 12_000 * texts, 12_000):
         prompt, following = np.split(np.int32([tokens[start : start + PROMPT + FOLLOWING]]), [PROMPT], 1)
@@ -53,8 +54,8 @@ def fidelity(text: str, texts: int) -> list[dict[str, Any]]:
             for block, empty in zip(model.layers, model.init_caches(1, PROMPT + FOLLOWING, preset)):
                 x, *layer = read_prompt(block, x, empty)
                 layers.append(layer)
-            for rule, share in [("none", 1), *layers[0][1]]:
-                caches = [jkv.evict(c, s[rule, share], PROMPT // share) if share > 1 else c for c, s in layers]
+            for rule, share in [("none", 1), *itertools.product(layers[0][1], SHARES)]:
+                caches = [jkv.evict(c, s[rule], PROMPT // share) if share > 1 else c for c, s in layers]
                 log_p = jax.nn.log_softmax(model(following, caches)[0])
                 exact = log_p if exact is None else exact
                 kls[preset, rule, share].append(float((jnp.exp(exact) * (exact - log_p)).sum(-1).mean()))
@@ -87,7 +88,7 @@ def gains() -> list[dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="the text to score, such as WikiText-2's test split")
-    parser.add_argument("--texts", type=int, default=4)
+    parser.add_argument("--texts", type=int, default=6)
     options = parser.parse_args()
     report("dropping-gains", gains())
     report("dropping", fidelity(options.text.read_text("utf-8"), options.texts))

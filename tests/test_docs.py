@@ -62,11 +62,11 @@ def public_signatures():
         text = str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
         return re.sub(r"<class '[\w.]*?(\w+)'>", r"\1", text)
 
-    for module in (jkv, jkv.flax, jkv.mlx, jkv.models):
+    for module in (jkv, jkv.flax, jkv.mlx, jkv.models, jkv.sglang):
         for name in sorted(module.__all__):
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             # These are made by jkv or by Flax, not by calling the class with a signature of ours.
-            if not callable(value) or name in ("KVCache", "MemoryPlan", "LinenAttention"):
+            if not callable(value) or name in ("KVCache", "MemoryPlan", "LinenAttention", "Generation"):
                 yield path
             else:
                 yield path + signature(value.__init__ if inspect.isclass(value) else value)

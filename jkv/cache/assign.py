@@ -149,7 +149,7 @@ def _skips_a_copy(view: KVCache, lines: _Lines) -> Array:
     That page may be full of a closed sibling's tokens, and a plain table has no stamp to tell them from its own.
     """
     length, size = lines.terms.length, view._layout.page_size
-    columns = length[:, None] // size - np.int32([1, 0])
+    columns = length[:, None] // size - np.array([1, 0], np.int32)
     (before, was), (still, now) = pages.held(view, columns).T, entries(lines.ids, columns).T
     leaves = (was >= 0) & (facts_of(view, was).uses > 1) & (now >= 0) & (facts_of(view, now).uses == 0)
     return leaves & (length == view.lengths) & (length % size != 0) & (before == still)

@@ -42,7 +42,7 @@ def _changed(cache: KVCache, **fields: Any) -> KVCache:
 def _at(cache: KVCache, names: tuple[str, ...], ids: Array) -> Any:
     """By single numbers, which XLA reads and writes in place. A view of a stack finds its own layer's."""
     facts, owner = pages_of(cache).facts, jnp.int32(0) if cache._owners is None else cache._owners[0]
-    fields = np.int32([Facts._fields.index(name) for name in names]).reshape(-1, *[1] * ids.ndim)
+    fields = np.array([Facts._fields.index(name) for name in names], np.int32).reshape(-1, *[1] * ids.ndim)
     return facts.at[*unraveled(owner, facts.shape[:-2]), fields, ids]
 
 

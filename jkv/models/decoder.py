@@ -131,7 +131,7 @@ class Decoder(nnx.Module):
         small = jkv.Full(capacity if keep is None else integer("keep", keep, LEAST_KEEP) + ROOM)
         drops = [isinstance(spec.retention, jkv.Full) and spec.retention.span > small.span for spec in specs]
         specs = [dataclasses.replace(spec, retention=small) if x else spec for spec, x in zip(specs, drops)]
-        calibrations = self.one_a_layer("calibration", calibration or [calibration] * len(specs))
+        calibrations = self._one_a_layer("calibration", calibration or [calibration] * len(specs))
         caches = [jkv.init(s, batch_size, backend=backend, calibration=c) for s, c in zip(specs, calibrations)]
         return [Budgeted.around(c, self.config.num_heads, keep) if keep and x else c for c, x in zip(caches, drops)]
 
@@ -146,7 +146,7 @@ class Decoder(nnx.Module):
         """The last layer's output, for callers that want the `logits` of a few positions only."""
         x, updated = self.embed(tokens), []
         valid = None if valid is None else binary("valid", valid, x.shape[:2])
-        for block, cache in zip(self.layers, self.one_a_layer("caches", caches)):
+        for block, cache in zip(self.layers, self._one_a_layer("caches", caches)):
             x, cache = _run_block(block, x, cache, valid)
             updated.append(cache)
         return x, updated
@@ -160,7 +160,7 @@ class Decoder(nnx.Module):
     def logits(self, hidden: Array) -> Array:
         return (self.lm_head or self.embed_tokens)(self.norm(hidden)).astype(jnp.float32)
 
-    def one_a_layer(self, field: str, items: Any) -> Sequence[Any]:
+    def _one_a_layer(self, field: str, items: Any) -> Sequence[Any]:
         if not isinstance(items, Sequence) or len(items) != len(self.layers):
             raise KVCacheError(f"{field} must be a list with an entry for each of {len(self.layers)} layers", field)
         return items

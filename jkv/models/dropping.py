@@ -17,8 +17,8 @@ from jkv.cache.kvcache import ends_of
 ROOM = 256  # tokens that arrive between two evictions
 LEAST_KEEP = 64
 _FIRST, _NEWEST = 4, 32  # tokens that always stay
-_STRIDE = 32  # the query of one token in so many is remembered
-_MOST_QUERIES = 256
+_QUERIES, _STRIDE = 256, 4  # how many are remembered, one token's in so many; 64 would do no better than a token's age
+_FLOAT8, _LARGEST = jnp.float8_e4m3fn, 448
 
 
 @jax.tree_util.register_dataclass
@@ -27,20 +27,21 @@ class Budgeted:
     """A layer's cache that drops down to `keep` tokens whenever it is full. The decoder takes it for a `KVCache`."""
 
     cache: jkv.KVCache
-    queries: Array  # [batch, count, query_heads, head_dim]: a ring of past ones, before RoPE
+    queries: Array  # [batch, count, query_heads, head_dim]: a ring of past ones, before RoPE, as bits of float8
     keep: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def around(cls, empty: jkv.KVCache, query_heads: int, keep: int) -> "Budgeted":
-        count = min(keep // 8, _MOST_QUERIES)
-        return cls(empty, jnp.zeros((len(empty.lengths), count, query_heads, empty.spec.head_dim), "bfloat16"), keep)
+        return cls(empty, jnp.zeros((len(empty.lengths), _QUERIES, query_heads, empty.spec.head_dim), "uint8"), keep)
 
     def scores(self, frequencies: np.ndarray) -> Array:
-        lengths, count = self.cache.lengths[:, None], self.queries.shape[1]
-        filled = jnp.arange(count) % jnp.maximum(lengths // _STRIDE, 1)
-        past = jnp.take_along_axis(self.queries, filled[..., None, None], 1).astype(jnp.float32)
-        ahead = lengths + np.random.RandomState(0).permutation(count) * ROOM // count
-        return protected(self.cache, jkv.importance(self.cache, rope.rotate(past, ahead, frequencies)))
+        """Each token shares in its two neighbours' importance, since a query that wants one soon wants the next."""
+        lengths = self.cache.lengths[:, None]
+        filled = jnp.arange(_QUERIES) % jnp.maximum(lengths // _STRIDE, 1)
+        past = jnp.take_along_axis(self.queries, filled[..., None, None], 1).view(_FLOAT8).astype(jnp.float32)
+        ahead = lengths + np.random.RandomState(0).permutation(_QUERIES) * ROOM // _QUERIES
+        own = jnp.maximum(jkv.importance(self.cache, rope.rotate(past, ahead, frequencies)), 0)
+        return protected(self.cache, own + jnp.roll(own, 1, -1) + jnp.roll(own, -1, -1))
 
     def attend(
         self, q: Array, k: Array, v: Array, positions: Array, valid: Array | None, frequencies: np.ndarray
@@ -58,10 +59,10 @@ class Budgeted:
         return out, dataclasses.replace(self.remembering(q, positions, valid, frequencies), cache=cache)
 
     def remembering(self, q: Array, positions: Array, valid: Array | bool, frequencies: np.ndarray) -> "Budgeted":
-        count, unturned = self.queries.shape[1], rope.rotate(q, -positions, frequencies).astype(self.queries.dtype)
-        is_sampled = (positions % _STRIDE == _STRIDE - 1) & (positions > positions[:, -1:] - count * _STRIDE)
-        cells = jnp.where(is_sampled & (valid != 0), positions // _STRIDE % count, count)
-        queries = self.queries.at[jnp.arange(len(q))[:, None], cells].set(unturned, mode="drop")
+        bits = rope.rotate(q, -positions, frequencies).clip(-_LARGEST, _LARGEST).astype(_FLOAT8).view(jnp.uint8)
+        is_sampled = (positions % _STRIDE == _STRIDE - 1) & (positions > positions[:, -1:] - _QUERIES * _STRIDE)
+        cells = jnp.where(is_sampled & (valid != 0), positions // _STRIDE % _QUERIES, _QUERIES)
+        queries = self.queries.at[jnp.arange(len(q))[:, None], cells].set(bits, mode="drop")
         return dataclasses.replace(self, queries=queries)
 
 

@@ -36,14 +36,15 @@ def _checked(model: Decoder, tokens: Any) -> np.ndarray:
 
 def _chunks(model: Decoder, prompts: Sequence[Any], caches: Sequence[LayerCache]) -> Iterator[tuple[Array, Any, list]]:
     """Runs chunks of one shape. Yields each one's hidden states, how many tokens each row had in it, and the caches."""
-    prompts, caches = [_checked(model, each) for each in prompts], model.one_a_layer("caches", caches)
+    prompts, caches = [_checked(model, each) for each in prompts], model._one_a_layer("caches", caches)
     if len(prompts) != (rows := tree_of(caches).batch_size):
         raise KVCacheError(f"the caches have {rows} rows, so they need as many prompts, not {len(prompts)}", "tokens")
     longest, most = max(map(len, prompts)), ROOM if any(isinstance(x, Budgeted) for x in caches) else _CHUNK
     size = min(most, 1 << (longest - 1).bit_length())
     for start in range(0, longest, size):
         pieces = [each[start : start + size] for each in prompts]
-        tokens, counts = np.int32([np.pad(x, (0, size - len(x))) for x in pieces]), np.array([*map(len, pieces)])
+        tokens = np.array([np.pad(x, (0, size - len(x))) for x in pieces], np.int32)
+        counts = np.array([len(x) for x in pieces])
         hidden, caches = model.hidden(tokens, caches, np.arange(size) < counts[:, None])
         jkv.check(caches)
         yield hidden, counts, caches
@@ -177,6 +178,6 @@ def generate(
     `caches` hold the answer too, for the next turn. Those that were passed in stay as they are.
     """
     check_sampling(temperature, seed)
-    rows, logits = tree_of(model.one_a_layer("caches", caches)).batch_size, floating("logits", logits)
+    rows, logits = tree_of(model._one_a_layer("caches", caches)).batch_size, floating("logits", logits)
     logits = floating("logits", logits, (rows, model.config.vocab_size)[rows == 1 and logits.ndim == 1 :])
     return Generation(model, logits, caches, integer("max_new_tokens", max_new_tokens), temperature, seed, stop_tokens)

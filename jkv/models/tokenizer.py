@@ -106,7 +106,7 @@ class Tokenizer:
         if held:
             yield self.decode(context + held)[len(shown) :]
 
-    def _render(self, messages: Messages, after: str | None) -> str:
+    def _render(self, messages: list[dict[str, str]], after: str | None) -> str:
         if not self.has_chat_template:
             raise KVCacheError("a conversation needs a chat template, and this model has none", "model")
         with refusing("the model's chat template failed"):

@@ -12,7 +12,7 @@ from jkv.cache.trees import Caches
 from jkv.errors import KVCacheError, expect_type, integer
 from jkv.paging.allocator import Allocator
 from jkv.paging.prefixes import Search, chain, root_digest
-from jkv.paging.store import PageStore
+from jkv.paging.store import PageStore, shelf_of
 from jkv.spec.layer import CacheSpec, Exact
 from jkv.spec.reach import Reach
 
@@ -50,7 +50,7 @@ class Ledger:
     ) -> None:
         self.num_pages, self.page_size, self._width, self._shard = num_pages, page_size, width, shard
         self._reach = None if spec is None else Reach(spec)
-        self._shelf = None if store is None or spec is None else store.shelf(spec.retention, page_size)
+        self._shelf = None if store is None or spec is None else shelf_of(store, spec.retention, page_size)
         self._recomputed = max(1, self._reach.recent_cells if self._reach else Exact().recent)
         self._requests: dict[Hashable, _Request] = {}
         self.pages = Allocator(num_pages, spills=store is not None)

@@ -64,11 +64,6 @@ class PageStore:
     def __len__(self) -> int:
         return len(self._holder.entries())
 
-    def shelf(self, retention: Retention, page_size: int) -> "Shelf":
-        if retention not in self._shelves or self._shelves[retention].page_size != page_size:
-            raise KVCacheError(f"the store's caches have no layer with {retention} and pages of {page_size}", "store")
-        return self._shelves[retention]
-
     def _put(self, key: str, payload: bytes, used: int) -> None:
         """Unless room for it would cost a page that was used later."""
         holder = self._holder
@@ -96,6 +91,12 @@ class PageStore:
             total = self._holder.nbytes
             self._holder.remove(key)
             self._holder.nbytes = total - entry.nbytes
+
+
+def shelf_of(store: PageStore, retention: Retention, page_size: int) -> "Shelf":
+    if retention not in store._shelves or store._shelves[retention].page_size != page_size:
+        raise KVCacheError(f"the store's caches have no layer with {retention} and pages of {page_size}", "store")
+    return store._shelves[retention]
 
 
 class Shelf:

@@ -33,9 +33,8 @@ def tensor_sharding(layout: Layout) -> Any:
 
 def _rows(layer: Layer, rows: slice) -> Layer:
     """Here every row has its calibration, whether or not they differ."""
-    counters = ("lengths", "oldest", "oldest_exact")
-    own = {name: getattr(layer, name)[rows] for name in counters} | {"gaps": layer.gaps and layer.gaps[rows]}
-    return dataclasses.replace(layer, **own, policies=layer.policies and layer.policies[rows], row_calibrations=True)
+    lists = {name: getattr(layer, name) for name in ("lengths", "oldest", "oldest_exact", "policies", "gaps")}
+    return dataclasses.replace(layer, **{name: x and x[rows] for name, x in lists.items()}, row_calibrations=True)
 
 
 def _without_rows(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:

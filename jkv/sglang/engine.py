@@ -87,7 +87,8 @@ class Backend(AttentionBackend):
     """It passes through `jit` with each batch, so all but the step is static."""
 
     def __init__(self, runner: ModelRunner) -> None:
-        self.step_of, self.forward_metadata = functools.partial(_step_of, runner), nnx.data(None)
+        self.step_of = functools.partial(_step_of, runner)
+        self.forward_metadata: Any = nnx.data(None)
 
     def get_forward_metadata(self, batch: Any) -> Step:
         return self.step_of(batch)
@@ -165,7 +166,7 @@ def _run_sample(runner: ModelRunner, tokens: np.ndarray, step: Step, caches: lis
     batch = CompilationManager._make_dummy_batch(manager, 1, len(tokens), ForwardMode.EXTEND, 1, per_dp_bs_size=1)
     batch.input_ids, batch.positions = tokens, np.arange(len(tokens), dtype=np.int32)
     batch.out_cache_loc, batch.real_input_ids_len = batch.positions + runner.page_size, len(tokens)
-    batch.seq_lens = batch.extend_seq_lens = np.int32([len(tokens)])
+    batch.seq_lens = batch.extend_seq_lens = np.array([len(tokens)], np.int32)
     runner.attn_backend.forward_metadata = _on_devices(runner, step)
     runner.memory_pools = MemoryPools(token_to_kv_pool=(pool := Pool(caches, 0)))
     inputs = ForwardBatch.init_new(batch, runner), LogitsMetadata.from_model_worker_batch(batch, runner.mesh)

@@ -83,7 +83,7 @@ class Design:
         if not isinstance(PRESETS[preset].keys, RotatedInt):
             return dataclasses.replace(self, specs=[spec.with_preset(preset) for spec in self.specs])
         tokens = np.random.RandomState(0).randint(vocabulary, size=min(_SAMPLE, self.context)).astype(np.int32)
-        pages, count = np.arange(ceil_div(len(tokens), self.page_size) + 1), np.int32([len(tokens)])
+        pages, count = np.arange(ceil_div(len(tokens), self.page_size) + 1), np.array([len(tokens)])
         step = Stamper(1, len(pages), self.page_size).step(0 * count, pages[None, 1:], count, count, decodes=False)
         return self.with_fitted(
             fit(lambda caches: forward(tokens, step, caches), self.shapes(1, len(tokens)), preset=preset)

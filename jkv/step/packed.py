@@ -196,8 +196,8 @@ def _attend_rows(
             firsts = jnp.pad(jnp.cumsum(pieces), (1, 0))
             rows = _owners(firsts, ceil_div(most, rows_each) * rows_each)
             offsets = (jnp.arange(len(rows), dtype=jnp.int32) - firsts[rows]) * width
-            plan = (x.reshape(-1, rows_each) for x in (jnp.where(rows < 0, batch, rows), offsets))
-            step = functools.partial(run_round, min(width, len(q)), *plan)
+            rows, offsets = (x.reshape(-1, rows_each) for x in (jnp.where(rows < 0, batch, rows), offsets))
+            step = functools.partial(run_round, min(width, len(q)), rows, offsets)
             carry = lax.fori_loop(0, ceil_div(firsts[-1], rows_each), step, carry)
         narrower = width
     out, cache = carry

@@ -58,7 +58,7 @@ def test_keep_bounds_the_memory_and_eval_says_what_it_costs(run):
     assert "of which it keeps 64" in run("generate --preset dense --keep 64 --max-new-tokens 2 --prompt", "x" * 400).err
     whole, kept = json.loads(run("eval --preset dense --keep 64 --context 640 --windows 1 --json").out)["results"]
     assert kept["preset"] == "dense, keep 64" and kept["kl"] > 10 * whole["kl"]
-    assert 8 < kept["bits_per_element"] < 9
+    assert kept["bits_per_element"] == pytest.approx(8 + 8 * 256 * 128 / (640 * 128), rel=0.01)  # with the queries
 
 
 @pytest.mark.parametrize(

@@ -300,3 +300,21 @@ def test_a_strict_paged_model_that_stores_before_it_attends(monkeypatch):
     assert fitted.layers[0].spec.exact is None and 0 < fitted.kl < 0.005
     with refused("cannot follow take"):
         jkv.fit(lambda cache: storing_first(jkv.take(cache, [0])), cache, bits=6.5, progress=False)
+
+
+@pytest.mark.slow
+def test_a_packed_model_is_fitted_and_measured_like_a_plain_one(monkeypatch):
+    monkeypatch.setattr("jkv.fitting.fit.TRIALS", ((3, 16), (4, 16), (6, 16)))
+    q, k, v = projected(0)
+
+    def plain(cache):
+        out, cache = jkv.attend(cache, q, k, v)
+        return out[:, :, 0], cache
+
+    def packed(cache):
+        out, cache = jkv.attend_packed(cache, q[0], k[0], v[0], [0, TOKENS], rows=[0])
+        return out[:, 0], cache
+
+    one, other = (jkv.fit(forward, jkv.init(SPEC, 1), bits=9.0, progress=False) for forward in (plain, packed))
+    assert one.layers[0].spec == other.layers[0].spec and other.kl == pytest.approx(one.kl, rel=0.2) and other.kl > 0
+    np.testing.assert_allclose(other.layers[0].calibration.key_scale, one.layers[0].calibration.key_scale, rtol=1e-4)

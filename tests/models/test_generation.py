@@ -110,12 +110,13 @@ def test_a_budget_holds_a_long_text_in_fixed_memory_and_keeps_what_moved_queries
     logits, full = models.prefill(tiny_model, tokens[:320], empty)
     np.testing.assert_allclose(logits, float64_logits(tokens[:320])[-1], atol=1e-3)
 
-    # The ring has the queries of the last 8 of every 32nd token. A first layer's depend on their tokens alone.
+    # The ring repeats the queries of every 4th token. A first layer's depend on their tokens alone.
     block, (keys, values, _) = tiny_model.layers[0], jkv.read(full[0].cache)
-    past = tokens[np.roll(np.arange(95, 320, 32), 2)][None]
-    q = block.project(tiny_model.embed(past), 320 + 32 * np.random.RandomState(0).permutation(8)[None])[0]
+    past = np.resize(tokens[3:320:4], (1, 256))
+    q = block.project(tiny_model.embed(past), 320 + np.random.RandomState(0).permutation(256)[None])[0]
     scores = jax.nn.softmax(np.einsum("nhd,td->nht", q[0], keys[0, :, 0]) / 8).mean((0, 1))
-    best = 4 + np.argsort(-(scores * np.linalg.norm(values[0, :, 0], axis=-1))[4:288])[:28]
+    scores = np.convolve(scores * np.linalg.norm(values[0, :, 0], axis=-1), np.ones(3), "same")
+    best = 4 + np.argsort(-scores[4:288])[:28]
     logits, thinned = models.prefill(tiny_model, tokens[320:], full)
     kept = np.isin(keys[0, :, 0, 0], jkv.read(thinned[0].cache)[0][0, :64, 0, 0])
     assert kept[:4].all() and kept[288:].all() and kept[best].sum() >= 26
