@@ -1,4 +1,4 @@
-"""Other ways to attend with one query a row to a bfloat16 cache. Each gets the layout that it likes best."""
+"""Other ways to attend to a bfloat16 cache. Each gets the layout that it likes best."""
 
 import functools
 import importlib.util
@@ -14,25 +14,35 @@ Call = functools.partial[Any]
 _PAGE_SIZE = 128
 
 
+def _folded(q: Any, heads: int) -> Any:
+    """`[batch, kv_heads, tokens * group, dim]`."""
+    return q.reshape(*q.shape[:2], heads, -1).swapaxes(1, 2).reshape(len(q), heads, -1, q.shape[-1])
+
+
+def _seen(q: Array, k: Array, lengths: Array | None) -> Array | None:
+    """For folded queries, which stand at the newest positions. None if each sees every token."""
+    if lengths is None and q.shape[1] == 1:
+        return None
+    behind = np.arange(q.shape[1])[::-1].repeat(q.shape[2] // k.shape[1])[:, None]
+    return jnp.arange(k.shape[2]) + behind < (k.shape[2] if lengths is None else lengths[:, None, None, None])
+
+
 @jax.jit
 def _two_einsums(q: Array, k: Array, v: Array, lengths: Array | None) -> Array:
-    grouped = q.reshape(len(q), k.shape[1], -1, q.shape[-1])
-    scores = jnp.einsum("bhgd,bhtd->bhgt", grouped, k, preferred_element_type=jnp.float32) * q.shape[-1] ** -0.5
-    if lengths is not None:
-        scores = jnp.where(jnp.arange(k.shape[2]) < lengths[:, None, None, None], scores, -jnp.inf)
+    scores = jnp.einsum("bhgd,bhtd->bhgt", _folded(q, k.shape[1]), k, preferred_element_type=jnp.float32)
+    scores *= q.shape[-1] ** -0.5
+    if (seen := _seen(q, k, lengths)) is not None:
+        scores = jnp.where(seen, scores, -jnp.inf)
     weights = jax.nn.softmax(scores).astype(v.dtype)
-    return jnp.einsum("bhgt,bhtd->bhgd", weights, v, preferred_element_type=jnp.float32).reshape(q.shape)
+    return jnp.einsum("bhgt,bhtd->bhgd", weights, v, preferred_element_type=jnp.float32)
 
 
 def _torch_sdpa(q: Array, k: Array, v: Array, lengths: Array | None) -> Call:
     import torch
 
-    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-    folded = q.reshape(len(q), k.shape[1], -1, q.shape[-1])
-    tensors = [torch.from_numpy(np.array(x).view(np.int16)).view(torch.bfloat16).to(device) for x in (folded, k, v)]
-    mask = None
-    if lengths is not None:
-        mask = torch.from_numpy(np.arange(k.shape[2]) < np.array(lengths)[:, None, None, None]).to(device)
+    device, arrays = "cuda" if jax.default_backend() == "gpu" else "cpu", (_folded(q, k.shape[1]), k, v)
+    tensors = [torch.from_numpy(np.array(x).view(np.int16)).view(torch.bfloat16).to(device) for x in arrays]
+    mask = None if (seen := _seen(q, k, lengths)) is None else torch.from_numpy(np.array(seen)).to(device)
     return functools.partial(torch.nn.functional.scaled_dot_product_attention, *tensors, attn_mask=mask)
 
 
@@ -65,12 +75,14 @@ def ragged_paged_attention(q: Array, k: Array, v: Array, lengths: Array | None) 
     return functools.partial(ragged_paged_attention, *arguments, sm_scale=dim**-0.5, vmem_limit_bytes=2**25)
 
 
-def decode_peers() -> Iterator[tuple[str, Callable[..., Call]]]:
+def peers_for(queries: int) -> Iterator[tuple[str, Callable[..., Call]]]:
     """Names, and functions from q, head-major k and v, and ragged lengths or None, to a call to time."""
     yield "two einsums", lambda *arrays: functools.partial(_two_einsums, *arrays)
-    yield "dot_product_attention", functools.partial(dot_product_attention, "xla")
     if importlib.util.find_spec("torch") and jax.default_backend() != "tpu":
         yield "PyTorch SDPA", _torch_sdpa
+    if queries > 1:
+        return
+    yield "dot_product_attention", functools.partial(dot_product_attention, "xla")
     if jax.default_backend() == "gpu":
         yield "cuDNN", functools.partial(dot_product_attention, "cudnn")
         yield "cuDNN, folded", folded_cudnn
@@ -78,5 +90,7 @@ def decode_peers() -> Iterator[tuple[str, Callable[..., Call]]]:
         yield "ragged paged attention", ragged_paged_attention
 
 
-def to_numpy(out: Any) -> np.ndarray:
-    return np.float32(out) if isinstance(out, Array) else out.float().cpu().numpy()
+def last_query(out: Any, q: Array, group: int) -> np.ndarray:
+    """The last row's output for its last query, at the first KV head, whether or not the queries were folded."""
+    out = np.float32(out) if isinstance(out, Array) else out.float().cpu().numpy()
+    return out.reshape(q.shape)[-1, -1, :group] if out.shape == q.shape or q.shape[1] == 1 else out[-1, 0, -group:]

@@ -85,7 +85,7 @@ class Problem:
         tokens, group = (x[-1:, : self.lengths[-1], :1] for x in (self.k, self.v)), self.shape.group
         attention = jax.jit(functools.partial(reference.attention, spec, learns=learns))
         expected = np.float32(attention(self.q[-1:, -1:, :group], *tokens))
-        actual = peers.to_numpy(out).reshape(self.q.shape)[-1:, -1:, :group]
+        actual = peers.last_query(out, self.q, group)
         if not (error := np.linalg.norm(actual - expected) / np.linalg.norm(expected)) < 0.03:
             raise AssertionError(f"{spec} is wrong at {self.shape}: relative error {error}")
 
@@ -106,7 +106,7 @@ class Problem:
 
     def peers(self) -> dict[str, functools.partial]:
         runs, lengths = {}, jnp.asarray(self.lengths) if self.shape.ragged else None
-        for name, prepare in peers.decode_peers():
+        for name, prepare in peers.peers_for(self.count):
             try:
                 runs[name] = prepare(self.q, self.k.swapaxes(1, 2), self.v.swapaxes(1, 2), lengths)
                 self.assert_right(runs[name](), self.shape.spec("dense"))
@@ -128,15 +128,20 @@ def large_copy() -> tuple[Callable[[], Any], int]:
     return copy, 2 * buffers[0].nbytes
 
 
-def decode(shape: Shape, presets: tuple[str, ...]) -> list[dict[str, Any]]:
+def decode(shape: Shape, presets: tuple[str, ...], count: int = 1) -> list[dict[str, Any]]:
     """The floor is the cache's bytes over the bandwidth of a large copy."""
-    problem, (copy, copied) = Problem(shape), large_copy()
+    problem, (copy, copied) = Problem(shape, count), large_copy()
     steps, others = {name: problem.preset(name) for name in presets}, problem.peers()
     times = in_turn({**steps, **others, "copy": copy}, ROUNDS)
     bandwidth, best = copied / times.pop("copy"), min(times[name] for name in others)
     rows = []
     for name, taken in times.items():
-        row = {"shape": str(shape), "what": name, "ms": 1e3 * taken, "x fastest peer": best / taken}
+        row = {
+            "shape": str(shape) + f", {count} queries" * (count > 1),
+            "what": name,
+            "ms": 1e3 * taken,
+            "x fastest peer": best / taken,
+        }
         row |= {f"x {peer}": times[peer] / taken for peer in ("two einsums", "dot_product_attention") if peer in times}
         if name in steps:
             held = steps[name].cache.nbytes * problem.lengths.mean() / shape.tokens
@@ -205,10 +210,15 @@ def sweep() -> list[dict[str, Any]]:
     return [row for shape in shapes for row in decode(shape, HEADLINE)]
 
 
+def other_shapes() -> list[dict[str, Any]]:
+    """One short row, SmolLM2's heads, and a chunk of a prefill."""
+    cases = (Shape(1, 1024), 1), (Shape(16, 4096, 64, heads=3, group=3), 1), (Shape(1, 8192), 128)
+    return [row for shape, count in cases for row in decode(shape, HEADLINE, count)]
+
+
 def main() -> None:
     parts = {"decode": functools.partial(decode, reference_shape(), tuple(jkv.PRESETS))}
-    parts["short"] = functools.partial(decode, reference_shape()._replace(tokens=1024), HEADLINE)
-    parts |= {"scaling": scaling, "growth": growth, "sweep": sweep}
+    parts |= {"shapes": other_shapes, "scaling": scaling, "growth": growth, "sweep": sweep}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
     for name in parser.parse_args().only:

@@ -35,9 +35,20 @@ def _transformers(tokens: list[int]) -> tuple[float, int, Callable[[], Any]]:
     return seconds(feed), tokens[0], feed
 
 
+def many_rows(model: models.Decoder, tokens: list[int], rows: int = 16) -> list[dict[str, Any]]:
+    steps = {}
+    for preset in ("dense", "4bit"):
+        logits, caches = models.prefill(model, tokens, model.init_caches(1, CONTEXT + 64, preset, dtype="bfloat16"))
+        batch = np.tile(logits, (rows, 1)), jkv.take(caches, [0] * rows)
+        next(stream := models.generate(model, *batch, max_new_tokens=64, temperature=1.0))
+        steps[preset] = functools.partial(next, stream)
+    return [{"what": name, "tokens/s": rows / taken} for name, taken in in_turn(steps, 41).items()]
+
+
 def main() -> None:
     model, tokenizer = models.load(MODEL), models.Tokenizer(MODEL)
     tokens, room = tokenizer.encode(held_out_text())[:CONTEXT], (ROUNDS + 1) * BURST + 2
+    report("whole-model-16-rows", many_rows(model, tokens))
     rows: dict[str, dict[str, Any]] = {}
     steps, first_tokens = {}, set()
     for preset, dtype in dict.fromkeys(

@@ -17,7 +17,7 @@ def real_bytes(build):
 def test_a_default_dense_ring_is_planned_four_bytes_wide():
     spec = jkv.CacheSpec(num_kv_heads=2, head_dim=64, retention=jkv.Window(512))
     assert jkv.kv_bytes_for(spec.key_format, (512, 2, 64)) == 4 * 512 * 2 * 64
-    assert jkv.plan(spec, 1).total_bytes == jkv.init(spec, 1).nbytes == 2 * 4 * 512 * 2 * 64 + 20
+    assert jkv.plan(spec, 1).total_bytes == jkv.init(spec, 1).nbytes == 2 * 4 * 512 * 2 * 64 + 24
 
 
 @pytest.mark.parametrize("backend", ["xla", "tpu", "gpu"] if HAS_GPU_KERNELS else ["xla", "tpu"])

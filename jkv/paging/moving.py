@@ -88,7 +88,7 @@ def fill_pages(layers: dict[str, KVCache], pages: dict[tuple[int, int], list[Con
     owners = {id(cache): name for name, cache in layers.items()}
     caches = [cache if owners[id(cache)] == name else jax.tree.map(jnp.copy, cache) for name, cache in layers.items()]
     for place, each in pages.items():
-        caches = [_write_page(cache, *np.int32(place), own) for cache, own in zip(caches, each)]
+        caches = [_write_page(cache, *np.array(place, np.int32), own) for cache, own in zip(caches, each)]
     return dict(zip(layers, caches))
 
 

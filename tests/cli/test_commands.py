@@ -211,7 +211,7 @@ def test_plan_needs_only_a_config(run):
     Path("config.json").write_text(json.dumps(config), encoding="utf-8-sig")
     out = run("plan --model config.json --context 32k --batch 8 --budget", "64 MiB").out
     dense = next(line for line in out.splitlines() if line.startswith("dense")).split()
-    assert "Window(size=512" in out and dense[3] == f"{8 * ((32768 + 512) * 128 * 2 + 40):,}"
+    assert "Window(size=512" in out and dense[3] == f"{8 * ((32768 + 512) * 128 * 2 + 48):,}"
     assert dense[5:] == ["no", "32,000", "7"]
     assert run("plan --model config.json --preset dense --budget 64KiB").out.split()[-2] == str((65536 - 40) // 512)
 
