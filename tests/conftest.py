@@ -33,6 +33,8 @@ def pytest_collection_modifyitems(items):
         backend = item.callspec.params.get("backend", "cpu") if hasattr(item, "callspec") else "cpu"
         if backend != "cpu" and "backend" in item.fixturenames and not item.get_closest_marker("everywhere"):
             item.add_marker("slow")
+        if item.path.parent.name in ("models", "cli") or "tiny_folder" in item.fixturenames:
+            item.add_marker("reads_models")
 
 
 @pytest.fixture(params=BACKENDS)

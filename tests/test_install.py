@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 from packaging.requirements import Requirement
 
+import jkv
 from tests.support import ROOT, needs, refused
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -80,3 +81,10 @@ def test_the_kernel_needs_no_aligned_new_which_old_macos_lacks():
     needs(shutil.which("g++"), "g++")
     source = ROOT / "jkv/backends/cpu/native/job.cc"
     subprocess.run(["g++", "-std=c++17", "-fno-aligned-new", "-fsyntax-only", source], check=True)
+
+
+def test_a_part_that_needs_a_newer_transformers_says_so_when_it_is_used(monkeypatch, tmp_path):
+    monkeypatch.setattr("jkv.models.files._TRANSFORMERS", "99")
+    for use in (lambda: jkv.models.load(tmp_path), lambda: jkv.models.cache_specs({"model_type": "llama"}, 8)):
+        with refused("needs transformers 99 or later", "transformers"):
+            use()

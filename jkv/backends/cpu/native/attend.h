@@ -31,7 +31,7 @@ struct Operand {
 struct Group {
   int size;
   float *queries[2];  // for each part of the key
-  float query_sums[2][kGroup], query_units[2][kGroup], bias[kGroup], peak[kGroup];
+  float offsets[2][kGroup], query_units[2][kGroup], bias[kGroup], peak[kGroup];
   int low[kGroup], high[kGroup];
   Floats total[kGroup], scaled[kGroup];  // sums of the weights, plain and times the values' gains
   Floats decay;                          // what this turn shrinks earlier weights by; lane i is for query i % kGroup
@@ -139,9 +139,12 @@ class Attention {
         float sum = 0;
         each_seat(keys_[k], [&](int e, int seat) { sum += group.queries[k][seat * kGroup + g] = rotated_[e]; });
         const jkv::Field &field = keys_[k].field;
-        group.query_sums[k][g] = sum;
-        group.query_units[k][g] =
-            keys_[k].is_paired() ? pair_query(group.queries[k], g, field.words, 32 / field.width) : 1;
+        group.query_units[k][g] = keys_[k].is_in_bytes() ? byte_query(group.queries[k], g, field.words, sum)
+                                  : keys_[k].is_paired() ? pair_query(group.queries[k], g, field.words, 32 / field.width)
+                                                         : 1;
+        // Without an offset, a sum that overflowed must not turn the score into NaN.
+        const float offset = g_.parts[k].offset - 8 * keys_[k].is_in_bytes();
+        group.offsets[k][g] = offset ? offset * sum : 0;
       }
     }
     for (int i = 0; i <= g_.key_parts; i++)
@@ -172,8 +175,7 @@ class Attention {
         with_constant(group->size, [&](auto size) {
           multiply_keys<size>(codec, keys.field, source, group->queries[k], products);
           JKV_UNROLL for (int g = 0; g < size.value; g++) {
-            // Without an offset, a sum that overflowed must not turn the score into NaN.
-            const float offset = part.offset ? part.offset * group->query_sums[k][g] : 0;
+            const float offset = group->offsets[k][g];
             JKV_UNROLL for (int c = 0; c < kStrip; c++) {
               Floats &score = group->scores[first + c][g];
               score = (products[c][g] * group->query_units[k][g] + offset) * gains[c] +
@@ -186,6 +188,12 @@ class Attention {
     for (int first = 0; first < count; first += kStrip) {
       if (keys.is_direct) {
         const Chunk *source = for_codec(keys, chunks + first, kStrip, decoded);
+#if defined(__AVX2__)
+        if (keys.is_in_bytes()) {
+          multiply(Nibbles{}, source, first);
+          continue;
+        }
+#endif
         with_product_codec(part, keys.field.width, [&](auto codec) { multiply(codec, source, first); });
       } else {
         for (int c = 0; c < kStrip; c++) decoded[c] = decoded_chunk(c, kStrip);
@@ -200,9 +208,13 @@ class Attention {
     const float softcap = *job_.softcap;
     const Ints lanes = lane_numbers(Lanes{});
     Floats peaks = filled(kMasked), earlier_peaks = peaks;
+    bool is_plain = !softcap;
+    for (int c = 0; c < count; c++) is_plain &= chunks[c].count == kLanes;
     for (int g = 0; g < group.size; g++) {
       Floats top = filled(group.peak[g]);
-      for (int c = 0; c < count; c++) {
+      const bool sees_all = is_plain && chunks[0].slot >= group.low[g] && chunks[count - 1].slot + kLanes <= group.high[g];
+      for (int c = 0; sees_all && c < count; c++) top = max(top, group.scores[c][g]);
+      for (int c = 0; !sees_all && c < count; c++) {
         Floats score = capped(group.scores[c][g], softcap);
         const int slot = chunks[c].slot, end = min(group.high[g], slot + chunks[c].count);
         if (slot < group.low[g] || slot + kLanes > end) {

@@ -90,7 +90,9 @@ struct Pairs {
   static JKV_INLINE Sum add(Sum sum, Levels levels, Floats factors) { return add_pairs(sum, levels, (Words)factors); }
 };
 
-// Signed codes of 4 bits as bytes, to multiply by weights of 8 bits. `multiply_nibbles` has its own loop.
+// Signed codes of 4 bits as bytes, to multiply by queries and weights of 8 bits. They have loops of their own.
+struct Nibbles {};
+
 JKV_INLINE bool takes_bytes(const jkv::Part &part, int width) {
   return kHasPairs && part.kind == jkv::kSigned && width == 4 && part.dtype == jkv::kBfloat16;
 }

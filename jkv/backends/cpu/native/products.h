@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kGroup = 4;  // queries
 
+
 // Levels that `decode` has left in the processor's cache.
 struct Decoded : Float32 {};
 
@@ -44,6 +45,32 @@ JKV_INLINE void multiply_keys(Codec codec, const jkv::Field &field, const Chunk 
     JKV_UNROLL for (int g = 0; g < kQueries; g++) products[c][g] = to_floats(sums[c][g]);
   }
 }
+
+#if defined(__AVX2__)
+// The same for `takes_bytes`, with levels that are 8 too high. A query has a word for each word and nibble.
+template <int kQueries>
+JKV_INLINE void multiply_keys(Nibbles, const jkv::Field &field, const Chunk *chunks, const float *queries,
+                              Floats (*products)[kGroup]) {
+  Chunk strip[kStrip];
+  JKV_UNROLL for (int c = 0; c < kStrip; c++) strip[c] = chunks[c];
+  constexpr int kKeyRun = kHasWideSums ? 512 : 4;  // words whose products fit one sum
+  for (int first = field.row, end = first + field.words; first < end; first += kKeyRun) {
+    Ints sums[kStrip][kQueries] = {};
+    for (int row = first; row < min(first + kKeyRun, end); row++, queries += 2 * kGroup)
+      JKV_UNROLL for (int c = 0; c < kStrip; c++) {
+        if (c * kLanes % 16 == 0) strip[c].prefetch(row);
+        const Words codes = strip[c].word(row) ^ 0x88888888u, low = codes & 0x0F0F0F0F, high = codes >> 4 & 0x0F0F0F0F;
+        JKV_UNROLL for (int g = 0; g < kQueries; g++) sums[c][g] = add_bytes(sums[c][g], low, (Words)filled(queries[g]));
+        JKV_UNROLL for (int g = 0; g < kQueries; g++)
+          sums[c][g] = add_bytes(sums[c][g], high, (Words)filled(queries[kGroup + g]));
+      }
+    JKV_UNROLL for (int c = 0; c < kStrip; c++) {
+      JKV_UNROLL for (int g = 0; g < kQueries; g++)
+        products[c][g] = to_floats(byte_sums(sums[c][g])) + (first == field.row ? Floats{} : products[c][g]);
+    }
+  }
+}
+#endif
 
 // The levels in one plane of a word: of one chunk's tokens, or of two chunks' in the halves of each lane.
 template <class Codec>
@@ -129,7 +156,9 @@ void multiply_nibbles(const jkv::Field &field, const Chunk *chunks, int count, c
       JKV_UNROLL for (int c = 0; c < kByteRun; c++) {
         if (c * kLanes % 16 == 0) run[c].prefetch(field.row + word);
         const Words bytes = look_up_bytes(run[c].word(field.row + word), transposed);
-        const Words low = look_up_bytes(levels, bytes & 0x0F0F0F0F), high = look_up_bytes(levels, bytes >> 4 & 0x0F0F0F0F);
+        // Where sums are wide, a nibble at the top of its byte serves as it is, for 16 times its level.
+        const Words low = kHasWideSums ? bytes << 4 & 0xF0F0F0F0u : look_up_bytes(levels, bytes & 0x0F0F0F0F);
+        const Words high = kHasWideSums ? bytes & 0xF0F0F0F0u : look_up_bytes(levels, bytes >> 4 & 0x0F0F0F0F);
         JKV_UNROLL for (int g = 0; g < kQueries; g++) {
           sums[0][g] = add_bytes(sums[0][g], (Words)weights[first + c][g], low);
           sums[1][g] = add_bytes(sums[1][g], (Words)weights[first + c][g], high);
@@ -137,7 +166,8 @@ void multiply_nibbles(const jkv::Field &field, const Chunk *chunks, int count, c
       }
       JKV_UNROLL for (int i = 0; i < 2 * kQueries; i++) {
         const int nibble = i / kQueries, g = i % kQueries;
-        weighted[(2 * word + nibble) * kGroup + g] += to_floats(byte_sums(sums[nibble][g])) * (*units)[g];
+        const Floats unit = (*units)[g] * (kHasWideSums ? 1.f / 16 : 1);
+        weighted[(2 * word + nibble) * kGroup + g] += to_floats(byte_sums(sums[nibble][g])) * unit;
       }
     }
   }
@@ -172,6 +202,22 @@ float pair_query(float *queries, int g, int words, int planes) {
       const uint32_t pair = rounded(word * planes + plane) | rounded(word * planes + half + plane) << 16;
       __builtin_memcpy(queries + (word * half + plane) * kGroup + g, &pair, sizeof pair);
     }
+  return unit;
+}
+
+// The same in bytes. `sum` becomes that of the rounded query.
+float byte_query(float *queries, int g, int words, float &sum) {
+  float top = 0;
+  for (int seat = 0; seat < words * 8; seat++) top = max(top, __builtin_fabsf(queries[seat * kGroup + g]));
+  const float unit = max(top * (1.f / 127), 0x1p-126f) + (sum - sum), steps = 1 / unit;
+  int total = 0;
+  for (int word = 0; word < words; word++) {
+    int8_t bytes[2][4];
+    for (int i = 0; i < 8; i++)
+      total += bytes[i % 2][i / 2] = nearest_short(filled(queries[(word * 8 + i) * kGroup + g] * steps))[0];
+    for (int nibble = 0; nibble < 2; nibble++) __builtin_memcpy(queries + (word * 2 + nibble) * kGroup + g, bytes[nibble], 4);
+  }
+  sum = total * unit;
   return unit;
 }
 

@@ -215,12 +215,14 @@ Ints add_pairs(...) = delete;
 
 // Products of unsigned bytes with signed ones, added up in fours. Without VNNI the sums have 16 bits until the end.
 #if defined(__AVX512VNNI__)
+constexpr bool kHasWideSums = true;
 JKV_INLINE Ints add_bytes(Ints sum, Words a, Words b) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
 JKV_INLINE Ints byte_sums(Ints sum) { return sum; }
 #elif defined(__AVX2__)
+constexpr bool kHasWideSums = false;
 JKV_INLINE Ints add_bytes(Ints sum, Words a, Words b) {
 #if defined(__AVX512F__)
   return pinned((Ints)((Shorts)sum + (Shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b)));
