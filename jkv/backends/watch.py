@@ -4,6 +4,7 @@ Few steps have anything to do here, so the work stands behind a condition.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,6 +23,8 @@ from jkv.spec.calibration import Calibration
 from jkv.spec.learning import from_first_tokens, sampled_queries
 
 Carry = TypeVar("Carry")
+
+_ROWS = 16  # whose noise is rated at a time
 
 
 class Fresh(NamedTuple):
@@ -48,6 +51,12 @@ class Fresh(NamedTuple):
     def most(self) -> int:
         """Tokens that a row may have."""
         return jax.tree.leaves((self.q, self.tokens))[0].shape[1]
+
+    def only(self, rows: Array) -> "Fresh":
+        """Those rows, as a packed call."""
+        starts = jnp.arange(len(self.slots), dtype=jnp.int32) * self.most if self.runs is None else self.runs[0]
+        q, tokens = jax.tree.map(lambda x: x.reshape(1, -1, *x.shape[2:]), (self.q, self.tokens))
+        return Fresh(q, self.scale, tokens, self.slots[rows, :1], (starts[rows], self.lengths[rows]))
 
     def slots_at(self, index: Array) -> Array:
         return pick(self.slots, index) if self.runs is None else self.slots + index
@@ -117,33 +126,40 @@ def learned(storage: Storage, fresh: Fresh) -> tuple[Calibration, Array | None]:
 
 def observe(storage: Storage, fresh: Fresh, *, always: bool = False) -> Storage:
     """With the noise rated again, by a few of each row's tokens and queries."""
-    layout, (batch, heads, _), last = storage.layout, storage.watch.noise.shape, fresh.last
-    due = last > 0 if always else noise.is_due(storage.watch.noise[:, 0, -2], fresh.slots[:, 0], last)
+    estimate, rate = storage.watch.noise, functools.partial(_rated, storage.layout, min(fresh.most, noise.KEYS))
+    due = fresh.last > 0 if always else noise.is_due(estimate[:, 0, -2], fresh.slots[:, 0], fresh.last)
 
-    def run(estimate: Array) -> Array:
-        index = noise.sampled(fresh.lengths, size := min(fresh.most, noise.KEYS))
-        counted = due[:, None] & (index >= 0) & (fresh.slots_at(index) > 0)
-        if fresh.tokens is not None:
-            estimate = noise.with_tokens(layout, estimate, tuple(fresh.at(x, index) for x in fresh.tokens), counted)
-        if fresh.q is None:
-            return estimate
-        # All are [batch, tokens or 1, heads, group or 1, dim].
-        q = (
-            fresh.at(fresh.q, index).astype(jnp.float32).reshape(batch, size, heads, -1, fresh.q.shape[-1])
-            * fresh.scale
-        )
-        own, calibration = jax.tree.map(lambda x: x[:, None, :, None], (estimate, storage.calibration))
-        own = noise.unpacked(layout.spec, own)
-        weights = counted / jnp.maximum(counted.sum(1, jnp.float32, keepdims=True), 1)
-        means = (
-            (x * weights[..., None, None]).sum(1, keepdims=True) for x in own.of_scores(layout.record, calibration, q)
-        )
-        share = own.shares(layout.record, *means).max(-1, keepdims=True)[..., None]
-        count = jnp.where(due & layout.shows_codes(last), jnp.minimum(fresh.lengths, 2 * noise.KEYS), 0)
-        return estimate.at[..., -1].set(own.rated(count[:, None, None, None, None], share)[:, 0, :, 0, 0])
+    def rate_some(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        """In a large batch some row is due at nearly every step, so the work must follow those rows."""
+        (rows,) = jnp.nonzero(state[0], size=_ROWS, fill_value=len(due))
+        rated = rate(fresh.only(rows), *jax.tree.map(lambda x: x[rows], (storage.calibration, *state)))
+        return state[0].at[rows].set(False, mode="drop"), state[1].at[rows].set(rated, mode="drop")
 
-    estimate = run(storage.watch.noise) if always else _only_if(due.any(), run, storage.watch.noise)
+    if always:
+        estimate = rate(fresh, storage.calibration, due, estimate)
+    elif len(due) <= _ROWS:
+        estimate = _only_if(due.any(), functools.partial(rate, fresh, storage.calibration, due), estimate)
+    else:
+        estimate = lax.while_loop(lambda state: state[0].any(), rate_some, (due, estimate))[1]
     return storage._replace(watch=storage.watch._replace(noise=estimate))
+
+
+def _rated(layout: Layout, size: int, fresh: Fresh, calibration: Any, due: Array, estimate: Array) -> Array:
+    (batch, heads, _), index = estimate.shape, noise.sampled(fresh.lengths, size)
+    counted = due[:, None] & (index >= 0) & (fresh.slots_at(index) > 0)
+    if fresh.tokens is not None:
+        estimate = noise.with_tokens(layout, estimate, tuple(fresh.at(x, index) for x in fresh.tokens), counted)
+    if fresh.q is None:
+        return estimate
+    # All are [batch, tokens or 1, heads, group or 1, dim].
+    q = fresh.at(fresh.q, index).astype(jnp.float32).reshape(batch, size, heads, -1, fresh.q.shape[-1]) * fresh.scale
+    own, calibration = jax.tree.map(lambda x: x[:, None, :, None], (estimate, calibration))
+    own = noise.unpacked(layout.spec, own)
+    weights = counted / jnp.maximum(counted.sum(1, jnp.float32, keepdims=True), 1)
+    means = ((x * weights[..., None, None]).sum(1, keepdims=True) for x in own.of_scores(layout.record, calibration, q))
+    share = own.shares(layout.record, *means).max(-1, keepdims=True)[..., None]
+    count = jnp.where(due & layout.shows_codes(fresh.last), jnp.minimum(fresh.lengths, 2 * noise.KEYS), 0)
+    return estimate.at[..., -1].set(own.rated(count[:, None, None, None, None], share)[:, 0, :, 0, 0])
 
 
 def _learns(storage: Storage) -> Array:

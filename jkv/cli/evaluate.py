@@ -12,7 +12,7 @@ import numpy as np
 from jkv.cli import common, paths
 from jkv.cli.fitted import fitted_for, with_formats
 from jkv.cli.terminal import printable, say
-from jkv.errors import KVCacheError
+from jkv.errors import KVCacheError, integer
 from jkv.saving.container import replacing
 from jkv.spec.format import DTYPES
 from jkv.units import table_text
@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> None:
     from jkv import models
     from jkv.models.calibration import gains_from_calibration, held_out_text
     from jkv.models.checkpoint import Checkpoint
-    from jkv.models.dropping import ROOM
+    from jkv.models.dropping import LEAST_KEEP, ROOM
 
     if options.plot and options.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise KVCacheError(f"--plot must end in .png, .svg or .pdf, got {options.plot}", "plot")
@@ -50,8 +50,8 @@ def run(options: argparse.Namespace) -> None:
     if (length := min(context, len(tokens))) < _LEAST_TOKENS:
         raise KVCacheError(f"a window needs at least {_LEAST_TOKENS} tokens, got {length}", "text")
     texts = np.reshape(tokens[: min(options.windows, len(tokens) // length) * length], (-1, length))
-    if options.keep and options.keep + ROOM >= length:
-        raise KVCacheError(f"--keep {options.keep} drops nothing from a window of {length} tokens", "keep")
+    if options.keep and integer("--keep", options.keep, LEAST_KEEP) + ROOM + _LEAST_TOKENS > length:
+        raise KVCacheError(f"--keep {options.keep} drops next to nothing from a window of {length} tokens", "keep")
     if options.plot:
         paths.check_output("--plot", options.plot, [options.text, *checkpoint.paths()])
 

@@ -124,8 +124,10 @@ def _describe(options: argparse.Namespace, caches: list, capacity: int) -> None:
     plan, layers = jkv.plan(caches), list(tree_of(caches).caches.values())
     formats = layers[0].key_format if options.preset in list(jkv.PRESETS) else "fitted formats"
     size = f"{size_text(plan.total_bytes)} for {capacity} tokens"
-    if all(isinstance(cache, jkv.KVCache) for cache in caches):
+    if not options.keep:
         size += f", {plan.total_bytes / plan.logical_bytes:.2f} of their logical size"
+    elif all(isinstance(cache, jkv.KVCache) for cache in caches):
+        size += "; every layer has a sliding window, so --keep drops nothing"
     else:
         size += f", of which it keeps {options.keep}"
     say(f"cache: {formats} on {layers[0].backend}, {size}")

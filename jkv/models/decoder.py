@@ -18,6 +18,7 @@ from jkv.inputs import Numbers, binary, integers
 from jkv.models.config import Config, rope_frequencies
 from jkv.models.dropping import LEAST_KEEP, ROOM, Budgeted
 from jkv.models.shapes import retention_for
+from jkv.spec.reach import Reach
 
 LayerCache = jkv.KVCache | Budgeted
 
@@ -126,14 +127,17 @@ class Decoder(nnx.Module):
         calibration: Sequence[jkv.Calibration] | Literal[False] | None = None,
         keep: int | None = None,
     ) -> list:
-        """With `keep`, a layer that would hold more has room for `keep + 256` tokens, and drops to `keep` when full."""
+        """With `keep`, a global layer takes a text of any length in room for `keep + 256` tokens. See `Budgeted`."""
         specs = self.cache_specs(capacity, preset, dtype=dtype, rollback=rollback)
-        small = jkv.Full(capacity if keep is None else integer("keep", keep, LEAST_KEEP) + ROOM)
-        drops = [isinstance(spec.retention, jkv.Full) and spec.retention.span > small.span for spec in specs]
-        specs = [dataclasses.replace(spec, retention=small) if x else spec for spec, x in zip(specs, drops)]
+        if keep is not None:
+            small = jkv.Full(integer("keep", keep, max(LEAST_KEEP, Reach(specs[0]).exact_cells)) + ROOM)
+            windows = self.config.local or [None] * len(specs)
+            specs = [dataclasses.replace(spec, retention=window or small) for spec, window in zip(specs, windows)]
         calibrations = self._one_a_layer("calibration", calibration or [calibration] * len(specs))
         caches = [jkv.init(s, batch_size, backend=backend, calibration=c) for s, c in zip(specs, calibrations)]
-        return [Budgeted.around(c, self.config.num_heads, keep) if keep and x else c for c, x in zip(caches, drops)]
+        if keep is None:
+            return caches
+        return [Budgeted.around(c, self.config.num_heads, keep) if c.spec.retention == small else c for c in caches]
 
     def __call__(
         self, tokens: Numbers, caches: Sequence[LayerCache], valid: Numbers | None = None

@@ -13,6 +13,7 @@ from jax import Array, lax
 import jkv
 from jkv import rope
 from jkv.cache.kvcache import ends_of
+from jkv.errors import KVCacheError
 
 ROOM = 256  # tokens that arrive between two evictions
 LEAST_KEEP = 64
@@ -34,6 +35,10 @@ class Budgeted:
     def around(cls, empty: jkv.KVCache, query_heads: int, keep: int) -> "Budgeted":
         return cls(empty, jnp.zeros((len(empty.lengths), _QUERIES, query_heads, empty.spec.head_dim), "uint8"), keep)
 
+    @property
+    def lengths(self) -> Array:
+        return self.cache.lengths
+
     def scores(self, frequencies: np.ndarray) -> Array:
         """Each token shares in its two neighbours' importance, since a query that wants one soon wants the next."""
         lengths = self.cache.lengths[:, None]
@@ -46,6 +51,8 @@ class Budgeted:
     def attend(
         self, q: Array, k: Array, v: Array, positions: Array, valid: Array | None, frequencies: np.ndarray
     ) -> tuple[Array, "Budgeted"]:
+        if q.shape[1] > ROOM:
+            raise KVCacheError(f"with keep, a call takes at most {ROOM} tokens; models.prefill takes any", "tokens")
         valid = jnp.ones(positions.shape, bool) if valid is None else valid
         capacity = self.cache.spec.retention.span
         is_full = ends_of(self.cache) + (valid != 0).sum(1) > capacity

@@ -27,14 +27,18 @@ def evaluate(
 ) -> dict[str, Fidelity]:
     """Scores each named list of empty batch-1 caches on the tokens `texts`, `[texts, length]`.
 
-    Positions from 256 on are scored, or the second half of a shorter text.
+    Positions from 256 on are scored, or the second half of a shorter text. If some caches drop tokens, all are scored
+    from where those have begun to.
     """
     texts = np.asarray(texts)
     if texts.ndim != 2 or not texts.size or texts.shape[1] < 4:
         raise KVCacheError(f"texts must be tokens [texts, length of 4 or more], got {texts.shape}", "texts")
 
     positions = np.arange(length := texts.shape[1])[None]
-    scored = (positions >= min(_FIRST_SCORED, length // 2)) & (positions < length - 1)
+    rooms = [x.cache.spec.retention.span for each in caches.values() for x in each if isinstance(x, Budgeted)]
+    if (first := max([min(_FIRST_SCORED, length // 2), *rooms])) > length - 2:
+        raise KVCacheError(f"texts of {length} tokens are too short for these caches to drop any", "texts")
+    scored = (positions >= first) & (positions < length - 1)
     backend = "auto" if jax.default_backend() == "cpu" else "xla"  # a GPU's kernels keep only 16 bits
     trees = {name: empty_tree(each) for name, each in caches.items()}
     scores: dict[str, list[np.ndarray]] = {name: [] for name in caches}

@@ -12,7 +12,7 @@ from jax import Array
 
 import jkv
 from jkv.cache.trees import tree_of
-from jkv.errors import KVCacheError, integer
+from jkv.errors import KVCacheError, expect_type, integer
 from jkv.inputs import floating
 from jkv.models.decoder import Block, Decoder, LayerCache
 from jkv.models.dropping import ROOM, Budgeted
@@ -27,7 +27,9 @@ def _checked(model: Decoder, tokens: Any) -> np.ndarray:
         tokens = np.asarray(tokens)
     except ValueError:
         raise KVCacheError("tokens must be a list of integers, or one such list for each row", "tokens") from None
-    if tokens.ndim != 1 or not tokens.size or tokens.dtype.kind not in "iu":
+    if tokens.shape == (0,):
+        raise KVCacheError("each prompt needs one or more tokens, and one has none", "tokens")
+    if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
         raise KVCacheError(f"tokens must be one or more integers, got {tokens.dtype} {tokens.shape}", "tokens")
     if tokens.min() < 0 or tokens.max() >= model.config.vocab_size:
         raise KVCacheError(f"tokens must lie in the vocabulary of {model.config.vocab_size}", "tokens")
@@ -117,14 +119,14 @@ class Generation(Iterator[Any]):
     """The iterator that `generate` gives. It works in place, on a copy of the caches."""
 
     def __init__(
-        self, model: Decoder, logits: Array, caches: Sequence, count: int, temperature: float, seed: int, stops: Any
+        self, model: Decoder, logits: Array, caches: Sequence, count: int, temperature: float, seed: int, stops: list
     ) -> None:
         # A call for each layer, so that layers that look alike compile once between them.
         self._blocks = [_bound(Block.__call__, block) for block in model.layers]
         self._embed, self._choose = _bound(_embed, model), _bound(_choose, model)
         self._caches, self._heat = jax.tree.map(jnp.copy, list(caches)), jnp.float32(temperature)
         self._tokens, self._key = _sample(jnp.atleast_2d(logits), jax.random.key(seed), self._heat)
-        self._is_batch, self._left, self._stops = logits.ndim == 2, count, list(stops)
+        self._is_batch, self._left, self._stops = logits.ndim == 2, count, stops
         self._is_live, self._is_owed = np.ones(len(self._tokens), bool), False
 
     def __next__(self) -> Any:
@@ -180,4 +182,6 @@ def generate(
     check_sampling(temperature, seed)
     rows, logits = tree_of(model._one_a_layer("caches", caches)).batch_size, floating("logits", logits)
     logits = floating("logits", logits, (rows, model.config.vocab_size)[rows == 1 and logits.ndim == 1 :])
-    return Generation(model, logits, caches, integer("max_new_tokens", max_new_tokens), temperature, seed, stop_tokens)
+    expect_type("stop_tokens", stop_tokens, Collection, "a collection of tokens")
+    stops = [integer("stop_tokens", x.item() if isinstance(x, Array) else x, -1) for x in stop_tokens]
+    return Generation(model, logits, caches, integer("max_new_tokens", max_new_tokens), temperature, seed, stops)

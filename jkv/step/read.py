@@ -32,8 +32,8 @@ def read(cache: KVCache, *, start: int | Array = 0, size: int | None = None) -> 
 
     Returns:
         Keys and values `[batch, slots, kv_heads, dim]` in their logical dtypes, and int32 positions `[batch, slots]`.
-        Empty slots come last, with position -1 and zeros. Where `evict` has left the heads with different tokens,
-        the position is the latest that a slot's tokens can have; `evict(..., return_slots=True)` tells each head's.
+        Empty slots come last, with position -1 and zeros. Before the newest token that `evict` has dropped, a position
+        is only an upper bound; `evict(..., return_slots=True)` tells each head's own.
     """
     batch_size(cache)
     slots = layout_of(cache).keep + cache.spec.retention.span

@@ -103,3 +103,18 @@ def test_a_large_channel_of_the_values_warns():
 def test_constant_or_large_inputs_are_sound(size):
     for tokens in ([np.full_like(x, size) for x in (Q, K, V)], [x * size for x in (Q, K, V)]):
         jkv.check(jkv.attend(jkv.init(SPEC.with_preset("turbo4"), 2), *tokens)[1])
+
+
+@pytest.mark.slow
+def test_a_row_of_a_large_batch_is_rated_as_it_would_be_alone():
+    spec = make_spec(jkv.Full(64), "fp8")
+    q, k, v = random_qkv(np.random.default_rng(0), spec, 40, 32)
+    valid = np.arange(32) < np.arange(40)[:, None]
+    packed = (x[valid] for x in (q, k, v))
+    _, plain = jkv.attend(jkv.init(spec, 40), q, k, v, valid=valid)
+    _, flat = jkv.attend_packed(jkv.init(spec, 40), *packed, np.cumsum([0, *valid.sum(1)]))
+    rows = [0, 7, 20, 39]
+    _, alone = jkv.attend(jkv.init(spec, 4), q[rows], k[rows], v[rows], valid=valid[rows])
+    assert alone._watch.noise[1:, 0, -1].all()
+    for cache in (plain, flat):
+        np.testing.assert_allclose(np.asarray(cache._watch.noise)[rows], alone._watch.noise, rtol=1e-4)

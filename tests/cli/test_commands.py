@@ -67,7 +67,7 @@ def test_keep_bounds_the_memory_and_eval_says_what_it_costs(run):
         ("generate --keep 8", "between 64"),
         ("generate --keep 64 --save-prompt-cache p", "neither --chat nor --keep"),
         ("generate --chat --raw", "leave out --raw"),
-        ("eval --keep 512 --context 640", "drops nothing"),
+        ("eval --keep 512 --context 640", "next to nothing"),
     ],
 )
 def test_options_that_do_not_go_together_are_refused(run, line, message):

@@ -98,6 +98,8 @@ def test_a_loop_under_jit_evicts_again_and_again_and_equal_scores_keep_the_newes
         jkv.trim(cache, 6)
     with refused("thinned out"):
         jkv.attend(cache, numbered(range(7))[0])
+    out, grown = jkv.attend_packed(cache, *(x[0] for x in numbered([25])), [0, 1])
+    assert out.mean() == pytest.approx(30) and grown.lengths.tolist() == [41]
     emptied = jkv.reset(cache, [True])
     assert held(jkv.trim(jkv.update(emptied, *numbered(range(12))[1:]), 11)) == [[0]]
 

@@ -1,4 +1,5 @@
 import functools
+import inspect
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +14,13 @@ from tests.support import assert_same, make_spec, refused
 
 X = np.random.default_rng(0).normal(size=(2, 9, 16)).astype(np.float32)
 OPTIONS = {"batch_size": 2, "retention": jkv.Full(16)}
+# Flax 0.12.4, which sglang-jax pins, has no grouped queries.
+GROUPED = {"num_kv_heads": 2} if "num_kv_heads" in inspect.signature(nnx.MultiHeadAttention.__init__).parameters else {}
 assert_near = functools.partial(np.testing.assert_allclose, atol=2e-5)
 
 
 def attention(rngs=None, **options):
-    return nnx.MultiHeadAttention(4, 16, num_kv_heads=2, rngs=rngs or nnx.Rngs(0), **{"decode": False} | options)
+    return nnx.MultiHeadAttention(4, 16, rngs=rngs or nnx.Rngs(0), **{"decode": False} | GROUPED | options)
 
 
 class Model(nnx.Module):

@@ -58,6 +58,9 @@ def test_sliding_layers_and_sharded_weights(tmp_path):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))
     model = models.load(folder)
     np.testing.assert_allclose(model([TOKENS], model.init_caches(1, 40))[0][0], float64_logits(TOKENS, 9), atol=1e-3)
+    assert {cache.spec.retention for cache in model.init_caches(1, 8, keep=64)} == {jkv.Window(9)}
+    with refused("keep must be between 65"):
+        model.init_caches(1, 8, "4bit", rollback=48, keep=64)
 
 
 def test_generation_is_greedy_or_seeded_and_compiles_each_kind_of_layer_once(tiny_model, monkeypatch):
@@ -75,6 +78,9 @@ def test_generation_is_greedy_or_seeded_and_compiles_each_kind_of_layer_once(tin
     assert run(stop_tokens={greedy[2]}) == greedy[: greedy.index(greedy[2])]
     with refused("overflow"):
         run(10)
+    for stops in (2, ["</s>"]):
+        with refused("stop_tokens must be"):
+            run(stop_tokens=stops)
     with refused("shape", "logits"):
         next(models.generate(tiny_model, logits[1:], caches, max_new_tokens=2))
     with refused("caches", "caches"):
@@ -121,8 +127,10 @@ def test_a_budget_holds_a_long_text_in_fixed_memory_and_keeps_what_moved_queries
     kept = np.isin(keys[0, :, 0, 0], jkv.read(thinned[0].cache)[0][0, :64, 0, 0])
     assert kept[:4].all() and kept[288:].all() and kept[best].sum() >= 26
 
+    with refused("at most 256 tokens"):
+        tiny_model([tokens], empty)
     answer = models.generate(tiny_model, logits, thinned, max_new_tokens=300)
-    assert len(list(answer)) == 300 and answer.caches[1].cache.lengths.tolist() == [630]
+    assert len(list(answer)) == 300 and answer.caches[1].lengths.tolist() == [630]
     assert jkv.plan(answer.caches).total_bytes == jkv.plan(empty).total_bytes
 
 
