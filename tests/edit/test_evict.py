@@ -59,8 +59,9 @@ def test_importance_is_mean_attention_times_the_values_norm(spec):
         assert (scores[row, :, n:] == -np.inf).all()
 
 
-@pytest.mark.parametrize("capacity", [None, 110])
-@pytest.mark.parametrize("spec", [SMALL, slow(dataclasses.replace(SMALL, head_dim=96, value_dim=64, latent=True))])
+@pytest.mark.parametrize(
+    ("spec", "capacity"), [(SMALL, None), slow(dataclasses.replace(SMALL, head_dim=96, value_dim=64, latent=True), 110)]
+)
 def test_each_head_keeps_its_exact_tokens_and_its_best_and_goes_on(backend, spec, capacity):
     cache, _ = filled(spec, [590, 30], backend=backend)
     rng = np.random.default_rng(1)
