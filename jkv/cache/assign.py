@@ -196,7 +196,9 @@ def _started(view: KVCache, terms: Terms, applies: Array, is_own: Array, oldest:
     is_fresh = applies & ((length == 0) | ((terms.is_new != 0) & (terms.text != old.text)))
     # A pool's pages tell whether a request is whole, so another request need not inherit the row's flag.
     is_lifted = is_fresh | (applies & (terms.serial != 0) & ~is_own & (terms.text != old.text))
-    own_oldest = jnp.where(is_own, jnp.minimum(view._oldest, length), view._layout.oldest_held(length))
+    # A shorter line of a pool's may be a sibling that moves in, with pages that this row's window had left.
+    goes_on = is_own & ((terms.serial == 0) | (terms.text == old.text))
+    own_oldest = jnp.where(goes_on, jnp.minimum(view._oldest, length), view._layout.oldest_held(length))
 
     def new(x: Any, before: Array) -> Array:
         return jnp.where(applies, x, before)

@@ -209,3 +209,20 @@ def test_a_slip_is_right_or_refused():
     outcomes = Simulation(seed=1, slips=0.8).run(400)
     assert outcomes["right"] > 1000 and outcomes["refused None"]  # some slips show only in the next step
     assert sum(outcomes[f"refused {slip}"] > 0 for slip in SLIPS) >= 5
+
+
+def test_a_fork_may_move_into_the_row_in_which_its_parent_went_on():
+    cache = jkv.init_paged(make_spec(jkv.Window(6)), 1, num_pages=8, page_size=4)
+    pools = jkv.PagePools(cache)
+
+    def step(cache, request, tokens):
+        cache, table = pools.prepare(cache, [request], [len(tokens)])
+        out, cache = jkv.attend(jkv.set_pages(cache, table), *numbered(tokens))
+        pools.advance(request, tokens)
+        return float(out[0, -1].mean()), cache
+
+    pools.open("parent")
+    _, cache = step(cache, "parent", [1, 2, 3, 4, 5, 6, 7, 8])
+    pools.fork("parent", "child")
+    _, cache = step(cache, "parent", [50, 50])
+    assert step(cache, "child", [9])[0] == pytest.approx(6.5)
