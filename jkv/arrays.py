@@ -57,6 +57,11 @@ def where_rows(rows: Array, chosen: ArrayLike, other: Array) -> Array:
     return jnp.where(rows.reshape(rows.shape + (1,) * (other.ndim - rows.ndim)), chosen, other)
 
 
+def only_if(condition: Array, change: Callable[[Result], Result], state: Result) -> Result:
+    """As a loop of one turn or none, since XLA would copy the arrays that pass through a `cond`."""
+    return lax.while_loop(lambda x: x[0], lambda x: (jnp.bool_(False), change(x[1])), (condition, state))[1]
+
+
 def settled(read: Callable[[], Result], count: Array) -> Result:
     """`read()`, finished before any of it is used. `count` is a traced number that is not negative.
 

@@ -6,13 +6,13 @@ Few steps have anything to do here, so the work stands behind a condition.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkv.arrays import pick, where_rows
+from jkv.arrays import only_if, pick, where_rows
 from jkv.cache import exact, noise
 from jkv.cache.layout import Layout
 from jkv.cache.record import Parts
@@ -21,8 +21,6 @@ from jkv.cache.storage import Storage
 from jkv.cache.watch import is_learning
 from jkv.spec.calibration import Calibration
 from jkv.spec.learning import from_first_tokens, sampled_queries
-
-Carry = TypeVar("Carry")
 
 _ROWS = 16  # whose noise is rated at a time
 
@@ -85,7 +83,7 @@ def learn(storage: Storage, fresh: Fresh, write: Callable[[Storage, Parts, Array
         return new.codes, new.buffers, new.calibration, new.watch
 
     state = (storage.codes, storage.buffers, storage.calibration, storage.watch)
-    codes, buffers, calibration, watch = _only_if((_learns(storage) & (fresh.slots[:, 0] >= 0)).any(), run, state)
+    codes, buffers, calibration, watch = only_if((_learns(storage) & (fresh.slots[:, 0] >= 0)).any(), run, state)
     return storage._replace(codes=codes, buffers=buffers, calibration=calibration, watch=watch)
 
 
@@ -138,7 +136,7 @@ def observe(storage: Storage, fresh: Fresh, *, always: bool = False) -> Storage:
     if always:
         estimate = rate(fresh, storage.calibration, due, estimate)
     elif len(due) <= _ROWS:
-        estimate = _only_if(due.any(), functools.partial(rate, fresh, storage.calibration, due), estimate)
+        estimate = only_if(due.any(), functools.partial(rate, fresh, storage.calibration, due), estimate)
     else:
         estimate = lax.while_loop(lambda state: state[0].any(), rate_some, (due, estimate))[1]
     return storage._replace(watch=storage.watch._replace(noise=estimate))
@@ -172,8 +170,3 @@ def _held(storage: Storage, count: int) -> Parts:
     zeros = tuple(jnp.zeros((batch, count, heads, part.dim), jnp.float32) for part in storage.layout.record.parts)
     slots = jnp.broadcast_to(jnp.arange(count, dtype=jnp.int32), (batch, count))
     return exact.overlay(storage.rows, storage.buffers, zeros, slots, slack=True)
-
-
-def _only_if(condition: Array, change: Callable[[Carry], Carry], state: Carry) -> Carry:
-    """As a loop of one turn or none, since XLA would copy the arrays that pass through a `cond`."""
-    return lax.while_loop(lambda x: x[0], lambda x: (jnp.bool_(False), change(x[1])), (condition, state))[1]

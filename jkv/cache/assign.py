@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jkv.arrays import settled, where_rows
+from jkv.arrays import only_if, settled, where_rows
 from jkv.cache import pages, watch
 from jkv.cache.contents import copy_contents
 from jkv.cache.counters import flag
@@ -249,12 +249,12 @@ def _exact_tokens(cache: KVCache, view: KVCache, lines: _Lines, named: Array, is
 
 
 def _with_exact_tokens(cache: KVCache, rows: Array, donors: Array) -> KVCache:
-    """In a loop of one turn or none, so that the usual step moves nothing."""
+    """The usual step moves nothing."""
     if cache._recent is None:
         return cache
 
-    def move(_: Array, recent: Any) -> Any:
+    def move(recent: Any) -> Any:
         return jax.tree.map(lambda x: x.at[rows].set(x.at[donors].get(mode="clip"), mode="drop"), recent)
 
-    recent = lax.fori_loop(0, (rows != donors).any().astype(jnp.int32), move, cache._recent)
+    recent = only_if((rows != donors).any(), move, cache._recent)
     return dataclasses.replace(cache, _recent=recent)

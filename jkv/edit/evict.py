@@ -16,6 +16,7 @@ from jkv.cache.layout import Layout
 from jkv.cache.leaves import axes_of, blueprint
 from jkv.cache.probes import refuse_probes
 from jkv.cache.sharding import per_shard
+from jkv.cache.storage import storage_of
 from jkv.cache.thinning import least_kept, thin
 from jkv.cache.trees import batch_size
 from jkv.create.empty import choose_layout_like
@@ -67,7 +68,7 @@ def _score(cache: KVCache, q: Array, scale: Array) -> Array:
     """In two passes over the tokens, of which the first finds each softmax's denominator."""
     span = layout_of(cache).span
     size, (batch, tokens, _, dim) = min(_TURN, span), q.shape
-    heads = jax.eval_shape(lambda: read_shard(cache, jnp.int32(0), 1))[0].shape[2]
+    heads = storage_of(cache).codes.shape[-4]
     q = (q.astype(jnp.float32) * scale).reshape(batch, tokens, heads, -1, dim).swapaxes(1, 2)
     q, turns = q.reshape(batch, heads, -1, dim), ceil_div(ends_of(cache).max(), size)
 

@@ -8,10 +8,11 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 import jkv
 from jkv import rope
+from jkv.arrays import only_if
 from jkv.cache.kvcache import ends_of
 from jkv.errors import KVCacheError
 
@@ -57,12 +58,11 @@ class Budgeted:
         capacity = self.cache.spec.retention.span
         is_full = ends_of(self.cache) + (valid != 0).sum(1) > capacity
 
-        def drop(_: Array, cache: jkv.KVCache) -> jkv.KVCache:
+        def drop(cache: jkv.KVCache) -> jkv.KVCache:
             scores = dataclasses.replace(self, cache=cache).scores(frequencies)
             return jkv.evict(cache, scores, jnp.where(is_full, self.keep, capacity))
 
-        # A loop of one turn or none, since XLA would copy a cache that passes through a `cond`.
-        out, cache = jkv.attend(lax.fori_loop(0, is_full.any().astype(int), drop, self.cache), q, k, v, valid=valid)
+        out, cache = jkv.attend(only_if(is_full.any(), drop, self.cache), q, k, v, valid=valid)
         return out, dataclasses.replace(self.remembering(q, positions, valid, frequencies), cache=cache)
 
     def remembering(self, q: Array, positions: Array, valid: Array | bool, frequencies: np.ndarray) -> "Budgeted":

@@ -36,8 +36,9 @@ from jkv.saving.container import FilePath
 from jkv.sglang.pool import Design, Pool
 from jkv.sglang.steps import Stamper, Step, complaint, outcomes
 from jkv.sglang.versions import check_options, refuse
-from jkv.spec.layer import CacheSpec, Exact
+from jkv.spec.layer import CacheSpec
 from jkv.spec.placement import Placement
+from jkv.spec.reach import Reach
 from jkv.spec.retention import Full, Window
 
 _PAGE_SIZE = 128
@@ -187,7 +188,7 @@ def _most_tokens(_: Callable, runner: ModelRunner, total_device_memory: int) -> 
         design = dense.with_fitted(fitted if isinstance(fitted, Fitted) else Fitted.load(fitted))
     rows = runner.server_args.max_running_requests or design.most_rows(budget)
     runner.jkv_design, runner.jkv_rows = design, rows
-    _settings.recent = max((spec.exact or Exact(0, 0)).recent for spec in design.specs)
+    _settings.recent = max(Reach(spec).exact.recent for spec in design.specs)
     tokens, unquantized = design.most_tokens(rows, budget), dense.most_tokens(rows, budget)
     level = logging.WARNING if tokens < unquantized else logging.INFO
     _log.log(level, "jkv: room for %d tokens, or %d unquantized, in pages of %d", tokens, unquantized, runner.page_size)
@@ -213,9 +214,8 @@ def _forward(original: Callable, runner: ModelRunner, batch: ForwardBatch, logit
     found = outcomes([faults_of(cache) for cache in caches], rows, result[0].next_token_logits)
     found.copy_to_host_async()
     _outcomes.append((batch.bid, found))
-    if (
-        runner.forward_pass_id.bit_count() == 1
-    ):  # for the warning of noise; ever more seldom, as it waits for the device
+    # For the warning of noise. It waits for the device, so it comes ever more seldom.
+    if runner.forward_pass_id.bit_count() == 1:
         with contextlib.suppress(KVCacheError):
             check(caches)
     return result
