@@ -14,6 +14,7 @@ from jkv.errors import KVCacheError
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+_FEW = 512
 
 
 def is_traced(*trees: object) -> bool:
@@ -77,6 +78,8 @@ def at_least_two(indices: Any, filler: Any) -> Any:
 
 def repeated(ids: Array) -> Array:
     """For each of a list of ids, whether another is the same. -1 is none."""
+    if len(ids) <= _FEW:  # one launch, where a sort takes three
+        return ((ids[:, None] == ids) & (ids >= 0) & ~jnp.eye(len(ids), dtype=bool)).any(1)
     ordered, order = lax.sort_key_val(ids, lax.iota(jnp.int32, len(ids)))
     same = (ordered[1:] == ordered[:-1]) & (ordered[1:] >= 0)
     return jnp.zeros(len(ids), bool).at[order].set(jnp.pad(same, (0, 1)) | jnp.pad(same, (1, 0)), unique_indices=True)

@@ -127,6 +127,7 @@ class Writes(NamedTuple):
     end: Array
     rows: Any = None
     columns: Any = None  # -1 for none
+    each: int | None = None  # how many entries a row has, if all have as many
 
     @classmethod
     def of_rows(cls, cache: KVCache, start: Array, end: Array, most: int) -> "Writes":
@@ -138,7 +139,7 @@ class Writes(NamedTuple):
         columns = start[:, None] // size + np.arange(count, dtype=np.int32)
         columns = jnp.where(jnp.maximum(columns * size, start[:, None]) < end[:, None], columns, -1)
         rows = np.arange(len(start), dtype=np.int32).repeat(count)
-        return cls(start, end, at_least_two(rows, 0), at_least_two(columns.ravel(), -1))
+        return cls(start, end, at_least_two(rows, 0), at_least_two(columns.ravel(), -1), count)
 
     @classmethod
     def of_tokens(cls, cache: KVCache, start: Array, end: Array, rows: Array, slots: Array) -> "Writes":
@@ -148,11 +149,19 @@ class Writes(NamedTuple):
         columns = jnp.where((slots % size == 0) | (slots == start[rows]), slots // size, -1)
         return cls(start, end, at_least_two(rows, 0), at_least_two(columns, -1))
 
+    def worst(self, faults: Array) -> Array:
+        """Of each row's entries. A scatter would take launches of its own."""
+        faults, batch = faults * (self.columns >= 0), len(self.start)
+        if self.each is None:
+            return jnp.zeros_like(self.start).at[self.rows].max(faults)
+        return faults[: batch * self.each].reshape(batch, -1).max(1)
+
 
 def _targets(cache: KVCache, writes: Writes) -> tuple[Array, Facts, Array]:
     """The pages to write, or -1 where the row has none; their facts; and whether the row holds them already."""
     index, pages = (writes.rows, writes.columns), pages_of(cache)
-    ids, editions = (x.at[index].get(mode="fill", fill_value=-1, wrap_negative_indices=False) for x in pages[:2])
+    is_inside = (writes.columns >= 0) & (writes.columns < pages.table.shape[1])
+    ids, editions = (jnp.where(is_inside, x.at[index].get(mode="clip"), -1) for x in pages[:2])
     facts = facts_of(cache, ids)
     is_held = editions == facts.edition
     return lax.optimization_barrier((jnp.where(is_held | (editions < 0), ids, -1), facts, is_held))
@@ -164,8 +173,7 @@ def write_fault(cache: KVCache, writes: Writes) -> Array:
         return jnp.zeros_like(writes.start)
     ids, facts, is_held = _targets(cache, writes)
     each = Fault.NO_PAGE.where(ids < 0, Fault.SHARED_PAGE.where((facts.uses != is_held) | repeated(ids)))
-    faults = jnp.zeros_like(writes.start).at[writes.rows].max(each * (writes.columns >= 0))
-    faults = Fault.UNRESERVED.where(writes.end > pages.limit, faults)
+    faults = Fault.UNRESERVED.where(writes.end > pages.limit, writes.worst(each))
     return Fault.OVERFLOW.where(writes.end > pages.table.shape[1] * cache._layout.page_size, faults)
 
 

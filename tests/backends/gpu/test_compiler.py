@@ -83,7 +83,7 @@ def test_a_step_is_five_launches_or_six_with_no_spill_and_no_conversion_in_its_l
 
 
 @compiles
-@pytest.mark.parametrize(("batch", "width", "most"), [(1, 0, 5), (1, 8, 15), (256, 1024, 18)])
+@pytest.mark.parametrize(("batch", "width", "most"), [(1, 0, 5), (1, 8, 10), (256, 1024, 13)])
 def test_one_row_takes_as_many_launches_and_a_pool_adds_those_of_its_checks(batch, width, most):
     spec = make_spec(jkv.Full(128 * (width or 64)), "dense", "bfloat16", heads=8, dim=128, exact=jkv.Exact())
     cache, *tokens = step_shapes(spec, "gpu", batch)
