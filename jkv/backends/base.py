@@ -15,7 +15,7 @@ from jkv.backends.watch import Fresh, learn, observe
 from jkv.cache.layout import Layout
 from jkv.cache.record import Parts
 from jkv.cache.storage import Storage
-from jkv.encodings import Dense, Encoded
+from jkv.encodings import Encoded
 from jkv.spec.format import DTYPES, decode
 from jkv.spec.reach import Reach
 
@@ -73,8 +73,8 @@ class Backend(abc.ABC):
         return observe(learn(storage, fresh, self.write) if storage.layout.sample_size else storage, fresh)
 
     def own(self, storage: Storage, tokens: Parts, slots: Array) -> Own:
-        parts, tokens = storage.layout.record.parts, storage.layout.record.rounded(tokens)
-        if all(type(part.format.encoding) is Dense for part in parts) or slots.shape[1] <= storage.layout.exact.recent:
+        layout, tokens = storage.layout, storage.layout.record.rounded(tokens)
+        if not layout.is_lossy or slots.shape[1] <= layout.exact.recent:
             return Own(tokens, None, slots)
         return Own(tokens, self.decoded(storage, tokens), slots)
 

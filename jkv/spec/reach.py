@@ -52,7 +52,7 @@ class Reach:
 
     @property
     def is_lossy(self) -> bool:
-        return not all(isinstance(x.encoding, Dense) for x in (self.spec.key_format, self.spec.value_format))
+        return not all(type(x.encoding) is Dense for x in (self.spec.key_format, self.spec.value_format))
 
     @property
     def sample_size(self) -> int:

@@ -188,7 +188,7 @@ def test_a_latent_is_stored_once_and_saved(preset):
     twice = jkv.plan(dataclasses.replace(spec, latent=False), 1)
     assert jkv.plan(spec, 1).total_bytes < 0.7 * twice.total_bytes and "stored once" in repr(jkv.plan(spec, 1))
     _, cache, model = prefilled(spec)
-    assert_reads_like(jkv.restore(jkv.to_payload(cache))[0], model, tipped=0.1)
+    assert_reads_like(jkv.restore(jkv.to_payload(cache))[0], model, tipped=1 / 30)  # one fp8 key lies on a tie
 
 
 @pytest.mark.slow

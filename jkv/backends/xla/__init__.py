@@ -21,13 +21,14 @@ class Xla(Backend):
     read = staticmethod(tiles.read)
 
     def tile(self, reach: Reach, page_size: int) -> int:
-        """Tiles divide a row evenly, so that little of it is padding."""
+        """Of the large sizes that the CPU's vectors fill, that which leaves a row the least padding."""
         if page_size:
             return page_size
         # Kept tokens have tiles of their own, which must be small beside the row.
         largest = min(_LARGEST_TILE, max(8, (reach.span + reach.keep) // 16)) if reach.keep else _LARGEST_TILE
-        even = ceil_div(reach.span, ceil_div(reach.span, largest))
-        return min(ceil_div(even, 8) * 8, reach.span)
+        lanes = 16 if largest >= 16 else 8
+        sizes = range(largest // lanes * lanes, largest // 2, -lanes)
+        return min(min(sizes, key=lambda size: ceil_div(reach.span, size) * size), reach.span)
 
     def write(self, storage: Storage, tokens: Parts, slots: Array) -> Storage:
         tokens = storage.layout.record.rounded(tokens)

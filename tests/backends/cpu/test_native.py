@@ -41,6 +41,11 @@ CASES = {
     "short floats": (make_spec(jkv.Window(99), dim=33, value_dim=15, **pair(jkv.Dense(), jkv.Fp8(), "float16")), 0, 5),
     "bfloat16": (make_spec(jkv.Full(600), **pair(jkv.Dense(), jkv.TurboQuantPolar(8), "bfloat16")), 512, 2),
     "bytes": (make_spec(jkv.Full(700), "4bit", dim=72, **pair(Int(3), Int(4), "bfloat16")), 1, 3),
+    "split bytes": (
+        make_spec(jkv.Full(700), "4bit", dim=128, value_dim=72, **pair(Int(3), Int(4), "bfloat16")),
+        40,
+        13,
+    ),
     "latent": (make_spec(jkv.Full(200), "4bit", "float16", dim=96, value_dim=64, latent=True), 0, 70),
 }
 
@@ -133,8 +138,10 @@ def test_a_cache_attends_in_the_process_that_unpickles_it():
     assert float(subprocess.check_output([sys.executable, "-c", code], input=given)) == 3
 
 
-def test_nan_survives_integer_products():
-    spec = make_spec(jkv.Full(64), "8bit", "bfloat16")
+@pytest.mark.parametrize("preset", ["8bit", "4bit"])
+@pytest.mark.usefixtures("unwatched")
+def test_nan_survives_integer_products(preset):
+    spec = make_spec(jkv.Full(64), preset, "bfloat16", exact=None)
     q, k, v = random_qkv(np.random.default_rng(0), spec, 4, 32)
     q[0, 0, :, 3] = k[1, 5, 0, 3] = v[2, 5, 0, 3] = np.nan
     for _ in each_path():

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "floats.h"
-#include "products.h"
+#include "nibbles.h"
 
 namespace {
 
@@ -55,11 +55,12 @@ class Attention {
       int seats = ceil_div(field.words * (32 / field.width), kStrip) * kStrip;
       (i < g_.key_parts ? keys_[i] : values_) = {&part, is_direct, is_direct && is_widened,
                                                  field, seats,     memory.take<Place>(part.dim)};
-      most_decoded = max(most_decoded, is_direct && is_widened ? field.words * kMostChunks : part.dim * kStrip);
+      most_decoded = max(most_decoded, is_direct ? 2 * field.words * kMostChunks : part.dim * kStrip);
     }
     turn_chunks_ = max(min(kTurnBytes / (g_.words * 4 * kLanes), kMostChunks), kMostChunks / 2) / kByteRun * kByteRun;
     weighted_vectors_ = values_.seats * kGroup / (values_.is_in_bytes() ? 4 : kLanes);
-    for (Words *&spare : spare_) spare = memory.take<Words>(turn_chunks_ * g_.words);
+    for (uint32_t *&spare : spare_)
+      spare = memory.take<uint32_t>(Walk::place_of_copy(g_, turn_chunks_) + size_t(g_.words) * Walk::stride(g_));
     decoded_ = memory.take<Floats>(most_decoded), rotated_ = memory.take<float>(g_.key_dim);
     queries_ = memory.take<float>(most_queries * g_.key_dim);
     groups_ = memory.take<Group>(ceil_div(most_queries, kGroup));
@@ -87,9 +88,8 @@ class Attention {
     for (int side = 0, count = walk.take(lists[0], turn_chunks_, spare_[0]); count; side ^= 1) {
       Chunk *chunks = lists[side], *following = lists[side ^ 1];
       int next_count = walk.take(following, turn_chunks_, spare_[side ^ 1]);
-      for (int c = 0; c < min(count, next_count); c++)
-        if (following[c].stride == chunks[c].stride) chunks[c].soon = following[c].words;
-      for (int c = count; c % kByteRun; c++) chunks[c] = chunks[c - 1];  // decoded, then ignored
+      for (int c = 0; c < min(count, next_count); c++) chunks[c].soon = following[c].words;
+      for (int c = count; c % kStrip; c++) chunks[c] = chunks[c - 1];  // decoded, then ignored
       for (int k = 0; k < g_.key_parts; k++) score(k, chunks, count);
       for (int i = 0; i < group_count_; i++) weigh(groups_[i], chunks, count);
       add_values(chunks, count);
@@ -168,21 +168,23 @@ class Attention {
   void score(int k, const Chunk *chunks, int count) {
     const Operand &keys = keys_[k];
     const Part &part = *keys.part;
-    auto multiply = [&](auto codec, const Chunk *source, int first) {
+    auto add_scores = [&](int first, auto multiply) {
       Floats gains[kStrip], products[kStrip][kGroup];
       JKV_UNROLL for (int c = 0; c < kStrip; c++) gains[c] = chunks[first + c].gain(part);
       for (Group *group = groups_; group < groups_ + group_count_; group++)
         with_constant(group->size, [&](auto size) {
-          multiply_keys<size>(codec, keys.field, source, group->queries[k], products);
+          multiply(size, group->queries[k], products);
           JKV_UNROLL for (int g = 0; g < size.value; g++) {
-            const float offset = group->offsets[k][g];
+            const float offset = group->offsets[k][g], unit = group->query_units[k][g], bias = group->bias[g];
             JKV_UNROLL for (int c = 0; c < kStrip; c++) {
               Floats &score = group->scores[first + c][g];
-              score = (products[c][g] * group->query_units[k][g] + offset) * gains[c] +
-                      (k ? score : filled(group->bias[g]));
+              score = (products[c][g] * unit + offset) * gains[c] + (k ? score : filled(bias));
             }
           }
         });
+    };
+    auto multiply = [&](auto codec, const Chunk *source, int first) {
+      add_scores(first, [&](auto size, auto... rest) { multiply_keys<size>(codec, keys.field, source, rest...); });
     };
     Chunk decoded[kStrip];
     for (int first = 0; first < count; first += kStrip) {
@@ -190,7 +192,9 @@ class Attention {
         const Chunk *source = for_codec(keys, chunks + first, kStrip, decoded);
 #if defined(__AVX2__)
         if (keys.is_in_bytes()) {
-          multiply(Nibbles{}, source, first);
+          with_nibbles(KeyNibbles{}, keys.field, source, kStrip, decoded, [&](auto... codes) {
+            add_scores(first, [&](auto size, auto... rest) { multiply_key_bytes<size>(codes..., rest...); });
+          });
           continue;
         }
 #endif
@@ -272,14 +276,15 @@ class Attention {
     };
     Chunk decoded[kMostChunks];
     if (values_.is_direct) {
-      const Chunk *source = for_codec(values_, chunks, ceil_div(count, kByteRun) * kByteRun, decoded);
+      const Chunk *source = for_codec(values_, chunks, ceil_div(count, kStrip) * kStrip, decoded);
 #if defined(__AVX2__)
       if (values_.is_in_bytes()) {
-        for (Group *group = groups_; group < groups_ + group_count_; group++)
-          with_constant(group->size, [&](auto size) {
-            multiply_nibbles<size>(values_.field, source, count, group->scores, group->weight_units, group->weighted);
-          });
-        return;
+        return with_nibbles(ValueNibbles{}, values_.field, source, count, decoded, [&](auto... codes) {
+          for (Group *group = groups_; group < groups_ + group_count_; group++)
+            with_constant(group->size, [&](auto size) {
+              multiply_value_bytes<size>(codes..., count, group->scores, group->weight_units, group->weighted);
+            });
+        });
       }
 #endif
       with_product_codec(part, values_.field.width, [&](auto codec) { multiply(codec, values_.field, source, 0); });
@@ -302,6 +307,16 @@ class Attention {
     }
     return copies;
   }
+
+#if defined(__AVX2__)
+  // Calls `use(nibbles, field, chunks)`. Many queries share one splitting.
+  template <class Nibbles, class Use>
+  JKV_INLINE void with_nibbles(Nibbles nibbles, jkv::Field field, const Chunk *chunks, int count, Chunk *copies, Use use) {
+    if (group_count_ * kGroup <= kMostDirectQueries) return use(nibbles, field, chunks);
+    split(nibbles, field, chunks, count, reinterpret_cast<Bytes *>(decoded_), copies);
+    use(Split{}, jkv::Field{0, field.words, field.width}, copies);
+  }
+#endif
 
   Chunk decoded_chunk(int first, int step) const {
     const uint32_t *words = reinterpret_cast<const uint32_t *>(decoded_ + first);
@@ -350,7 +365,7 @@ class Attention {
   size_t head_ = 0;  // counted through all the blocks
   Operand keys_[2], values_;
   int turn_chunks_, weighted_vectors_, group_count_ = 0;
-  Words *spare_[2];
+  uint32_t *spare_[2];
   Floats *decoded_;
   float *queries_, *rotated_;  // the first are scaled, and in the true basis
   Group *groups_;

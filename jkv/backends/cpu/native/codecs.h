@@ -90,9 +90,7 @@ struct Pairs {
   static JKV_INLINE Sum add(Sum sum, Levels levels, Floats factors) { return add_pairs(sum, levels, (Words)factors); }
 };
 
-// Signed codes of 4 bits as bytes, to multiply by queries and weights of 8 bits. They have loops of their own.
-struct Nibbles {};
-
+// Signed codes of 4 bits become bytes, to multiply by queries and weights of 8 bits. See nibbles.h.
 JKV_INLINE bool takes_bytes(const jkv::Part &part, int width) {
   return kHasPairs && part.kind == jkv::kSigned && width == 4 && part.dtype == jkv::kBfloat16;
 }

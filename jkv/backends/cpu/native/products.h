@@ -10,7 +10,6 @@ namespace {
 
 constexpr int kGroup = 4;  // queries
 
-
 // Levels that `decode` has left in the processor's cache.
 struct Decoded : Float32 {};
 
@@ -21,8 +20,8 @@ constexpr bool kIsInMemory<Decoded> = false;
 
 // `products[c][g]` is query g times the levels of the tokens in `chunks[c]`. The queries are `[seats][kGroup]`.
 template <int kQueries, class Codec>
-JKV_INLINE void multiply_keys(Codec codec, const jkv::Field &field, const Chunk *chunks, const float *queries,
-                   Floats (*products)[kGroup]) {
+JKV_INLINE void multiply_keys(Codec codec, const jkv::Field &field, Chunks chunks, const float *queries,
+                              Floats (*products)[kGroup]) {
   Chunk strip[kStrip];  // copies, which stay in registers
   JKV_UNROLL for (int c = 0; c < kStrip; c++) strip[c] = chunks[c];
   constexpr int kPlanes = 32 / Codec::kWidth / Codec::kTogether;
@@ -46,50 +45,24 @@ JKV_INLINE void multiply_keys(Codec codec, const jkv::Field &field, const Chunk 
   }
 }
 
-#if defined(__AVX2__)
-// The same for `takes_bytes`, with levels that are 8 too high. A query has a word for each word and nibble.
-template <int kQueries>
-JKV_INLINE void multiply_keys(Nibbles, const jkv::Field &field, const Chunk *chunks, const float *queries,
-                              Floats (*products)[kGroup]) {
-  Chunk strip[kStrip];
-  JKV_UNROLL for (int c = 0; c < kStrip; c++) strip[c] = chunks[c];
-  constexpr int kKeyRun = kHasWideSums ? 512 : 4;  // words whose products fit one sum
-  for (int first = field.row, end = first + field.words; first < end; first += kKeyRun) {
-    Ints sums[kStrip][kQueries] = {};
-    for (int row = first; row < min(first + kKeyRun, end); row++, queries += 2 * kGroup)
-      JKV_UNROLL for (int c = 0; c < kStrip; c++) {
-        if (c * kLanes % 16 == 0) strip[c].prefetch(row);
-        const Words codes = strip[c].word(row) ^ 0x88888888u, low = codes & 0x0F0F0F0F, high = codes >> 4 & 0x0F0F0F0F;
-        JKV_UNROLL for (int g = 0; g < kQueries; g++) sums[c][g] = add_bytes(sums[c][g], low, (Words)filled(queries[g]));
-        JKV_UNROLL for (int g = 0; g < kQueries; g++)
-          sums[c][g] = add_bytes(sums[c][g], high, (Words)filled(queries[kGroup + g]));
-      }
-    JKV_UNROLL for (int c = 0; c < kStrip; c++) {
-      JKV_UNROLL for (int g = 0; g < kQueries; g++)
-        products[c][g] = to_floats(byte_sums(sums[c][g])) + (first == field.row ? Floats{} : products[c][g]);
-    }
-  }
-}
-#endif
-
 // The levels in one plane of a word: of one chunk's tokens, or of two chunks' in the halves of each lane.
 template <class Codec>
-JKV_INLINE auto levels_of_tokens(Codec codec, const Chunk *chunks, int row, int plane) {
+JKV_INLINE auto levels_of_tokens(Codec codec, Chunks chunks, int first, int row, int plane) {
   const int shift = plane * Codec::kWidth;
   JKV_UNROLL for (int c = 0; c < Codec::kTogether; c++)
-    if (kIsInMemory<Codec> && plane == 0) chunks[c].prefetch(row);
+    if (kIsInMemory<Codec> && plane == 0) chunks[first + c].prefetch(row);
   if constexpr (Codec::kTogether == 1) {
-    return codec(chunks->word(row), shift);
+    return codec(chunks[first].word(row), shift);
   } else {
-    const Words first = chunks[0].word(row), second = chunks[1].word(row);
-    return codec(shift < 16 ? (first & 0xFFFF) | second << 16 : first >> 16 | (second & 0xFFFF0000u), shift % 16);
+    const Words a = chunks[first].word(row), b = chunks[first + 1].word(row);
+    return codec(shift < 16 ? (a & 0xFFFF) | b << 16 : a >> 16 | (b & 0xFFFF0000u), shift % 16);
   }
 }
 
 // Adds the tokens' levels under `weights[chunk][g] * units[g]` to `weighted`, which is `[seats][kGroup]` and first
 // shrinks by `decay`. Only weights that come in pairs have units.
 template <int kQueries, class Codec>
-void multiply_values(Codec codec, const jkv::Field &field, const Chunk *chunks, int count,
+void multiply_values(Codec codec, const jkv::Field field, Chunks chunks, int count,
                      const Floats (*weights)[kGroup], const Floats *units, Floats decay, Floats *weighted) {
   // A strip is some planes of one word, or all the planes of several.
   constexpr int kPlanes = 32 / Codec::kWidth, kStripPlanes = min(kPlanes, kStrip), kStripWords = kStrip / kStripPlanes;
@@ -100,7 +73,7 @@ void multiply_values(Codec codec, const jkv::Field &field, const Chunk *chunks, 
       typename Codec::Sum sums[kStrip][kGroup] = {};
       for (int c = 0; c < count; c += Codec::kTogether) {
         JKV_UNROLL for (int i = 0; i < kStrip; i++) {
-          auto levels = levels_of_tokens(codec, chunks + c, rows[i / kStripPlanes], plane + i % kStripPlanes);
+          auto levels = levels_of_tokens(codec, chunks, c, rows[i / kStripPlanes], plane + i % kStripPlanes);
           JKV_UNROLL for (int g = 0; g < kQueries; g++) sums[i][g] = codec.add(sums[i][g], levels, weights[c][g]);
         }
       }
@@ -121,58 +94,6 @@ template <class T>
 JKV_INLINE T unit_for(T top, T sum) {
   return max(top * (1.f / 32767), 0x1p-126f - T{}) + (sum - sum);
 }
-
-// Chunks whose weights, as bytes, share a unit in each quad. Their products with levels of 8 just fit 16 bits.
-constexpr int kByteRun = 8;
-
-#if defined(__AVX2__)
-// Turns query g's weights for a run of chunks into bytes, each lane with all four of its quad, and gives their unit.
-// Each weight is rounded at another threshold, so that a flat tail of small ones keeps its sum.
-JKV_INLINE Floats byte_weights(Floats (*weights)[kGroup], int g) {
-  Floats top = {}, sum = {};
-  JKV_UNROLL for (int c = 0; c < kByteRun; c++) top = max(top, weights[c][g]), sum += weights[c][g];
-  top = over_quads(top, [](Floats a, Floats b) { return max(a, b); }, Lanes{});
-  sum = over_quads(sum, [](Floats a, Floats b) { return a + b; }, Lanes{});
-  const Floats unit = max(top * (1.f / 255), filled(0x1p-126f)) + (sum - sum), steps = 1 / unit;
-  const Floats thresholds = to_floats(lane_numbers(Lanes{}) % 4 * kByteRun) * (1.f / 32) - 31.f / 64;
-  JKV_UNROLL for (int c = 0; c < kByteRun; c++) {
-    const Floats whole = (weights[c][g] * steps + (thresholds + c * 5 % kByteRun * (1.f / 32))) + 0x1.8p23f;
-    weights[c][g] = (Floats)look_up_bytes((Words)whole, 0x0C080400 | Words{});
-  }
-  return unit;
-}
-
-// `multiply_values` for `takes_bytes`, with a unit for each run. `weighted` has a vector for each word, nibble and
-// query, in which lane j of every quad has a share of the element in byte j.
-template <int kQueries>
-void multiply_nibbles(const jkv::Field &field, const Chunk *chunks, int count, const Floats (*weights)[kGroup],
-                      const Floats (*units)[kGroup], Floats *weighted) {
-  const Words transposed = each_quad<0x0C080400, 0x0D090501, 0x0E0A0602, 0x0F0B0703>(Lanes{});
-  const Words levels = each_quad<0x03020100, 0x07060504, 0xFBFAF9F8, 0xFFFEFDFC>(Lanes{});
-  for (int first = 0; first < count; first += kByteRun, units++) {
-    const Chunk *run = chunks + first;
-    for (int word = 0; word < field.words; word++) {
-      Ints sums[2][kQueries] = {};
-      JKV_UNROLL for (int c = 0; c < kByteRun; c++) {
-        if (c * kLanes % 16 == 0) run[c].prefetch(field.row + word);
-        const Words bytes = look_up_bytes(run[c].word(field.row + word), transposed);
-        // Where sums are wide, a nibble at the top of its byte serves as it is, for 16 times its level.
-        const Words low = kHasWideSums ? bytes << 4 & 0xF0F0F0F0u : look_up_bytes(levels, bytes & 0x0F0F0F0F);
-        const Words high = kHasWideSums ? bytes & 0xF0F0F0F0u : look_up_bytes(levels, bytes >> 4 & 0x0F0F0F0F);
-        JKV_UNROLL for (int g = 0; g < kQueries; g++) {
-          sums[0][g] = add_bytes(sums[0][g], (Words)weights[first + c][g], low);
-          sums[1][g] = add_bytes(sums[1][g], (Words)weights[first + c][g], high);
-        }
-      }
-      JKV_UNROLL for (int i = 0; i < 2 * kQueries; i++) {
-        const int nibble = i / kQueries, g = i % kQueries;
-        const Floats unit = (*units)[g] * (kHasWideSums ? 1.f / 16 : 1);
-        weighted[(2 * word + nibble) * kGroup + g] += to_floats(byte_sums(sums[nibble][g])) * unit;
-      }
-    }
-  }
-}
-#endif
 
 // Packs query g's weights in pairs, in place, and gives their unit. Each lane has its own, so that a large weight
 // rounds few small ones to zero.
@@ -202,22 +123,6 @@ float pair_query(float *queries, int g, int words, int planes) {
       const uint32_t pair = rounded(word * planes + plane) | rounded(word * planes + half + plane) << 16;
       __builtin_memcpy(queries + (word * half + plane) * kGroup + g, &pair, sizeof pair);
     }
-  return unit;
-}
-
-// The same in bytes. `sum` becomes that of the rounded query.
-float byte_query(float *queries, int g, int words, float &sum) {
-  float top = 0;
-  for (int seat = 0; seat < words * 8; seat++) top = max(top, __builtin_fabsf(queries[seat * kGroup + g]));
-  const float unit = max(top * (1.f / 127), 0x1p-126f) + (sum - sum), steps = 1 / unit;
-  int total = 0;
-  for (int word = 0; word < words; word++) {
-    int8_t bytes[2][4];
-    for (int i = 0; i < 8; i++)
-      total += bytes[i % 2][i / 2] = nearest_short(filled(queries[(word * 8 + i) * kGroup + g] * steps))[0];
-    for (int nibble = 0; nibble < 2; nibble++) __builtin_memcpy(queries + (word * 2 + nibble) * kGroup + g, bytes[nibble], 4);
-  }
-  sum = total * unit;
   return unit;
 }
 

@@ -35,6 +35,17 @@ struct Chunk {
   }
 };
 
+// Chunks of one stride, so that a loop over them finds a word's place once.
+class Chunks {
+ public:
+  JKV_INLINE Chunks(const Chunk *list) : list_(list), stride_(list->stride) {}
+  JKV_INLINE Chunk operator[](int c) const { return {list_[c].words, stride_, list_[c].soon, 0, 0}; }
+
+ private:
+  const Chunk *list_;
+  ptrdiff_t stride_;
+};
+
 struct Range {
   int begin, end;
 };
@@ -45,17 +56,24 @@ class Walk {
   Walk(const jkv::Job &job, int block, int head, Range kept, Range others)
       : job_(job), g_(job.geometry), block_(block), head_(head), start_(job.start(block)), range_(kept), next_(others) {}
 
+  // Copies lie as in a tile, and so have the stride of the other chunks.
+  static int stride(const jkv::Geometry &g) { return max(g.tile, kLanes); }
+  static size_t place_of_copy(const jkv::Geometry &g, int chunk) {
+    const int abreast = stride(g) / kLanes;
+    return size_t(chunk / abreast) * g.words * stride(g) + chunk % abreast * kLanes;
+  }
+
   // Lists up to `most` more chunks, and says how many. `spare` has room for as many copies of a chunk.
-  int take(Chunk *chunks, int most, Words *spare) {
+  int take(Chunk *chunks, int most, uint32_t *spare) {
     int count = 0;
     while (count < most && !is_done()) {
       if (g_.tile == 1 && g_.words >= kLanes && range_.begin >= g_.keep && stored_end() - range_.begin >= kLanes) {
-        chunks[count] = transposed(spare + count * g_.words), count++;
+        chunks[count] = transposed(spare + place_of_copy(g_, count)), count++;
         continue;
       }
       Run run = run_at(range_.begin);
-      if (run.count < kLanes || run.lane % kLanes) {
-        chunks[count] = gathered(run, spare + count * g_.words), count++;
+      if (run.count < kLanes || run.lane % kLanes || run.stride != stride(g_)) {
+        chunks[count] = gathered(run, spare + place_of_copy(g_, count)), count++;
         continue;
       }
       for (; run.count >= kLanes && count < most; run.count -= kLanes, run.words += kLanes, range_.begin += kLanes)
@@ -91,7 +109,7 @@ class Walk {
   int stored_end() const { return min(range_.end, start_); }
 
   // In pages of one token, a record's words lie side by side.
-  Chunk transposed(Words *copy) {
+  Chunk transposed(uint32_t *copy) {
     const int slot = exchange(range_.begin, range_.begin + kLanes), words = g_.words;
     const int32_t *ids = job_.tiles + size_t(block_) * g_.visits + (slot - job_.skip[block_]);
     auto record = [&](int lane) { return job_.codes + (size_t(ids[lane]) * g_.heads + head_) * words; };
@@ -101,30 +119,31 @@ class Walk {
       Floats square[kLanes];
       JKV_UNROLL for (int lane = 0; lane < kLanes; lane++) square[lane] = (Floats)load(record(lane) + row);
       transpose(square);
-      __builtin_memcpy(copy + row, square, sizeof square);
+      __builtin_memcpy(copy + row * kLanes, square, sizeof square);
     }
-    const uint32_t *out = reinterpret_cast<uint32_t *>(copy);
-    return {out, kLanes, out, slot, kLanes};
+    return {copy, kLanes, copy, slot, kLanes};
   }
 
   // The lanes beside a short run may be stale NaN, or past the end of the codes, so it moves to where they are zeros.
   // Small pages share a chunk, and in a larger tile the next one begins at a whole vector.
-  Chunk gathered(Run run, Words *copy) {
-    uint32_t *out = reinterpret_cast<uint32_t *>(copy);
+  Chunk gathered(Run run, uint32_t *copy) {
     const int slot = range_.begin, words = g_.words;
     const int count = min(range_.end - slot, g_.tile < kLanes ? kLanes : kLanes - run.lane % kLanes);
-    if (count < kLanes) __builtin_memset(copy, 0, words * sizeof(Words));
-    for (int lane = 0; lane < count; lane++, run.words++, run.count--) {
-      if (!run.count) run = run_at(slot + lane);
+    const ptrdiff_t step = stride(g_);
+    for (int row = 0; count < kLanes && row < words; row++) __builtin_memset(copy + row * step, 0, sizeof(Words));
+    for (int lane = 0; lane < count; lane += run.count) {
+      if (lane) run = run_at(slot + lane);
+      run.count = min(run.count, count - lane);
       if (g_.tile < kLanes && slot + lane + kAhead < range_.end) prefetch(run_at(slot + lane + kAhead));
-      JKV_UNROLL for (int row = 0; row < words; row++) out[row * kLanes + lane] = run.words[ptrdiff_t(row) * run.stride];
+      for (ptrdiff_t row = 0; row < words; row++)
+        for (int i = 0; i < run.count; i++) copy[row * step + lane + i] = run.words[row * run.stride + i];
     }
     range_.begin += count;
-    return {out, kLanes, out, slot, count};
+    return {copy, step, copy, slot, count};
   }
 
   void prefetch(Run run) const {
-    for (int i = 0; !run.lane && i < g_.words * g_.tile + 15; i += 16) __builtin_prefetch(run.words + i);
+    for (int i = 0; i < g_.words * g_.tile + 15; i += 16) __builtin_prefetch(run.words - run.lane + i);
   }
 
   static constexpr int kAhead = 16;  // tokens

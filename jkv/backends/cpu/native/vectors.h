@@ -231,6 +231,8 @@ JKV_INLINE Ints add_bytes(Ints sum, Words a, Words b) {
 #endif
 }
 JKV_INLINE Ints byte_sums(Ints sum) { return add_pairs(Ints{}, (Shorts)sum, 0x10001 | Words{}); }
+#else
+constexpr bool kHasWideSums = false;
 #endif
 
 // In each quad, which is four lanes, byte i becomes the byte of `table` that the low bits of `index[i]` name.
