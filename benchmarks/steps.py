@@ -19,6 +19,7 @@ from jkv import reference
 from jkv.cache.kvcache import table_of
 
 ROUNDS = 31
+_SAMPLED_STEPS = 32  # a row's first, which all update its noise; `architectures` times those
 HEADLINE = ("dense", "8bit", "4bit")
 
 
@@ -99,6 +100,8 @@ class Problem:
     def step(self, empty: jkv.KVCache) -> Donated:
         step = Donated(jkv.attend, *self.filled(empty))
         self.assert_right(step(), empty.spec, learns=table_of(empty) is None)
+        for _ in range(_SAMPLED_STEPS if self.count == 1 else 0):
+            step()
         return step
 
     def preset(self, name: str, capacity: int | None = None) -> Donated:
