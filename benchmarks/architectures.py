@@ -63,22 +63,19 @@ def watching() -> dict[str, Any]:
     figures = {}
     for shape in (reference_shape(), Shape(1, 1024)):
         problem = Problem(shape)
-        runs = {"usual": _warmed_up(problem, 1), "updating": _warmed_up(problem, 31)}
+        runs = {"usual": _step_below(problem, 1), "updating": _step_below(problem, 31)}
         jax.clear_caches()
         with mock.patch.object(chunks, "watched", lambda storage, _: storage):
-            runs["left out"] = _warmed_up(problem, 1)
+            runs["left out"] = _step_below(problem, 1)
         jax.clear_caches()
         figures |= {f"watching at {shape}, {name}, ms": 1e3 * taken for name, taken in in_turn(runs, 1001).items()}
     return figures
 
 
-def _warmed_up(problem: Problem, short_by: int) -> Donated:
-    """A step at so many tokens below the shape's. A row samples every step at first."""
+def _step_below(problem: Problem, short_by: int) -> Donated:
+    """A step at so many tokens below the shape's."""
     problem.lengths = np.full_like(problem.lengths, problem.shape.tokens - short_by)
-    step = problem.preset("4bit")
-    for _ in range(32):
-        step()
-    return step
+    return problem.preset("4bit")
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ from jkv import reference
 from jkv.cache.kvcache import table_of
 
 ROUNDS = 31
-_SAMPLED_STEPS = 32  # a row's first, which all update its noise; `architectures` times those
+_SAMPLED_STEPS = 32  # a row's first, which all update its noise; `architectures` times such a step
 HEADLINE = ("dense", "8bit", "4bit")
 
 
