@@ -25,7 +25,7 @@ from jkv.models.calibration import builtin_text
 CONTEXT, WINDOWS = 1024, 2
 MODELS = (MODEL, "openai-community/gpt2", "EleutherAI/pythia-160m")
 PRESETS = [name for name in jkv.PRESETS if name != "dense"]
-_PARTS = ("presets", "peers", "learned")  # the last changes the text
+_PARTS = ("presets", "bfloat16", "peers", "learned")  # the last changes the text
 Roundtrip = Callable[[np.ndarray], np.ndarray]
 
 
@@ -115,6 +115,13 @@ class Judge:
             caches = self.caches(preset, [layer.calibration for layer in fitted.layers])
             yield {"scheme": f"{preset}, calibrated", **self.score(caches)}
             yield {"scheme": f"{preset}, calibration=False", **self.score(self.caches(preset, [False] * len(caches)))}
+
+    def bfloat16(self) -> Iterator[dict[str, Any]]:
+        """In this logical dtype, the CPU's kernel rounds queries and weights to integers. XLA does not."""
+        for preset, backend in (("dense", "auto"), ("8bit", "auto"), ("4bit", "auto"), ("4bit", "xla")):
+            specs = (spec.with_preset(preset, "bfloat16") for spec in self.model.specs(CONTEXT))
+            caches = [jkv.init(spec, 1, backend=backend) for spec in specs]
+            yield {"scheme": f"{preset}, bfloat16, {caches[0].backend}", **self.score(caches)}
 
     def learned(self) -> Iterator[dict[str, Any]]:
         """What might upset a cache that calibrates itself."""

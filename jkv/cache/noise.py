@@ -80,7 +80,7 @@ class Noise(NamedTuple):
         Only the model knows whether a value's small channels matter, so values never ruin a row. A latent's are keys.
         """
         part, share = record.values, _finite(error / jnp.maximum(spread, 1))
-        if part.start is None and not isinstance(part.format.encoding, Dense | Fp8):
+        if part.start is None and type(part.format.encoding) not in (Dense, Fp8):
             of_values = self.value_squares.sum(-1) * (_squared_error(part) / part.dim) / typical(self.value_squares)
             share = jnp.maximum(share, jnp.minimum(_finite(of_values), RUIN))
         return jnp.sqrt(share)
@@ -119,7 +119,7 @@ def with_tokens(layout: Layout, estimate: Array, tokens: Parts, counted: Array) 
 
 def _squared_error(part: Part) -> float:
     encoding = part.format.encoding
-    return 0.0 if isinstance(encoding, Dense) else encoding.relative_error(part.format.dtype) ** 2
+    return 0.0 if type(encoding) is Dense else encoding.relative_error(part.format.dtype) ** 2
 
 
 def _finite(x: Array) -> Array:

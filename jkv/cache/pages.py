@@ -127,7 +127,7 @@ class Writes(NamedTuple):
     end: Array
     rows: Any = None
     columns: Any = None  # -1 for none
-    each: int | None = None  # how many entries a row has, if all have as many
+    per_row: int | None = None  # how many entries a row has, if all have as many
 
     @classmethod
     def of_rows(cls, cache: KVCache, start: Array, end: Array, most: int) -> "Writes":
@@ -152,9 +152,9 @@ class Writes(NamedTuple):
     def worst(self, faults: Array) -> Array:
         """Of each row's entries. A scatter would take launches of its own."""
         faults, batch = faults * (self.columns >= 0), len(self.start)
-        if self.each is None:
+        if self.per_row is None:
             return jnp.zeros_like(self.start).at[self.rows].max(faults)
-        return faults[: batch * self.each].reshape(batch, -1).max(1)
+        return faults[: batch * self.per_row].reshape(batch, -1).max(1)
 
 
 def _targets(cache: KVCache, writes: Writes) -> tuple[Array, Facts, Array]:

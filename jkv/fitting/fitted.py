@@ -32,7 +32,7 @@ class FittedLayer(NamedTuple):
     def choice(self) -> Preset:
         """Its encodings, for any logical dtype."""
         formats = (self.spec.key_format, self.spec.value_format)
-        keys, values = (Dense() if isinstance(each.encoding, Dense) else each.encoding for each in formats)
+        keys, values = (Dense() if type(each.encoding) is Dense else each.encoding for each in formats)
         return Preset(keys, values, self.spec.exact)
 
 

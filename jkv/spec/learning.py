@@ -1,7 +1,8 @@
 """The calibration that a row learns from its own first tokens.
 
 The rules are elementwise, with sums along a vector, so that XLA and the GPU's kernel share them. None sums
-what is only repeated along a vector, since Mosaic finds no layout for that.
+what is only repeated along a vector, since Mosaic finds no layout for that. A kernel has no room for the covariance
+that `calibrate` keeps, so the axes come from power iteration over the sample.
 """
 
 from collections.abc import Callable

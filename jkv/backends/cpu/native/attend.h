@@ -309,12 +309,13 @@ class Attention {
   }
 
 #if defined(__AVX2__)
-  // Calls `use(nibbles, field, chunks)`. Many queries share one splitting.
+  // Calls `use(nibbles, field, chunks)`. Many queries share one unpacking.
   template <class Nibbles, class Use>
-  JKV_INLINE void with_nibbles(Nibbles nibbles, jkv::Field field, const Chunk *chunks, int count, Chunk *copies, Use use) {
+  JKV_INLINE void with_nibbles(Nibbles nibbles, jkv::Field field, const Chunk *chunks, int count, Chunk *copies,
+                               Use use) {
     if (group_count_ * kGroup <= kMostDirectQueries) return use(nibbles, field, chunks);
-    split(nibbles, field, chunks, count, reinterpret_cast<Bytes *>(decoded_), copies);
-    use(Split{}, jkv::Field{0, field.words, field.width}, copies);
+    unpack(nibbles, field, chunks, count, reinterpret_cast<Bytes *>(decoded_), copies);
+    use(Unpacked{}, jkv::Field{0, field.words, field.width}, copies);
   }
 #endif
 

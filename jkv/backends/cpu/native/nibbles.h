@@ -5,7 +5,7 @@
 
 namespace {
 
-// Chunks whose weights, as bytes, share a unit in each quad. Eight products with levels of 8 just fit 16 bits.
+// Chunks whose weights, as bytes, share a unit in each quad. Eight pairs of products just fit 16 bits.
 constexpr int kByteRun = kHasWideSums ? 16 : 8;
 
 // Turns query g's eight seats for each word into two words of bytes, and gives their unit.
@@ -19,7 +19,8 @@ float byte_query(float *queries, int g, int words, float &sum) {
     int8_t bytes[2][4];
     for (int i = 0; i < 8; i++)
       total += bytes[i % 2][i / 2] = nearest_short(filled(queries[(word * 8 + i) * kGroup + g] * steps))[0];
-    for (int nibble = 0; nibble < 2; nibble++) __builtin_memcpy(queries + (word * 2 + nibble) * kGroup + g, bytes[nibble], 4);
+    for (int nibble = 0; nibble < 2; nibble++)
+      __builtin_memcpy(queries + (word * 2 + nibble) * kGroup + g, bytes[nibble], 4);
   }
   sum = total * unit;
   return unit;
@@ -45,25 +46,26 @@ struct ValueNibbles {
   static constexpr float kWorth = kHasWideSums ? 1.f / 16 : 1;
 
   JKV_INLINE Bytes operator()(const Chunk &chunk, int row) const {
-    const Words bytes = look_up_bytes(chunk.word(row), each_quad<0x0C080400, 0x0D090501, 0x0E0A0602, 0x0F0B0703>(Lanes{}));
+    const Words transposed = each_quad<0x0C080400, 0x0D090501, 0x0E0A0602, 0x0F0B0703>(Lanes{});
+    const Words bytes = look_up_bytes(chunk.word(row), transposed);
     if (kHasWideSums) return {bytes << 4 & 0xF0F0F0F0u, bytes & 0xF0F0F0F0u};
     const Words levels = each_quad<0x03020100, 0x07060504, 0xFBFAF9F8, 0xFFFEFDFC>(Lanes{});
     return {look_up_bytes(levels, bytes & 0x0F0F0F0F), look_up_bytes(levels, bytes >> 4 & 0x0F0F0F0F)};
   }
 };
 
-// Either kind, as `split` has left it in the processor's cache for many queries.
-struct Split {
+// Either kind, as `unpack` has left it in the processor's cache for many queries.
+struct Unpacked {
   JKV_INLINE Bytes operator()(const Chunk &chunk, int row) const {
     return {load(chunk.words + 2 * row * kLanes), load(chunk.words + (2 * row + 1) * kLanes)};
   }
 };
 template <>
-constexpr bool kIsInMemory<Split> = false;
+constexpr bool kIsInMemory<Unpacked> = false;
 
 // From the last word to the first, since the chunks may be widened copies in the same memory.
 template <class Nibbles>
-void split(Nibbles nibbles, const jkv::Field field, const Chunk *chunks, int count, Bytes *out, Chunk *copies) {
+void unpack(Nibbles nibbles, const jkv::Field field, const Chunk *chunks, int count, Bytes *out, Chunk *copies) {
   for (int c = count - 1; c >= 0; c--) {
     const Chunk chunk = chunks[c];
     for (int word = field.words - 1; word >= 0; word--)
@@ -79,11 +81,11 @@ JKV_INLINE void multiply_key_bytes(Nibbles nibbles, const jkv::Field field, Chun
                                    Floats (*products)[kGroup]) {
   Chunk strip[kStrip];
   JKV_UNROLL for (int c = 0; c < kStrip; c++) strip[c] = chunks[c];
-  constexpr int kKeyRun = kHasWideSums ? 512 : 4;  // words whose products fit one sum
+  const int run = kHasWideSums ? field.words : 4;  // words whose products fit one sum
   int first = field.row;
   do {
     Ints sums[kStrip][kQueries] = {};
-    for (int row = first; row < min(first + kKeyRun, field.row + field.words); row++, queries += 2 * kGroup)
+    for (int row = first; row < min(first + run, field.row + field.words); row++, queries += 2 * kGroup)
       JKV_UNROLL for (int c = 0; c < kStrip; c++) {
         if (kIsInMemory<Nibbles> && c * kLanes % 16 == 0) strip[c].prefetch(row);
         const Bytes levels = nibbles(strip[c], row);
@@ -98,7 +100,7 @@ JKV_INLINE void multiply_key_bytes(Nibbles nibbles, const jkv::Field field, Chun
         products[c][g] = kHasWideSums || first == field.row ? own : own + products[c][g];
       }
     }
-  } while (!kHasWideSums && (first += kKeyRun) < field.row + field.words);
+  } while (!kHasWideSums && (first += run) < field.row + field.words);
 }
 
 // Turns query g's weights for a run of chunks into bytes, each lane with all four of its quad, and gives their unit.
@@ -111,7 +113,8 @@ JKV_INLINE Floats byte_weights(Floats (*weights)[kGroup], int g) {
   const Floats unit = max(top * (1.f / 255), filled(0x1p-122f)), steps = 1 / unit;
   const Floats thresholds = to_floats(lane_numbers(Lanes{}) % 4) * 0.25f - 0.5f;
   JKV_UNROLL for (int c = 0; c < kByteRun; c++) {
-    const Floats whole = (weights[c][g] * steps + (thresholds + (c * 5 % kByteRun + 0.5f) / (4 * kByteRun))) + 0x1.8p23f;
+    const Floats threshold = thresholds + (c * 5 % kByteRun + 0.5f) / (4 * kByteRun);
+    const Floats whole = (weights[c][g] * steps + threshold) + 0x1.8p23f;
     weights[c][g] = (Floats)look_up_bytes((Words)whole, 0x0C080400 | Words{});
   }
   return unit * ValueNibbles::kWorth;

@@ -15,6 +15,10 @@
 #include <arm_neon.h>
 #endif
 
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#endif
+
 #define JKV_INLINE inline __attribute__((always_inline))
 #define JKV_UNROLL _Pragma("GCC unroll 16")
 
@@ -67,6 +71,17 @@ JKV_INLINE T exchange(T &place, T value) {
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+// The address sanitizer sees an overrun from one piece of an arena to the next only if a gap lies between them.
+#if defined(__SANITIZE_ADDRESS__)
+constexpr size_t kGap = 4096;
+void fence(char *piece, size_t bytes, size_t room) {
+  __asan_unpoison_memory_region(piece, bytes), __asan_poison_memory_region(piece + bytes, room - bytes);
+}
+#else
+constexpr size_t kGap = 0;
+void fence(char *, size_t, size_t) {}
+#endif
+
 // Hands out pieces of some memory. With none, it only counts the bytes.
 class Arena {
  public:
@@ -75,7 +90,8 @@ class Arena {
 
   template <class T>
   T *take(size_t count) {
-    const size_t at = exchange(used_, used_ + (count * sizeof(T) + 63) / 64 * 64);
+    const size_t at = exchange(used_, used_ + (count * sizeof(T) + 63) / 64 * 64 + kGap);
+    if (memory_) fence(memory_ + at, count * sizeof(T), used_ - at);
     return memory_ ? reinterpret_cast<T *>(memory_ + at) : nullptr;
   }
 
