@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from jkv.models import Decoder, Generation, Tokenizer
     from jkv.models.checkpoint import Checkpoint
 
+_EXAMPLE = "What is the capital of France?"
 _PROMPT_CHARACTERS = 2**24
 _PIECE = 2**16  # characters
 _FIT_CAPACITY = 2048
@@ -31,9 +32,9 @@ _CAPACITY_STEP = 128  # so that prompts of similar lengths share their compiled 
 def configure(parser: argparse.ArgumentParser) -> None:
     common.add_model(parser)
     prompt = parser.add_mutually_exclusive_group()
-    prompt.add_argument("--prompt", default="What is the capital of France?")
+    prompt.add_argument("--prompt", default=_EXAMPLE, help=f"default: {_EXAMPLE}")
     prompt.add_argument("--prompt-file", type=Path, metavar="FILE", help="a prompt too long to type, in UTF-8")
-    prompt.add_argument("--chat", action="store_true", help="answer each line of the input, on one cache")
+    prompt.add_argument("--chat", action="store_true", help="answer each line of the input, on one cache that grows")
     parser.add_argument("--raw", action="store_true", help="continue the prompt, with no chat template")
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument("--preset", choices=list(jkv.PRESETS), help="default: 4bit, or the prompt cache's")
@@ -79,6 +80,8 @@ def _answer_once(options: argparse.Namespace, checkpoint: "Checkpoint", tokenize
     else:
         caches, done = _empty_caches(options, checkpoint, model, tokenizer, capacity), 0
     _describe(options, caches, capacity)
+    if text is _EXAMPLE:
+        say(f"prompt: {text} Give your own with --prompt, or --chat to read the input.")
     logits, caches = _prefill(model, tokens[done:], caches)
     if options.save_prompt_cache:
         prompt_cache.save(options, checkpoint.fingerprint, tokens, caches)

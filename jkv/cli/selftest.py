@@ -35,12 +35,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     common.add_presets(parser)
     common.add_backend(parser)
     parser.add_argument("--dim", type=common.positive, nargs="+", default=[64, 128])
-    parser.add_argument("--tokens", type=common.positive, help="a row holds (default: 1000, or 300 with --interpret)")
+    parser.add_argument(
+        "--tokens", type=int, help=f"a row holds, over {_PREFILL + 9} (default: 1000, or 300 with --interpret)"
+    )
 
 
 def run(options: argparse.Namespace) -> int:
     common.check_device(options)
-    tokens = options.tokens or (300 if options.interpret else 1000)
+    tokens = (300 if options.interpret else 1000) if options.tokens is None else options.tokens
     if tokens <= _PREFILL + 9:
         raise KVCacheError(f"--tokens must be more than {_PREFILL + 9}", "tokens")
     versions = []

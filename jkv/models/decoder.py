@@ -166,5 +166,7 @@ class Decoder(nnx.Module):
 
     def _one_a_layer(self, field: str, items: Any) -> Sequence[Any]:
         if not isinstance(items, Sequence) or len(items) != len(self.layers):
-            raise KVCacheError(f"{field} must be a list with an entry for each of {len(self.layers)} layers", field)
+            found = f"{len(items)} entries" if isinstance(items, Sequence) else f"a {type(items).__name__}"
+            expected = f"a list with an entry for each of {len(self.layers)} layers"
+            raise KVCacheError(f"{field} must be {expected}, got {found}", field)
         return items

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import numbers
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -11,8 +12,10 @@ import numpy as np
 from jax import Array
 
 import jkv
+from jkv.arrays import on_host
+from jkv.cache.kvcache import ends_of, is_cache, layout_of
 from jkv.cache.trees import tree_of
-from jkv.errors import KVCacheError, expect_type, integer
+from jkv.errors import MAX_LENGTH, KVCacheError, expect_type, integer
 from jkv.inputs import floating
 from jkv.models.decoder import Block, Decoder, LayerCache
 from jkv.models.dropping import ROOM, Budgeted
@@ -30,7 +33,8 @@ def _checked(model: Decoder, tokens: Any) -> np.ndarray:
     if tokens.shape == (0,):
         raise KVCacheError("each prompt needs one or more tokens, and one has none", "tokens")
     if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
-        raise KVCacheError(f"tokens must be one or more integers, got {tokens.dtype} {tokens.shape}", "tokens")
+        expected = "one or more integers, as a tokenizer's chat or encode gives them"
+        raise KVCacheError(f"tokens must be {expected}, got {tokens.dtype} {tokens.shape}", "tokens")
     if tokens.min() < 0 or tokens.max() >= model.config.vocab_size:
         raise KVCacheError(f"tokens must lie in the vocabulary of {model.config.vocab_size}", "tokens")
     return tokens
@@ -38,6 +42,7 @@ def _checked(model: Decoder, tokens: Any) -> np.ndarray:
 
 def _chunks(model: Decoder, prompts: Sequence[Any], caches: Sequence[LayerCache]) -> Iterator[tuple[Array, Any, list]]:
     """Runs chunks of one shape. Yields each one's hidden states, how many tokens each row had in it, and the caches."""
+    expect_type("model", model, Decoder, "a Decoder, as models.load gives")
     prompts, caches = [_checked(model, each) for each in prompts], model._one_a_layer("caches", caches)
     if len(prompts) != (rows := tree_of(caches).batch_size):
         raise KVCacheError(f"the caches have {rows} rows, so they need as many prompts, not {len(prompts)}", "tokens")
@@ -111,8 +116,14 @@ def _bound(method: Callable, module: Any) -> Callable:
 
 def check_sampling(temperature: float, seed: int) -> None:
     integer("seed", seed, 0, 2**32 - 1)
-    if not 0 <= temperature < math.inf:
-        raise KVCacheError(f"temperature must be finite and not negative, got {temperature}", "temperature")
+    if not (isinstance(temperature, numbers.Real | np.ndarray | Array) and 0 <= temperature < math.inf):
+        raise KVCacheError(f"temperature must be finite and not negative, got {temperature!r:.80}", "temperature")
+
+
+def _room(caches: Sequence[LayerCache]) -> Any:
+    """For how many more tokens in each row. A layer that drops tokens is never full."""
+    each = (layout_of(cache).max_length - on_host(ends_of(cache)) for cache in filter(is_cache, caches))
+    return functools.reduce(np.minimum, each, MAX_LENGTH)
 
 
 class Generation(Iterator[Any]):
@@ -127,7 +138,7 @@ class Generation(Iterator[Any]):
         self._caches, self._heat = jax.tree.map(jnp.copy, list(caches)), jnp.float32(temperature)
         self._tokens, self._key = _sample(jnp.atleast_2d(logits), jax.random.key(seed), self._heat)
         self._is_batch, self._left, self._stops = logits.ndim == 2, count, stops
-        self._is_live, self._is_owed = np.ones(len(self._tokens), bool), False
+        self._is_live, self._is_owed, self._room = np.ones(len(self._tokens), bool), False, _room(caches)
 
     def __next__(self) -> Any:
         if not (self._left and self._is_live.any()):
@@ -139,7 +150,11 @@ class Generation(Iterator[Any]):
         self._is_live = self._is_live & ~np.isin(tokens, self._stops)
         if not self._is_live.any():
             raise StopIteration
-        self._left, self._is_owed = self._left - 1, True
+        # Before the step, so that the caches stay whole. The last token needs room only if they are asked for.
+        if self._left > 1 and (is_full := self._is_live & (self._room < 1)).any():
+            remedy = "make them with a larger capacity, or give each layer one with jkv.convert"
+            raise KVCacheError(f"overflow: row {is_full.argmax()} has filled its caches; {remedy}", "capacity")
+        self._left, self._is_owed, self._room = self._left - 1, True, self._room - self._is_live
         return (
             [int(x) if live else None for x, live in zip(tokens, self._is_live)] if self._is_batch else int(tokens[0])
         )
@@ -179,6 +194,7 @@ def generate(
     For logits `[batch, vocab]` each step yields a list, with None for the rows that have stopped. The result's
     `caches` hold the answer too, for the next turn. Those that were passed in stay as they are.
     """
+    expect_type("model", model, Decoder, "a Decoder, as models.load gives")
     check_sampling(temperature, seed)
     rows, logits = tree_of(model._one_a_layer("caches", caches)).batch_size, floating("logits", logits)
     logits = floating("logits", logits, (rows, model.config.vocab_size)[rows == 1 and logits.ndim == 1 :])

@@ -6,9 +6,10 @@ import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tokenizers
 
-from jkv.errors import KVCacheError, integer
+from jkv.errors import KVCacheError, expect_type, integer
 from jkv.models.files import TOKENIZER_FILES, ModelFiles, Source, refusing
 
 Messages = Sequence[Mapping[str, str]]
@@ -71,12 +72,15 @@ class Tokenizer:
 
     def next_turn(self, prompt: str) -> list[int]:
         """The tokens that follow an answer of `generate`: its end, and a user's turn that awaits the next."""
+        expect_type("prompt", prompt, str, "a string, which is the user's next turn")
         answer = _stem()
         turns = (("user", "Hello"), ("assistant", answer), ("user", prompt))
         return self._chat(_messages([{"role": role, "content": text} for role, text in turns]), after=answer)
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of `tokens`, without the control tokens."""
+        if not np.iterable(tokens):
+            raise KVCacheError(f"tokens must be a list of integers, got {tokens!r:.80}", "tokens")
         return self._backend.decode([_token(token) for token in tokens])
 
     def stream(self, tokens: Iterable[int], *, after: Sequence[int] = ()) -> Iterator[str]:
@@ -175,7 +179,7 @@ def _encode(backend: tokenizers.Tokenizer, text: str, *, control: bool, framed: 
         try:
             return backend.encode(text, add_special_tokens=framed)
         except TypeError:
-            raise KVCacheError("the text must be a string of valid Unicode", "text") from None
+            raise KVCacheError(f"the text must be a string of valid Unicode, got {text!r:.80}", "text") from None
 
 
 def _listed_stops(files: ModelFiles) -> list[int]:

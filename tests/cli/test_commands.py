@@ -39,6 +39,7 @@ def test_generate_reports_on_stderr(run):
     first, second = (run("generate --prompt hello --max-new-tokens 8") for _ in range(2))
     assert first.out == second.out and first.out.strip() and "tokens" not in first.out
     assert "RotatedInt(4)" in second.err and "KiB" in second.err and "tokens/s" in second.err
+    assert "--prompt" not in first.err and "--prompt" in run("generate --max-new-tokens 1").err
 
 
 @pytest.mark.slow

@@ -76,8 +76,15 @@ def test_generation_is_greedy_or_seeded_and_compiles_each_kind_of_layer_once(tin
     assert greedy == float64_logits([*TOKENS, *greedy[:-1]])[39:].argmax(-1).tolist()
     assert greedy != sampled == run(temperature=2.0, seed=1) != run(temperature=2.0, seed=2)
     assert run(stop_tokens={greedy[2]}) == greedy[: greedy.index(greedy[2])]
-    with refused("overflow"):
-        run(10)
+    assert run(9)[:8] == greedy  # the last token needs no room
+    full, yielded = models.generate(tiny_model, logits, caches, max_new_tokens=10), []
+    with refused("overflow: row 0", "capacity"):
+        yielded.extend(full)
+    assert yielded == greedy and full.caches[0].lengths.tolist() == [48]
+    with refused("temperature must be", "temperature"):
+        run(temperature="1")
+    with refused("must be a Decoder", "model"):
+        models.prefill("a name", TOKENS, caches)
     for stops in (2, ["</s>"]):
         with refused("stop_tokens must be"):
             run(stop_tokens=stops)

@@ -97,5 +97,9 @@ def test_a_conversation_is_its_turns_and_every_message_stays_text(tiny_folder, m
     for bad in ([], ["hi"], [{"role": "user"}], [{"role": "user", "content": ["<s>"]}], None):
         with refused("list of dicts", "prompt"):
             tokenizer.chat(bad)
+    with refused("a string, which is the user's next turn, got None", "prompt"):
+        make().next_turn(None)
+    with refused("list of integers, got 5", "tokens"):
+        make().decode(5)
     with refused("has none"):
         make().chat(messages)
