@@ -83,6 +83,7 @@ JKV_INLINE void multiply_key_bytes(Nibbles nibbles, const jkv::Field field, Chun
   JKV_UNROLL for (int c = 0; c < kStrip; c++) strip[c] = chunks[c];
   const int run = kHasWideSums ? field.words : 4;  // words whose products fit one sum
   int first = field.row;
+  JKV_UNROLL for (int i = 0; i < kStrip * kQueries; i++) products[i / kQueries][i % kQueries] = Floats{};
   do {
     Ints sums[kStrip][kQueries] = {};
     for (int row = first; row < min(first + run, field.row + field.words); row++, queries += 2 * kGroup)
@@ -97,7 +98,7 @@ JKV_INLINE void multiply_key_bytes(Nibbles nibbles, const jkv::Field field, Chun
     JKV_UNROLL for (int c = 0; c < kStrip; c++) {
       JKV_UNROLL for (int g = 0; g < kQueries; g++) {
         const Floats own = to_floats(byte_sums(sums[c][g]));
-        products[c][g] = kHasWideSums || first == field.row ? own : own + products[c][g];
+        products[c][g] = kHasWideSums ? own : own + products[c][g];
       }
     }
   } while (!kHasWideSums && (first += run) < field.row + field.words);
