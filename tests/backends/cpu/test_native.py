@@ -236,14 +236,21 @@ def assert_replays(command, recorded):
         strings = [geometry, *(x.tobytes() for x in arrays), *(bytes(x.nbytes) for x in fresh)]
         stream = np.uint64(len(strings)).tobytes() + b"".join(np.uint64(len(x)).tobytes() + x for x in strings)
         output = subprocess.run(command, input=stream, stdout=subprocess.PIPE, check=True).stdout
-        start = sum(x.nbytes for x in arrays[: len(arrays) - len(written)])
-        for expected in (x for x in [*written, *fresh] if x.size):
-            actual = np.frombuffer(output, expected.dtype, expected.size, start).reshape(expected.shape)
-            start += expected.nbytes
-            if expected.dtype != np.float32:
-                assert (actual != expected).mean() < 0.02
-            else:
-                np.testing.assert_allclose(actual, expected, rtol=2e-3, atol=2e-2 * np.abs(fresh[0]).max())
+        start, found = sum(x.nbytes for x in arrays[: len(arrays) - len(written)]), []
+        for like in [*written, *fresh]:
+            found.append(np.frombuffer(output, like.dtype, like.size, start).reshape(like.shape))
+            start += like.nbytes
+        *stored, weighted, total, peak, records = found
+        for actual, expected in zip([*stored, records], [*written, fresh[3]]):
+            assert (actual != expected).sum() <= 0.02 * expected.size
+        # A path that multiplies bytes finds a slightly different peak, and its sums are relative to that.
+        (out, lse), (expected_out, expected_lse) = normalized(weighted, total, peak), normalized(*fresh[:3])
+        np.testing.assert_allclose(out, expected_out, atol=2e-2 * np.abs(expected_out).max(initial=0))
+        np.testing.assert_allclose(lse, expected_lse, atol=1e-2)
+
+
+def normalized(weighted, total, peak):
+    return weighted / total[..., None], peak + np.log(total)
 
 
 @pytest.fixture(scope="module")
