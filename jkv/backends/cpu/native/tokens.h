@@ -135,8 +135,14 @@ class Walk {
       if (lane) run = run_at(slot + lane);
       run.count = min(run.count, count - lane);
       if (g_.tile < kLanes && slot + lane + kAhead < range_.end) prefetch(run_at(slot + lane + kAhead));
-      for (ptrdiff_t row = 0; row < words; row++)
-        for (int i = 0; i < run.count; i++) copy[row * step + lane + i] = run.words[row * run.stride + i];
+      auto move = [&, stride = run.stride](int i, auto size) {
+        uint32_t *to = copy + lane + i;
+        const uint32_t *from = run.words + i;
+        JKV_UNROLL for (ptrdiff_t row = 0; row < words; row++)
+          __builtin_memcpy(to + row * step, from + row * stride, size * sizeof(uint32_t));
+      };
+      for (int i = 0; i + 4 <= run.count; i += 4) move(i, std::integral_constant<int, 4>{});
+      for (int i = run.count / 4 * 4; i < run.count; i++) move(i, std::integral_constant<int, 1>{});
     }
     range_.begin += count;
     return {copy, step, copy, slot, count};
