@@ -25,6 +25,7 @@ from jkv.spec.reach import Reach
 
 _PACKAGES = ("jkv", "jax", "jaxlib", "libtpu", "jax-cuda12-plugin", "jax-cuda13-plugin")
 _PREFILL = 136
+_TOO_FEW = _PREFILL + 9  # tokens
 _LINE = "{:8} {:8} {:>4} {:8} {:>9} {:>10}  {}"
 
 
@@ -36,15 +37,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     common.add_backend(parser)
     parser.add_argument("--dim", type=common.positive, nargs="+", default=[64, 128])
     parser.add_argument(
-        "--tokens", type=int, help=f"a row holds, over {_PREFILL + 9} (default: 1000, or 300 with --interpret)"
+        "--tokens", type=int, help=f"a row holds, over {_TOO_FEW} (default: 1000, or 300 with --interpret)"
     )
 
 
 def run(options: argparse.Namespace) -> int:
     common.check_device(options)
     tokens = (300 if options.interpret else 1000) if options.tokens is None else options.tokens
-    if tokens <= _PREFILL + 9:
-        raise KVCacheError(f"--tokens must be more than {_PREFILL + 9}", "tokens")
+    if tokens <= _TOO_FEW:
+        raise KVCacheError(f"--tokens must be more than {_TOO_FEW}", "tokens")
     versions = []
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

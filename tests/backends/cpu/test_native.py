@@ -242,7 +242,7 @@ def assert_replays(command, recorded):
             start += like.nbytes
         *stored, weighted, total, peak, records = found
         for actual, expected in zip([*stored, records], [*written, fresh[3]]):
-            assert (actual != expected).sum() <= 0.02 * expected.size
+            assert not expected.size or (actual != expected).mean() < 0.02
         # A path that multiplies bytes finds a slightly different peak, and its sums are relative to that.
         (out, lse), (expected_out, expected_lse) = normalized(weighted, total, peak), normalized(*fresh[:3])
         np.testing.assert_allclose(out, expected_out, atol=2e-2 * np.abs(expected_out).max(initial=0))
