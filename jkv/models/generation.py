@@ -196,7 +196,10 @@ def generate(
     """
     expect_type("model", model, Decoder, "a Decoder, as models.load gives")
     check_sampling(temperature, seed)
-    rows, logits = tree_of(model._one_a_layer("caches", caches)).batch_size, floating("logits", logits)
+    tree, logits = tree_of(model._one_a_layer("caches", caches)), floating("logits", logits)
+    if not all(on_host(cache.lengths).all() for cache in tree.caches.values()):
+        raise KVCacheError("a row of the caches is empty; pass the caches that prefill returned", "caches")
+    rows = tree.batch_size
     logits = floating("logits", logits, (rows, model.config.vocab_size)[rows == 1 and logits.ndim == 1 :])
     expect_type("stop_tokens", stop_tokens, Collection, "a collection of tokens")
     stops = [integer("stop_tokens", x.item() if isinstance(x, Array) else x, -1) for x in stop_tokens]

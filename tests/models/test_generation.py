@@ -81,6 +81,8 @@ def test_generation_is_greedy_or_seeded_and_compiles_each_kind_of_layer_once(tin
     with refused("overflow: row 0", "capacity"):
         yielded.extend(full)
     assert yielded == greedy and full.caches[0].lengths.tolist() == [48]
+    with refused("that prefill returned", "caches"):
+        models.generate(tiny_model, logits, tiny_model.init_caches(1, 48), max_new_tokens=2)
     with refused("temperature must be", "temperature"):
         run(temperature="1")
     with refused("must be a Decoder", "model"):
