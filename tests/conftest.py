@@ -12,6 +12,8 @@ if os.environ.setdefault("JAX_PLATFORMS", "cpu") == "cpu":
     )
     if importlib.metadata.version("jaxlib").startswith("0.10."):  # later ones lack the flag
         os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+    if os.environ.get("JKV_CPU_PATH") == "avx2":  # so that all rounds as on a processor that has no more
+        os.environ["XLA_FLAGS"] += " --xla_cpu_max_isa=AVX2"
 
 import jax
 import pytest

@@ -178,12 +178,22 @@ def _shows_codes(spec: CacheSpec) -> bool:
 @jax.jit
 @standard_promotion
 def _compared(reference: Array, logits: Array, following: Array | None) -> Array:
-    """A model may rule tokens out with `-inf`."""
     p, q = (jax.nn.log_softmax(x.astype(jnp.float32)) for x in (reference, logits))
-    scores = [jnp.where(p == -jnp.inf, 0, jnp.exp(p) * (p - q)).sum(-1), p.argmax(-1) == q.argmax(-1)]
+    scores = [_divergence(p, q), p.argmax(-1) == q.argmax(-1)]
     if following is not None:
         scores.append(jnp.take_along_axis(p - q, following[..., None], -1)[..., 0])
     return jnp.stack(scores)
+
+
+def _divergence(p: Array, q: Array) -> Array:
+    """The KL, from log probabilities. A model may rule tokens out with `-inf`.
+
+    Each term has `exp(q) - exp(p)` added. That sums to zero, and leaves no term negative, so roundings cannot cancel.
+    """
+    gap = q - p
+    close = jnp.exp(p) * gap * gap * (1 / 2 + gap * (1 / 6 + gap / 24))
+    apart = jnp.exp(q) - jnp.where(p == -jnp.inf, 0, jnp.exp(p) * (1 + gap))
+    return jnp.maximum(jnp.where(abs(gap) < 0.05, close, apart), 0).sum(-1)
 
 
 def summarize(scores: list[np.ndarray], bits: float) -> Fidelity:

@@ -13,6 +13,7 @@ from flax import nnx
 import jkv
 from jkv import rope
 from jkv.cache.watch import lenient
+from jkv.fitting.fidelity import Reference
 from jkv.spec.calibration import Moments
 from tests.support import assert_same, make_spec, refused
 
@@ -318,3 +319,14 @@ def test_a_packed_model_is_fitted_and_measured_like_a_plain_one(monkeypatch):
     one, other = (jkv.fit(forward, jkv.init(SPEC, 1), bits=9.0, progress=False) for forward in (plain, packed))
     assert one.layers[0].spec == other.layers[0].spec and other.kl == pytest.approx(one.kl, rel=0.2) and other.kl > 0
     np.testing.assert_allclose(other.layers[0].calibration.key_scale, one.layers[0].calibration.key_scale, rtol=1e-4)
+
+
+@pytest.mark.parametrize("error", [1e-4, 1e-2, 3.0])
+def test_a_kl_far_below_float32s_rounding_is_still_right(error):
+    rng = np.random.default_rng(0)
+    logits = np.float32(rng.normal(size=(1, 8, 500)) * 3)
+    logits[..., 0] = -np.inf
+    moved = np.float32(logits + error * rng.normal(size=logits.shape))
+    p, q = (x[..., 1:] - np.log(np.exp(x).sum(-1, keepdims=True)) for x in np.float64([logits, moved]))
+    found = Reference(logits, np.ones((1, 8), bool)).scores(moved)[0]
+    np.testing.assert_allclose(found, (np.exp(p) * (p - q)).sum(-1)[0], rtol=0.05)
