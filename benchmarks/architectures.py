@@ -14,7 +14,7 @@ import jkv
 from benchmarks.chips import HAS_CUDA, HAS_LIBTPU, backend_for, compile_for, scanned, step_shapes
 from benchmarks.report import in_turn, report
 from benchmarks.steps import Donated, Problem, Shape, random, reference_shape
-from jkv.step import chunks
+from jkv.backends.base import Backend
 
 BATCH, TOKENS, LAYERS = 4, 8192, 32
 
@@ -65,7 +65,7 @@ def watching() -> dict[str, Any]:
         problem = Problem(shape)
         runs = {"usual": _step_below(problem, 1), "updating": _step_below(problem, 31)}
         jax.clear_caches()
-        with mock.patch.object(chunks, "watched", lambda storage, _: storage):
+        with mock.patch.object(Backend, "watch", lambda _, storage, call: storage):
             runs["left out"] = _step_below(problem, 1)
         jax.clear_caches()
         figures |= {f"watching at {shape}, {name}, ms": 1e3 * taken for name, taken in in_turn(runs, 1001).items()}

@@ -121,6 +121,24 @@ def step_shapes(spec: jkv.CacheSpec, backend: str, batch: int = 4, tokens: int =
     return jax.eval_shape(lambda: jkv.init(spec, batch, backend=backend)), *qkv
 
 
+def calls_of(spec: jkv.CacheSpec, backend: str, tokens: int = 4096) -> dict[str, tuple]:
+    """A function and its arguments for each kind of call. Those that take many tokens get `tokens`."""
+    pool = jax.eval_shape(lambda: jkv.init_paged(spec, 256, num_pages=4096, backend=backend))
+    packed = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in step_shapes(spec, backend, 1, tokens)[1:]]
+    starts, rows = (jax.ShapeDtypeStruct((size,), np.int32) for size in (257, 256))
+
+    def in_rows(cache: jkv.KVCache, rows: Any, *arguments: Any) -> Any:
+        return jkv.attend_packed(cache, *arguments, rows=rows)
+
+    return {
+        "decode": (jkv.attend, *step_shapes(spec, backend, 16)),
+        "paged decode": (jkv.attend, pool, *step_shapes(spec, backend, 256)[1:]),
+        "prefill": (jkv.attend, *step_shapes(spec, backend, 1, tokens)),
+        "packed, paged": (jkv.attend_packed, pool, *packed, starts),
+        "packed, paged, with rows": (in_rows, pool, rows, *packed, starts),
+    }
+
+
 def scanned(stack: jkv.KVCache, q: Any, k: Any, v: Any) -> tuple[Any, jkv.KVCache]:
     """A step of each layer of a stack, with tokens `[layers, ...]`."""
 

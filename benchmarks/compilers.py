@@ -24,6 +24,7 @@ from benchmarks.chips import (
     HAS_LIBTPU,
     as_default,
     backend_for,
+    calls_of,
     compile_for,
     compile_with_ptx,
     operations,
@@ -31,6 +32,7 @@ from benchmarks.chips import (
 )
 from benchmarks.report import report
 from jkv.cache.kvcache import layout_of
+from jkv.cache.record import Record
 
 
 def counts(chip: str, presets: list[str], dim: int = 128, dtype: str = "bfloat16") -> dict[str, dict[str, int]]:
@@ -54,25 +56,13 @@ def _print_counts(chip: str, presets: list[str], dim: int, dtype: str, folder: s
         shapes = step_shapes(spec, backend_for(chip), batch=16)
         if chip in GPUS:
             compiled, kernels = compile_with_ptx(chip, jkv.attend, *shapes)
-            found = _gpu_counts(kernels, Path(folder))
-            found |= _blocks(chip, shapes[0], found["registers"])
+            found = _gpu_counts(chip, layout_of(shapes[0]).record, kernels, Path(folder))
         else:
             compiled = compile_for(chip, jkv.attend, *shapes)
             found = _tpu_counts(sorted(set(Path(folder).iterdir()) - before))
             found["paged operations"] = _paged_operations(chip, spec)
         results[preset] = found | ({"operations": len(operations(compiled))} if compiled else {})
     print(json.dumps(results))
-
-
-def _blocks(chip: str, cache: jkv.KVCache, registers: int) -> dict[str, int]:
-    """Thread blocks on a multiprocessor, which has 64k registers and hands them out by eights."""
-    from jkv.backends.gpu import attend, flash
-    from jkv.backends.gpu.chip import current
-
-    with as_default(chip):
-        width, stages, planned = attend.blocking(record := layout_of(cache).record, 4)
-        with_memory = current().blocks_with(flash.shared_memory(record, width, stages))
-    return {"blocks planned": planned, "blocks that fit": min(with_memory, 2**16 // 128 // (-registers // 8 * -8))}
 
 
 def _paged_operations(chip: str, spec: jkv.CacheSpec) -> int:
@@ -93,16 +83,25 @@ def _tpu_counts(files: list[Path]) -> dict[str, int]:
     return {"loop bundles": max(loops), "kernel bundles": len(bundles)}
 
 
-def _gpu_counts(sources: list[str], folder: Path) -> dict[str, int]:
+def _gpu_counts(chip: str, record: Record, sources: list[str], folder: Path) -> dict[str, int]:
+    """The loop's are for 64 tokens. A multiprocessor has 64k registers, and hands them out by eights."""
+    from jkv.backends.gpu import warps
+    from jkv.backends.gpu.chip import current
+
     kernels = {re.findall(r"\.entry\s+jkv_([a-z]+)", ptx)[0]: _assembled(ptx, folder) for ptx in sources}
     spills = [int(re.findall(r"(\d+) bytes spill stores", report)[0]) for report, _ in kernels.values()]
-    report, listing = kernels["attend"]
-    loop = _main_loop(listing)
+    report, listing = kernels["decode"]
+    loop, registers = _main_loop(listing), int(re.findall(r"Used (\d+) registers", report)[0])
+    with as_default(chip):
+        with_memory = current().blocks_with(warps.shared_memory(record))
     return {
         "spilled bytes": sum(spills),
-        "registers": int(re.findall(r"Used (\d+) registers", report)[0]),
-        "loop instructions": sum("/*" in line for line in loop),
+        "registers": registers,
+        "loop instructions": -(-sum("/*" in line for line in loop) // warps.halves_a_turn(record)),
+        "loop barriers": sum("BAR" in line for line in loop),
         "loop I2F": sum("I2F" in line for line in loop),
+        "blocks planned": warps.blocks_together(record),
+        "blocks that fit": min(with_memory, 2**16 // 128 // (-registers // 8 * -8)),
     }
 
 
@@ -117,12 +116,19 @@ def _assembled(source: str, folder: Path) -> tuple[str, str]:
 
 
 def _main_loop(listing: str) -> list[str]:
-    """The shortest backward branch that spans the tensor-core instructions. It covers 64 tokens."""
+    """The shortest backward branch that spans the tensor-core instructions."""
     lines = [line for line in listing.splitlines() if re.search(r"/\*[0-9a-f]{4,}\*/|^\.L_", line)]
     products = [i for i, line in enumerate(lines) if re.search("HG?MMA", line)]
     labels = {line.rstrip(":"): i for i, line in enumerate(lines) if line.startswith(".L_")}
     jumps = [(labels[m[1]], i) for i, line in enumerate(lines) if (m := re.search(r"BRA.*`\((\S+)\)", line))]
     return min((lines[a : b + 1] for a, b in jumps if a < products[0] and b > products[-1]), key=len)
+
+
+def launches(chip: str, preset: str = "4bit") -> dict[str, int]:
+    """Of one layer, for each kind of call."""
+    spec = jkv.CacheSpec(num_kv_heads=8, head_dim=128, retention=jkv.Full(32768)).with_preset(preset, "bfloat16")
+    calls = calls_of(spec, backend_for(chip))
+    return {name: len(operations(compile_for(chip, *call))) for name, call in calls.items()}
 
 
 def main() -> None:
@@ -134,6 +140,8 @@ def main() -> None:
     options = parser.parse_args()
     results = {chip: counts(chip, options.presets, options.dim, options.dtype) for chip in options.chips}
     report("compilers", [{"chip": c, "preset": p, **row} for c, rows in results.items() for p, row in rows.items()])
+    if "h100" in options.chips:
+        report("launches", [{"call": name, "launches on an H100": n} for name, n in launches("h100").items()])
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from jkv.errors import KVCacheError
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-_FEW = 512
+_FEW_PAIRS, _MOST_PAIRS = 2**18, 2**26
 
 
 def is_traced(*trees: object) -> bool:
@@ -76,13 +76,63 @@ def at_least_two(indices: Any, filler: Any) -> Any:
     return indices if len(indices) > 1 else jnp.append(indices, jnp.int32(filler))
 
 
-def repeated(ids: Array) -> Array:
-    """For each of a list of ids, whether another is the same. -1 is none."""
-    if len(ids) <= _FEW:  # one launch, where a sort takes three
-        return ((ids[:, None] == ids) & (ids >= 0) & ~jnp.eye(len(ids), dtype=bool)).any(1)
-    ordered, order = lax.sort_key_val(ids, lax.iota(jnp.int32, len(ids)))
-    same = (ordered[1:] == ordered[:-1]) & (ordered[1:] >= 0)
-    return jnp.zeros(len(ids), bool).at[order].set(jnp.pad(same, (0, 1)) | jnp.pad(same, (1, 0)), unique_indices=True)
+def take_rows(x: Array, rows: Array) -> Array:
+    """A row out of range stands for the nearest one."""
+    return lax.optimization_barrier(x.at[at_least_two(rows, rows[0])].get(mode="clip"))[: len(rows)]
+
+
+def put_rows(whole: Array, rows: Array, own: Array) -> Array:
+    """Leaves out the rows past the last."""
+    return whole.at[at_least_two(rows, len(whole))].set(own, mode="drop")
+
+
+def zero_after(read: Array) -> Array:
+    """A zero for each row, which XLA cannot know before it has computed `read`. On a CPU, a barrier is not enough."""
+    return (read.reshape(len(read), -1)[:, 0] < -jnp.inf).astype(jnp.int32)
+
+
+def _by_pairs(pairs: int, compare: Callable[[], Array], otherwise: Callable[[], Array]) -> Array:
+    """Comparing all pairs is one launch, where a sort or a scatter takes several. An accelerator affords many."""
+    if pairs <= _FEW_PAIRS:
+        return compare()
+    return lax.platform_dependent(cpu=otherwise, default=compare) if pairs <= _MOST_PAIRS else otherwise()
+
+
+def run_of(starts: Array, count: int) -> Array:
+    """For each index below `count`, the last of some ascending `starts` that is not above it; -1 if none."""
+    return _by_pairs(
+        len(starts) * count,
+        lambda: (starts <= jnp.arange(count, dtype=jnp.int32)[:, None]).sum(1, jnp.int32) - 1,
+        lambda: jnp.zeros(count, jnp.int32).at[jnp.maximum(starts, 0)].add(1, mode="drop").cumsum() - 1,
+    )
+
+
+def largest_at(values: ArrayLike, index: Array, count: int) -> Array:
+    """For each index below `count`, the largest of the int32 values that go to it, and at least 0."""
+    return _by_pairs(
+        len(index) * count,
+        lambda: jnp.where(index == jnp.arange(count, dtype=jnp.int32)[:, None], values, 0).max(1, initial=0),
+        lambda: jnp.zeros(count, jnp.int32).at[index].max(values, mode="drop"),
+    )
+
+
+def repeated(ids: Array, then: Any = True, otherwise: Any = False) -> Array:
+    """For each of a list of ids, whether another is the same, or one of two values of which `then` is not the lesser.
+
+    -1 is no id. A choice that is made afterwards would be another launch.
+    """
+
+    def by_sorting() -> Array:
+        ordered, order = lax.sort_key_val(ids, lax.iota(jnp.int32, len(ids)))
+        same = (ordered[1:] == ordered[:-1]) & (ordered[1:] >= 0)
+        found = jnp.pad(same, (0, 1)) | jnp.pad(same, (1, 0))
+        return jnp.where(jnp.zeros(len(ids), bool).at[order].set(found, unique_indices=True), then, otherwise)
+
+    def by_comparing() -> Array:
+        is_same = (ids[:, None] == ids) & (ids >= 0) & ~jnp.eye(len(ids), dtype=bool)
+        return jnp.where(is_same, jnp.asarray(then)[..., None], jnp.asarray(otherwise)[..., None]).max(1)
+
+    return _by_pairs(len(ids) ** 2, by_comparing, by_sorting)
 
 
 def largest_divisor(n: int, most: int) -> int:

@@ -20,9 +20,7 @@ import pytest
 
 import jkv
 from jkv.backends import BACKENDS, interpreted
-from jkv.backends.base import Backend
 from jkv.backends.cpu import library
-from jkv.backends.fallback import KernelsOrXla
 from tests import tiny
 from tests.support import HAS_GPU_KERNELS, needs
 
@@ -60,8 +58,9 @@ def backend(request):
 @pytest.fixture
 def unwatched(monkeypatch):
     """For a test of caches that learn nothing. The watch takes as long to compile as all the rest of a step."""
-    for kind in (Backend, KernelsOrXla):
-        monkeypatch.setattr(kind, "watch", lambda self, storage, fresh: storage)
+    monkeypatch.setattr("jkv.backends.watch.watch", lambda storage, *_: storage)
+    if HAS_GPU_KERNELS:
+        monkeypatch.setattr("jkv.backends.gpu.watch.watch", lambda *_: None)
     with jax.threefry_partitionable(False):  # any setting that keeps these traces from other tests
         yield
 

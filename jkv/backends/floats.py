@@ -1,37 +1,130 @@
-"""The tokens that queries see besides codes, which are the exact ones and a call's own, and attention over them."""
+"""Attention in XLA over a chunk of queries, and over tokens that they see as floats: exact ones, and a call's own."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkv.arrays import largest_divisor
-from jkv.backends.interface import Partial, Queries, Sight, Unquantized
+from jkv.arrays import ceil_div, largest_divisor
+from jkv.backends.interface import Attended, Options, Partial, Sight
 from jkv.backends.scores import final_scores, weights_of
-from jkv.cache import exact
 from jkv.cache.layout import Layout
+from jkv.cache.record import Parts
 from jkv.cache.storage import Storage
+from jkv.errors import MAX_LENGTH
 from jkv.spec.basis import Basis
 from jkv.spec.calibration import Calibration
 
+Carry = TypeVar("Carry")
+
+CHUNK = 128  # the most tokens of a row that XLA and the CPU's kernel work on at once
 _SCORES = 2**22  # computed at once, so that a prefill's temporaries stay small beside the cache
+
+
+def each_chunk(run: Callable[[Carry, Any], Carry], carry: Carry, slots: Array) -> Carry:
+    """Calls `run(carry, offset)` for the chunks in which some row has a token. `slots` are `[batch, tokens]`."""
+    if slots.shape[1] <= CHUNK:
+        return run(carry, 0)
+    count = ceil_div((slots >= 0).sum(1, jnp.int32).max(), CHUNK)
+    return lax.fori_loop(0, count, lambda i, carry: run(carry, jnp.int32(i) * CHUNK), carry)
+
+
+def chunk_at(arrays: Any, offset: Array | int, axis: int = 1) -> Any:
+    return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, offset, min(CHUNK, x.shape[axis]), axis), arrays)
+
+
+def with_chunk(result: Attended, chunk: Attended, offset: Array) -> Attended:
+    return jax.tree.map(lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, offset, 1), result, chunk)
+
+
+def by_head(x: Array, heads: int) -> Array:
+    """From `[batch, tokens, query_heads, ...]` to `[batch, heads, tokens * group, ...]`."""
+    return x.reshape(*x.shape[:2], heads, -1, *x.shape[3:]).swapaxes(1, 2).reshape(len(x), heads, -1, *x.shape[3:])
+
+
+def normalized(whole: Partial, q: Array) -> Attended:
+    """In the shape and the dtype of `q`, which is `[batch, tokens, query_heads, dim]`."""
+
+    def like_q(x: Array) -> Array:
+        return x.reshape(*x.shape[:2], q.shape[1], -1, *x.shape[3:]).swapaxes(1, 2).reshape(*q.shape[:3], *x.shape[3:])
+
+    out = whole.weighted / jnp.where(whole.total == 0, 1, whole.total)[..., None]
+    return Attended(like_q(out).astype(q.dtype), like_q(whole.peak + jnp.log(whole.total)))
+
+
+class Queries(NamedTuple):
+    """The queries of each KV head lie side by side, token after token."""
+
+    vectors: Array  # [batch, heads, tokens * group, dim], in the caller's dtype and not yet scaled
+    sight: Sight  # [batch, tokens]; padding sees nothing
+    scale: Array
+    softcap: Array | None
+    sinks: Array | None  # [heads, tokens * group]
+
+    @classmethod
+    def of(cls, q: Array, heads: int, sight: Sight, options: Options) -> "Queries":
+        sinks = None if options.sinks is None else jnp.tile(options.sinks.reshape(heads, -1), q.shape[1])
+        return cls(by_head(q, heads), sight, options.scale, options.usable_softcap, sinks)
+
+    @property
+    def tokens(self) -> int:
+        return self.sight.low.shape[1]
+
+    @property
+    def of_rows(self) -> Sight:
+        """`[batch]`: what any of a row's queries sees."""
+        if self.tokens == 1:
+            return Sight(*(x[:, 0] for x in self.sight))
+        low, high, end = self.sight
+        return Sight(jnp.where(end > 0, low, MAX_LENGTH).min(1), high.max(1), end.max(1))
+
+    @property
+    def coded_ranges(self) -> tuple[Array, Array]:
+        """`low` and `high`, for each query."""
+        return self.for_each(self.sight.low), self.for_each(self.sight.high)
+
+    def before(self, ends: Array) -> "Queries":
+        """Seeing only the slots below each row's end."""
+        return self._replace(sight=self.sight.before(ends[:, None]))
+
+    def for_each(self, per_token: Array) -> Array:
+        """From `[batch, tokens, ...]` to `[batch, queries, ...]`."""
+        return per_token.repeat(self.vectors.shape[2] // self.tokens, 1)
+
+
+class Unquantized(NamedTuple):
+    """Tokens that queries see as float32."""
+
+    tokens: Parts  # [batch, tokens, heads, dim]
+    seen: Array  # [batch, query tokens, tokens]
+
+
+class Own(NamedTuple):
+    """Tokens that are not in the cache, or not yet."""
+
+    tokens: Parts  # rounded to their logical dtypes
+    decoded: Parts | None  # what their codes will give; None where no query can tell the two apart
+    slots: Array
+
+    @classmethod
+    def of(cls, storage: Storage, tokens: Parts, slots: Array, decode: Callable[[Storage, Parts], Parts]) -> "Own":
+        layout, tokens = storage.layout, storage.layout.record.rounded(tokens)
+        are_exact = not layout.is_lossy or slots.shape[1] <= layout.exact.recent
+        return cls(tokens, None if are_exact else decode(storage, tokens), slots)
+
+    def as_seen(self, layout: Layout, seen: Array, is_exact: Array) -> list[Unquantized]:
+        """Both masks are `[batch, query tokens, tokens]`."""
+        if self.decoded is None or layout.spec.exact is None:
+            return [Unquantized(self.decoded or self.tokens, seen)]
+        return [Unquantized(self.decoded, seen & ~is_exact), Unquantized(self.tokens, seen & is_exact)]
 
 
 class Floats(NamedTuple):
     keys: Array  # [batch, heads, tokens, dim]
     values: Array
     seen: Array  # [batch, queries, tokens]
-
-
-def floats_of(storage: Storage, queries: Queries, own: Sequence[Unquantized]) -> Floats:
-    sight, copies = (
-        Sight(*(x[..., None] for x in queries.sight)),
-        (exact.read(storage.rows, x) for x in storage.buffers),
-    )
-    held = [Unquantized(tokens, sight.sees_copy(storage.layout, slots[:, None])) for tokens, slots in copies]
-    return join_floats(storage.layout, queries, [*held, *own])
 
 
 def join_floats(layout: Layout, queries: Queries, groups: Sequence[Unquantized]) -> Floats:
@@ -71,9 +164,3 @@ def add_floats(so_far: Partial, queries: Queries, floats: Floats, basis: Basis |
         return jax.tree.map(lambda old, new: lax.dynamic_update_slice_in_dim(old, new, i * size, 0), so_far, done)
 
     return jax.vmap(add)(so_far, *others) if size == batch else lax.fori_loop(0, batch // size, turn, so_far)
-
-
-def complete(storage: Storage, coded: Partial, queries: Queries, own: Sequence[Unquantized]) -> Partial:
-    """Whole attention, from that over the codes."""
-    basis = storage.layout.record.values.basis(jax.tree.map(lambda x: x[:, :, None], storage.calibration))
-    return add_floats(coded, queries, floats_of(storage, queries, own), basis)

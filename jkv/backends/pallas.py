@@ -1,39 +1,34 @@
 """What the TPU and GPU back ends share."""
 
-import abc
 import contextlib
-import functools
-import warnings
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax._src import config
 
-from jkv.backends.base import Backend
-from jkv.backends.interface import CHUNK, Partial, Queries, Target
+from jkv.arrays import ceil_div, div
+from jkv.backends.base import Backend, Target
 from jkv.cache.layout import Layout
-from jkv.cache.record import Parts
-from jkv.cache.storage import Storage
-from jkv.errors import KVCacheError
 from jkv.spec.reach import Reach
 
-# A TPU's lanes. A chunk of new tokens lands in two tiles at most.
-KERNEL_TILE = CHUNK
+KERNEL_TILE = 128  # a TPU's lanes
 GPU_JAX = (0, 11, 2)
-_MOST_EXACT = 128  # tokens; XLA's matrix products are better for more, and thousands would not fit a TPU's VMEM
-
-_PARTITIONED = (
-    "the program spans several devices, and its kernels cannot be partitioned automatically; "
-    "give the cache a Placement, or call jkv inside a shard_map over all the mesh's axes"
-)
 
 
 class PallasBackend(Backend):
+    """The usual call encodes its tokens into scratch, attends to the cache and to those, and then stores them."""
+
     def tile(self, reach: Reach, page_size: int) -> int:
         return KERNEL_TILE
 
-    def unsupported(self, layout: Layout) -> str | None:
+    def unsupported(self, layout: Layout, target: Target | None = None) -> str | None:
+        if target and target.is_partitioned:
+            return (
+                "the program spans several devices, and its kernels cannot be partitioned automatically; "
+                "give the cache a Placement, or call jkv inside a shard_map over all the mesh's axes"
+            )
         if jax.config.jax_enable_x64:
             return "its kernels do not run under jax_enable_x64; turn that off"
         for part in layout.record.parts:
@@ -43,36 +38,46 @@ class PallasBackend(Backend):
             return f"its kernels need a page_size that is a multiple of {KERNEL_TILE}, got {layout.page_size}"
         return None
 
-    def runs_on(self, layout: Layout, target: Target) -> bool:
-        if target.platform != layout.backend:  # such as a cache that was put on the host's CPU
-            return not layout.is_auto
-        if target.is_partitioned:
-            if not layout.is_auto:
-                raise KVCacheError(f'backend "{layout.backend}" cannot run this cache: {_PARTITIONED}', "placement")
-            warn_once(layout.backend, _PARTITIONED)
-        return not target.is_partitioned
 
-    def step(self, storage: Storage, queries: Queries, tokens: Parts, slots: Array) -> tuple[Partial, Storage]:
-        """A single token overwrites nothing that it sees, so it is written first, and kernels do all the work."""
-        if queries.tokens > 1 or not holds_exact_tokens(storage.layout):
-            return super().step(storage, queries, tokens, slots)
-        storage = self.write(storage, tokens, slots)
-        whole, storage = lax.optimization_barrier((self.attend_newest(storage, queries), storage))
-        return queries.unpadded(whole), storage
+class Blocks(NamedTuple):
+    """The blocks of some cells that a kernel goes through: those of a row's first slots, and then of a later run.
 
-    @abc.abstractmethod
-    def attend_newest(self, storage: Storage, queries: Queries) -> Partial:
-        """For the token that each row has just written, perhaps with padding after its queries."""
+    A slot lies in the cell `slot + shift`, and the cells hold none before `start`.
+    """
 
+    size: Any
+    first: Any  # block
+    leading: Any  # how many of the visits are to the first slots
+    skip: Any  # the blocks between the two
 
-@functools.cache
-def warn_once(backend: str, reason: str) -> None:
-    warnings.warn(f'jkv\'s "auto" takes XLA, which is slower, in place of "{backend}": {reason}', stacklevel=2)
+    @classmethod
+    def of_codes(cls, layout: Layout, block: int, start: Any, low: Any, high: Any, shift: Any = 0) -> "Blocks":
+        """For the slots below `high` that are kept or at least `low`, and that are not among the exact first."""
+        return cls._of(block, jnp.maximum(start, layout.exact.first), layout.keep, low, high, shift)
 
+    @classmethod
+    def of_copies(cls, layout: Layout, block: int, start: Any, high: Any, end: Any, shift: Any) -> "Blocks":
+        """For the slots below `end` that are among the exact first, or at least `high`."""
+        return cls._of(block, start, layout.exact.first, high, end, shift)
 
-def holds_exact_tokens(layout: Layout) -> bool:
-    """Whether a kernel reads the exact buffers itself."""
-    return layout.exact_cells <= _MOST_EXACT
+    @classmethod
+    def _of(cls, block: int, start: Any, kept: int, low: Any, high: Any, shift: Any) -> "Blocks":
+        def blocks(first: Any, start: Any, stop: Any) -> Any:
+            return jnp.where(start < stop, jnp.maximum(ceil_div(stop + shift, block) - first, 0), 0)
+
+        low, first = jnp.maximum(low, start), div(start + shift, block)
+        leading = blocks(first, start, jnp.minimum(high, kept)) if kept else 0
+        later = jnp.maximum(div(low + shift, block), first + leading)
+        return cls(leading + blocks(later, low, high), first, leading, later - first - leading)
+
+    def at(self, visit: Any) -> Any:
+        is_later = True if isinstance(self.leading, int) else visit >= self.leading
+        return self.first + visit + jnp.where(is_later, self.skip, 0)
+
+    def share(self, split: Any, splits: Any) -> tuple[Any, Any]:
+        """The range of visits that falls to one of some splits."""
+        each = ceil_div(self.size, splits)
+        return split * each, jnp.minimum((split + 1) * each, self.size)
 
 
 def terms(x: Array, count: int) -> list[Array]:

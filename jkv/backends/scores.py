@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jkv.backends.interface import Partial
 from jkv.cache.layout import Layout
 from jkv.cache.record import Part
+from jkv.spec.retention import at_least
 
 # The score of a masked token. Finite, so that a query that sees nothing computes no NaN.
 MASKED = -1e38
@@ -22,14 +22,16 @@ class Product(NamedTuple):
     """Of queries with one part of the keys."""
 
     with_levels: Array
-    query_sums: Array
+    query_sums: Any
     gain: Array | None
 
 
-def is_coded(layout: Layout, slots: Any, low: Any, high: Any) -> Any:
-    """Whether each slot is seen, and seen as a code."""
-    seen = layout.in_range(slots, low, high)
-    return seen & (slots >= layout.exact.first) if layout.exact.first else seen
+def is_coded(layout: Layout, slots: Any, low: Any, high: Any, start: Any = 0) -> Any:
+    """Whether each slot from `start` on is seen, and seen as a code."""
+    start = at_least(start, layout.exact.first)
+    if layout.keep:
+        return layout.in_range(slots, low, high) & (slots >= start)
+    return layout.in_range(slots, jnp.maximum(low, start), high)  # one comparison less for each score
 
 
 def with_offset(part: Part, with_levels: Array, sums: Array) -> Array:
@@ -59,10 +61,3 @@ def final_scores(scores: Array, softcap: Any, seen: Array) -> Array:
 
 def weights_of(scores: Array, peak: Array, seen: Array) -> Array:
     return jnp.where(seen, jnp.exp(scores - peak), 0.0)
-
-
-def merge(splits: Partial, axis: int) -> Partial:
-    """In XLA, joins the attention over runs of the tokens that lie along `axis`."""
-    peak = splits.peak.max(axis, keepdims=True)
-    share = jnp.exp(splits.peak - peak)
-    return Partial((splits.weighted * share[..., None]).sum(axis), (splits.total * share).sum(axis), peak.squeeze(axis))

@@ -3,16 +3,17 @@
 Few steps have anything to do here, so the work stands behind a condition.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkv.arrays import only_if, pick, where_rows
+from jkv.arrays import only_if, where_rows
+from jkv.backends.floats import Own
+from jkv.backends.interface import Call, Segments, flat
 from jkv.cache import exact, noise
 from jkv.cache.layout import Layout
 from jkv.cache.record import Parts
@@ -25,139 +26,126 @@ from jkv.spec.learning import from_first_tokens, sampled_queries
 _ROWS = 16  # whose noise is rated at a time
 
 
-class Fresh(NamedTuple):
-    """What a call brings, `[batch, tokens, ...]`, with each row's valid tokens first.
+def watch(storage: Storage, call: Call, write: Callable[[Storage, Call], Storage]) -> Storage:
+    """Before the tokens are written. A row that they bring to its sample's end encodes its earlier ones again."""
 
-    A packed call has one row of all the tokens. Then `runs` gives each row's start and count, and `slots` its first.
+    def run(view: Storage) -> tuple[None, Storage]:
+        return None, _observe(_learn(view, call, write) if view.layout.sample_size else view, call)
+
+    return storage.on_rows(call.segments.rows, run)[1]
+
+
+def rehearsed(storage: Storage, call: Call, decode: Callable[[Storage, Parts], Parts]) -> tuple[Storage, Own | None]:
+    """The same for a call that writes nothing, and so encodes nothing again.
+
+    A row that would learn its calibration gets that, and its stored tokens as they would then be.
     """
+    early = None
+    if storage.layout.sample_size and call.tokens is not None:
+        tokens, slots = _earlier(storage, call)
 
-    q: Array | None
-    scale: Any
-    tokens: Parts | None
-    slots: Array
-    runs: tuple[Array, Array] | None = None
+        def learn() -> tuple[Any, Parts]:
+            learned = storage._replace(calibration=_learned(storage, call)[0])
+            return learned.calibration, decode(learned, tokens) if slots.size else tokens
 
-    @property
-    def lengths(self) -> Array:
-        return (self.slots >= 0).sum(1, jnp.int32) if self.runs is None else self.runs[1]
-
-    @property
-    def last(self) -> Array:
-        return self.slots.max(1) if self.runs is None else self.slots[:, 0] + jnp.maximum(self.lengths - 1, 0)
-
-    @property
-    def most(self) -> int:
-        """Tokens that a row may have."""
-        return jax.tree.leaves((self.q, self.tokens))[0].shape[1]
-
-    def only(self, rows: Array) -> "Fresh":
-        """Those rows, as a packed call."""
-        starts = jnp.arange(len(self.slots), dtype=jnp.int32) * self.most if self.runs is None else self.runs[0]
-        q, tokens = jax.tree.map(lambda x: x.reshape(1, -1, *x.shape[2:]), (self.q, self.tokens))
-        return Fresh(q, self.scale, tokens, self.slots[rows, :1], (starts[rows], self.lengths[rows]))
-
-    def slots_at(self, index: Array) -> Array:
-        return pick(self.slots, index) if self.runs is None else self.slots + index
-
-    def at(self, x: Array, index: Array) -> Array:
-        """Some of each row's queries or tokens."""
-        return pick(x, index) if self.runs is None else x[0].at[self.runs[0][:, None] + index].get(mode="clip")
+        calibration, decoded = lax.cond(_completes(storage, call).any(), learn, lambda: (storage.calibration, tokens))
+        storage, early = storage._replace(calibration=calibration), Own(tokens, decoded, slots) if slots.size else None
+    return storage if storage.watch is None else _observe(storage, call), early
 
 
-def teaches(layout: Layout, fresh: Fresh, heads: int) -> bool:
+def teaches(layout: Layout, call: Call, heads: int) -> bool:
     """Whether a row may learn from these queries. Devices that share a KV head each lack some, and must agree."""
-    group = 0 if fresh.q is None else fresh.q.shape[2] // heads
+    group = 0 if call.q is None else call.q.shape[1] // heads
     return group > 0 and not QueryHeads(layout, group * layout.spec.num_kv_heads).are_apart
 
 
-def learn(storage: Storage, fresh: Fresh, write: Callable[[Storage, Parts, Array], Storage]) -> Storage:
-    """Before the tokens are written. A row that they bring to its sample's end encodes its earlier ones again."""
-
+def _learn(storage: Storage, call: Call, write: Callable[[Storage, Call], Storage]) -> Storage:
     def run(state: Any) -> Any:
         old = storage._replace(codes=state[0], buffers=state[1], calibration=state[2], watch=state[3])
-        calibration, queries = learned(old, fresh)
+        calibration, queries = _learned(old, call)
         new = old._replace(calibration=calibration, watch=old.watch._replace(queries=queries))
-        if storage.layout.sample_size > 1:
-            empty = dataclasses.replace(new.rows, counters=jax.tree.map(jnp.zeros_like, new.rows.counters))
-            new = write(new._replace(rows=empty), *earlier(old, fresh))
+        if width := storage.layout.sample_size - 1:
+            (tokens, slots), zeros = _earlier(old, call), jnp.zeros_like(storage.ends)
+            starts = jnp.arange(len(zeros), dtype=jnp.int32) * width
+            again = Segments(None, starts, (slots >= 0).sum(1, jnp.int32), zeros, zeros)
+            new = write(new.emptied(zeros == 0), Call(again, tokens=flat(tokens), width=width))
         return new.codes, new.buffers, new.calibration, new.watch
 
     state = (storage.codes, storage.buffers, storage.calibration, storage.watch)
-    codes, buffers, calibration, watch = only_if((_learns(storage) & (fresh.slots[:, 0] >= 0)).any(), run, state)
+    codes, buffers, calibration, watch = only_if((_learns(storage) & (call.segments.counts > 0)).any(), run, state)
     return storage._replace(codes=codes, buffers=buffers, calibration=calibration, watch=watch)
 
 
-def completes(storage: Storage, fresh: Fresh) -> Array:
+def _completes(storage: Storage, call: Call) -> Array:
     """For each row, whether these tokens complete its sample."""
-    return _learns(storage) & (storage.ends + fresh.lengths >= storage.layout.sample_size)
+    return _learns(storage) & (storage.ends + call.segments.counts >= storage.layout.sample_size)
 
 
-def earlier(storage: Storage, fresh: Fresh) -> tuple[Parts, Array]:
+def _earlier(storage: Storage, call: Call) -> tuple[Parts, Array]:
     """The tokens of those rows that are already stored, and their slots."""
     slots = jnp.arange(storage.layout.sample_size - 1, dtype=jnp.int32)
-    is_held = completes(storage, fresh)[:, None] & (slots < storage.ends[:, None])
+    is_held = _completes(storage, call)[:, None] & (slots < storage.ends[:, None])
     return _held(storage, len(slots)), jnp.where(is_held, slots, -1)
 
 
-def learned(storage: Storage, fresh: Fresh) -> tuple[Calibration, Array | None]:
+def _learned(storage: Storage, call: Call) -> tuple[Calibration, Array | None]:
     """Each row's calibration after this call, and the queries of its sample."""
     layout, (batch, heads, _), size = storage.layout, storage.watch.noise.shape, storage.layout.sample_size
-    assert fresh.tokens is not None
-    slots = jnp.arange(size, dtype=jnp.int32)
-    index = slots - storage.ends[:, None]
-    is_new = _learns(storage)[:, None] & (index >= 0) & (index < fresh.lengths[:, None])
-    own = layout.record.rounded(tuple(fresh.at(x, index) for x in fresh.tokens))
+    index = jnp.arange(size, dtype=jnp.int32) - storage.ends[:, None]
+    is_new = _learns(storage)[:, None] & (index >= 0) & (index < call.segments.counts[:, None])
+    own = layout.record.rounded(call.at(call.tokens, index))
     keys, values = layout.record.join([where_rows(is_new, x, y) for x, y in zip(own, _held(storage, size))])
 
     groups = jnp.zeros((batch, size, heads, 1, keys.shape[-1]), jnp.float32)
-    if fresh.q is not None and teaches(layout, fresh, heads):
-        groups = fresh.at(fresh.q, index).reshape(batch, size, heads, -1, keys.shape[-1])
-    queries = sampled_queries(groups, 1.0 if fresh.scale is None else fresh.scale)
+    if teaches(layout, call, heads):
+        groups = call.at(call.q, index).reshape(batch, size, heads, -1, keys.shape[-1])
+    queries = sampled_queries(groups, 1.0 if call.q is None else call.options.scale)
     if (bits := storage.watch.queries) is not None:
         new = queries.swapaxes(1, 2).astype(jnp.bfloat16).view(jnp.uint16)
         bits = jnp.where(is_new[:, None, 1:, None], new, bits.reshape(new.shape))
         queries, bits = bits.view(jnp.bfloat16).astype(jnp.float32).swapaxes(1, 2), bits.reshape(batch, heads, -1)
     calibration = from_first_tokens(keys, values, queries, jnp.full(batch, size))
-    done = completes(storage, fresh)
+    done = _completes(storage, call)
     return jax.tree.map(lambda new, old: where_rows(done, new, old), calibration, storage.calibration), bits
 
 
-def observe(storage: Storage, fresh: Fresh, *, always: bool = False) -> Storage:
-    """With the noise rated again, by a few of each row's tokens and queries."""
-    estimate, rate = storage.watch.noise, functools.partial(_rated, storage.layout, min(fresh.most, noise.KEYS))
-    due = fresh.last > 0 if always else noise.is_due(estimate[:, 0, -2], fresh.slots[:, 0], fresh.last)
+def _observe(storage: Storage, call: Call) -> Storage:
+    """With the noise rated again, by a few of each row's tokens and queries. A call that writes nothing always is."""
+    estimate, rate = storage.watch.noise, functools.partial(_rated, storage.layout, min(call.most, noise.KEYS))
+    last = call.segments.last if call.depths is None else call.slots.max(1)
+    due = noise.is_due(estimate[:, 0, -2], call.segments.first, last) if call.writes else last > 0
 
     def rate_some(state: tuple[Array, Array]) -> tuple[Array, Array]:
         """In a large batch some row is due at nearly every step, so the work must follow those rows."""
         (rows,) = jnp.nonzero(state[0], size=_ROWS, fill_value=len(due))
-        rated = rate(fresh.only(rows), *jax.tree.map(lambda x: x[rows], (storage.calibration, *state)))
+        rated = rate(call.only(rows), *jax.tree.map(lambda x: x[rows], (last, storage.calibration, *state)))
         return state[0].at[rows].set(False, mode="drop"), state[1].at[rows].set(rated, mode="drop")
 
-    if always:
-        estimate = rate(fresh, storage.calibration, due, estimate)
+    if not call.writes:
+        estimate = rate(call, last, storage.calibration, due, estimate)
     elif len(due) <= _ROWS:
-        estimate = only_if(due.any(), functools.partial(rate, fresh, storage.calibration, due), estimate)
+        estimate = only_if(due.any(), functools.partial(rate, call, last, storage.calibration, due), estimate)
     else:
         estimate = lax.while_loop(lambda state: state[0].any(), rate_some, (due, estimate))[1]
     return storage._replace(watch=storage.watch._replace(noise=estimate))
 
 
-def _rated(layout: Layout, size: int, fresh: Fresh, calibration: Any, due: Array, estimate: Array) -> Array:
-    (batch, heads, _), index = estimate.shape, noise.sampled(fresh.lengths, size)
-    counted = due[:, None] & (index >= 0) & (fresh.slots_at(index) > 0)
-    if fresh.tokens is not None:
-        estimate = noise.with_tokens(layout, estimate, tuple(fresh.at(x, index) for x in fresh.tokens), counted)
-    if fresh.q is None:
+def _rated(layout: Layout, size: int, call: Call, last: Array, calibration: Any, due: Array, estimate: Array) -> Array:
+    (batch, heads, _), counts = estimate.shape, call.segments.counts
+    index = noise.sampled(counts, size)
+    counted = due[:, None] & (call.slots_at(index) > 0)
+    if call.tokens is not None:
+        estimate = noise.with_tokens(layout, estimate, call.at(call.tokens, index), counted)
+    if call.q is None:
         return estimate
     # All are [batch, tokens or 1, heads, group or 1, dim].
-    q = fresh.at(fresh.q, index).astype(jnp.float32).reshape(batch, size, heads, -1, fresh.q.shape[-1]) * fresh.scale
+    q = call.at(call.q, index).astype(jnp.float32).reshape(batch, size, heads, -1, call.q.shape[-1])
     own, calibration = jax.tree.map(lambda x: x[:, None, :, None], (estimate, calibration))
-    own = noise.unpacked(layout.spec, own)
-    weights = counted / jnp.maximum(counted.sum(1, jnp.float32, keepdims=True), 1)
-    means = ((x * weights[..., None, None]).sum(1, keepdims=True) for x in own.of_scores(layout.record, calibration, q))
-    share = own.shares(layout.record, *means).max(-1, keepdims=True)[..., None]
-    count = jnp.where(due & layout.shows_codes(fresh.last), jnp.minimum(fresh.lengths, 2 * noise.KEYS), 0)
-    return estimate.at[..., -1].set(own.rated(count[:, None, None, None, None], share)[:, 0, :, 0, 0])
+    own, weights = noise.unpacked(layout.spec, own), counted / jnp.maximum(counted.sum(1, jnp.float32)[:, None], 1)
+    variances = own.of_scores(layout.record, calibration, q * call.options.scale)
+    share = own.shares(layout.record, *((x * weights[..., None, None]).sum(1, keepdims=True) for x in variances))
+    count = noise.queries_rated(layout, due, last, counts)[:, None, None, None, None]
+    return estimate.at[..., -1].set(own.rated(count, share.max(-1)[..., None, None])[:, 0, :, 0, 0])
 
 
 def _learns(storage: Storage) -> Array:

@@ -1,25 +1,36 @@
-"""Gives the rows of a paged cache the lines of a table, on one batch shard. A line is applied whole, or refused."""
+"""Gives the rows of a paged cache the lines of a table, on one batch shard. A line is applied whole, or refused.
+
+It reads and changes only the counters and `Pages`. `layers.py` does the rest, for all the layers of a model.
+"""
 
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jkv.arrays import only_if, settled, where_rows
-from jkv.cache import pages, watch
-from jkv.cache.contents import copy_contents
+from jkv.arrays import settled, where_rows
+from jkv.cache import pages
 from jkv.cache.counters import flag
 from jkv.cache.kvcache import KVCache
-from jkv.cache.layout import Layout
 from jkv.cache.leaves import page_counts
-from jkv.cache.pages import Facts, entries, facts_of, pages_of
+from jkv.cache.pages import Facts, each_entry, entries, facts_of, listed, pages_of
 from jkv.cache.sharding import first_row
 from jkv.cache.table import Table, Terms
-from jkv.cache.views import each_layer, named_rows, on_rows
+from jkv.cache.views import named_rows, on_rows
 from jkv.errors import MAX_LENGTH, Fault
+
+
+class Moves(NamedTuple):
+    """What each line still needs done to the tokens, and to what its row has made of them."""
+
+    rows: Array  # past the last for none
+    donors: Array  # the row that has its recent exact tokens
+    sources: Array  # a page to copy
+    targets: Array  # -1 for none
+    loses_tokens: Array
+    is_fresh: Array
 
 
 class _Lines(NamedTuple):
@@ -28,26 +39,21 @@ class _Lines(NamedTuple):
     ids: Array  # [lines, width]
     stamps: Array | None  # None in a plain table
     terms: Terms
-    facts: Facts  # of each entry, as after the copies; with no tokens if the page has another text's
-    newest: Array  # [lines]: the page that has the newest token now, before any copy
     is_cut: Array  # [lines]: whether the page of the next token has yet to get its stamp, and so its tokens
+    origin: Array  # the page that has those tokens now, before any copy
+    next: Any = None  # its `Facts`
+    newest: Any = None  # the same for the newest token
+
+    @property
+    def reach(self) -> Array:
+        """The slot up to which a row is to hold its pages."""
+        length = self.terms.length
+        return length if self.stamps is None else jnp.maximum(self.terms.limit, length + self.is_cut)
 
 
-def assign_pages(
-    cache: KVCache, table: Table | Array, lengths: Array | None = None, rows: Array | None = None
-) -> tuple[KVCache, Array]:
-    """A cache or a stack with its new pages and lengths, and the faults. A row with a fault stays as it was."""
-    anchor = cache.lengths.ravel()[0]  # one for all the layers of a stack
-    cache, faults, copies = each_layer(cache, lambda one: _assign(one, table, lengths, rows, anchor))
-    return copy_contents(cache, *copies) if isinstance(table, Table) else cache, faults
-
-
-def _assign(
-    cache: KVCache, table: Any, lengths: Array | None, rows: Array | None, anchor: Array
-) -> tuple[KVCache, Array, Any]:
+def assign_pages(cache: KVCache, table: Any, lengths: Array | None, rows: Array | None) -> tuple[KVCache, Array, Moves]:
+    """One layer with its new pages and lengths, the faults, and what is left to do. A row with a fault stays as is."""
     batch, faults = len(cache.lengths), jnp.zeros_like(cache.lengths)
-    if cache._layout.is_ring:  # its text may be of any length, so its table grows to fit
-        cache = pages.with_width(cache, max(page_counts(cache)[1], table.shape[1]))
     cache, named = _parked(cache), jnp.arange(batch, dtype=jnp.int32)
     if rows is not None:
         named, faults = named_rows(cache, rows)
@@ -55,32 +61,34 @@ def _assign(
 
     def inspect(view: KVCache) -> tuple:
         lines = _lines(view, table, lengths)
-        oldest, is_whole = _oldest_written(view._layout, lines)
+        oldest, is_whole, editions = _survey(view, lines)
         is_repeat = (lines.terms.serial == pages_of(view).serial) & (lines.stamps is not None)
         found = _refusal(view, lines, is_whole, lengths, first_row(cache) // batch, is_repeat)
         is_own = _is_own(view, lines)
         applies = (named < batch) & (found == 0) & ~is_repeat
-        return (
-            lines,
-            found,
-            applies,
-            is_own,
-            oldest,
-            *_exact_tokens(cache, view, lines, named, is_own),
-            pages.held(view),
-        )
+        return lines, found, applies, is_own, oldest, editions, *_exact_tokens(cache, view, lines, named, is_own)
 
     def assign(view: KVCache) -> tuple[Any, KVCache]:
-        lines, found, applies, is_own, oldest, donors, oldest_exact, held = settled(lambda: inspect(view), anchor)
-        source = jnp.where(applies & lines.is_cut, lines.newest, -1)
-        target = _at(lines.ids, lines.terms.length // view._layout.page_size)
-        copies = source, jnp.where((source < 0) | (source == target), -1, target)
-        view = _started(_holding(view, held, lines, applies), lines.terms, applies, is_own, oldest, oldest_exact)
-        return (found, jnp.where(applies, donors, named), copies), view
+        lines, found, applies, is_own, oldest, editions, donors, exact = settled(
+            lambda: inspect(view), cache.lengths[0]
+        )
+        terms, source = lines.terms, jnp.where(applies & lines.is_cut, lines.newest, -1)
+        target = _at(lines.ids, terms.length // view._layout.page_size)
+        moves = Moves(
+            rows=named,
+            donors=jnp.where(applies, donors, named),
+            sources=source,
+            targets=jnp.where((source < 0) | (source == target), -1, target),
+            loses_tokens=applies & ~(is_own & (terms.length == view.lengths)),
+            is_fresh=applies & ((terms.length == 0) | ((terms.is_new != 0) & (terms.text != pages_of(view).text))),
+        )
+        view, takes_any = _holding(view, lines, editions, applies)
+        return (found, moves, applies, takes_any), _started(view, terms, applies, is_own, moves.is_fresh, oldest, exact)
 
-    (found, donors, copies), cache = assign(cache) if rows is None else on_rows(cache, named, assign)
+    (found, moves, applies, takes_any), cache = assign(cache) if rows is None else on_rows(cache, named, assign)
     faults = faults.at[named].max(found, mode="drop")
-    return flag(_with_exact_tokens(cache, named, donors), faults), faults, copies
+    cache = pages.audit(cache, jnp.zeros(batch, bool).at[named].set(applies, mode="drop") | takes_any)
+    return flag(cache, faults), faults, moves
 
 
 def _at(table: Array, columns: Array) -> Array:
@@ -89,39 +97,73 @@ def _at(table: Array, columns: Array) -> Array:
 
 def _lines(view: KVCache, table: Any, lengths: Array | None) -> _Lines:
     size, width = view._layout.page_size, page_counts(view)[1]
-    ids, starts = pages.widened(jnp.asarray(table), width), pages.starts_of(view._layout, pages_of(view).table)
+    ids = pages.widened(jnp.asarray(table), width)
     if isinstance(table, Table):
         stamps, terms = pages.widened(table.stamps, width), Terms(*table.terms.T)
-        is_next = terms.length[:, None] // size == np.arange(width)
         # `copy_pages` hands the source's stamp on. Then the page has its tokens, and lacks only its own stamp.
-        found = facts_of(view, _at(ids, terms.length // size)).stamp
+        found = facts_of(view, own := _at(ids, terms.length // size)).stamp
         is_cut = (terms.source >= 0) & (found != _at(stamps, terms.length // size))
-        origins = jnp.where(is_next & (is_cut & (found != terms.source_stamp))[:, None], terms.source[:, None], ids)
-        expected = jnp.where(is_next & is_cut[:, None], terms.source_stamp[:, None], stamps)
+        lines = _Lines(ids, stamps, terms, is_cut, jnp.where(is_cut & (found != terms.source_stamp), terms.source, own))
     else:
         length, no = view.lengths if lengths is None else lengths, jnp.zeros(len(ids), bool)
-        stamps, terms, is_cut, origins = None, Terms(0, 0, 0, length, MAX_LENGTH, no), no, ids
+        lines = _Lines(ids, None, Terms(0, 0, 0, length, MAX_LENGTH, no), no, _at(ids, length // size))
+    terms, index = lines.terms, jnp.arange(len(ids), dtype=jnp.int32)
+    _, facts = _contents(view, lines, index, terms.length // size)
+    if lines.stamps is not None:  # a row may not write over tokens that its pool was never told of
+        is_ahead = (facts.high > terms.length) & (facts.stamp != 0) & ~lines.is_cut
+        terms = terms._replace(limit=jnp.where(is_ahead, 0, terms.limit))
+    return lines._replace(terms=terms, next=facts, newest=_contents(view, lines, index, (terms.length - 1) // size)[0])
+
+
+def _contents(view: KVCache, lines: _Lines, index: Array, columns: Array) -> tuple[Array, Facts]:
+    """For some entries, the pages that have their tokens, and those pages' facts. Another text's count as none."""
+    size, starts = view._layout.page_size, columns * view._layout.page_size
+    is_next = (columns == lines.terms.length[index] // size) & (columns >= 0) & (columns < lines.ids.shape[1])
+    origins = jnp.where(is_next, lines.origin[index], listed(lines.ids, index, columns))
     facts = facts_of(view, origins)
     has_tokens = (origins >= 0) & (facts.low < facts.high) & (facts.high > starts) & (facts.high <= starts + size)
-    if stamps is not None:
+    if lines.stamps is not None:
+        own = listed(lines.stamps, index, columns)
+        expected = jnp.where(is_next & lines.is_cut[index], lines.terms.source_stamp[index], own)
         has_tokens &= (facts.stamp == expected) | (facts.stamp == 0)
     low, high = (jnp.where(has_tokens, x, starts) for x in (facts.low, facts.high))
-    if stamps is not None:  # a row may not write over tokens that its pool was never told of
-        is_ahead = (is_next & (high > terms.length[:, None]) & (facts.stamp != 0)).any(1) & ~is_cut
-        terms = terms._replace(limit=jnp.where(is_ahead, 0, terms.limit))
-    facts = facts._replace(low=low, high=high, edition=facts_of(view, ids).edition)
-    return _Lines(ids, stamps, terms, facts, _at(origins, (terms.length - 1) // size), is_cut)
+    return origins, facts._replace(low=low, high=high)
 
 
-def _oldest_written(layout: Layout, lines: _Lines) -> tuple[Array, Array]:
-    """From where on the listed pages have each line's tokens without a gap, and whether that is all that it needs."""
-    starts, (low, high, *_) = pages.starts_of(layout, lines.ids), lines.facts
-    ends = jnp.minimum(lines.terms.length[:, None], starts + layout.page_size)
-    listed = (lines.ids >= 0) & (starts < ends)
-    good_from = jnp.where(high >= ends, jnp.minimum(low, ends), ends)
-    oldest = jnp.where(listed & (good_from > np.maximum(starts, layout.keep)), good_from, 0).max(1)
-    has_kept = ~(listed & (high < jnp.minimum(ends, layout.keep))).any(1)
-    return oldest, has_kept & (oldest <= layout.oldest_needed(lines.terms.length))
+def _survey(view: KVCache, lines: _Lines) -> tuple[Array, Array, Array]:
+    """From where on the listed pages have each line's tokens without a gap, and whether that is all that it needs.
+
+    Also gives the edition in which the row would hold each page, or -1.
+    """
+    layout = view._layout
+
+    def add(found: tuple[Array, Array], index: Array, columns: Array) -> tuple[Array, Array]:
+        ids, length = listed(lines.ids, index, columns), lines.terms.length[index]
+        (low, high, *_), starts = _contents(view, lines, index, columns)[1], columns * layout.page_size
+        ends = jnp.minimum(length, starts + layout.page_size)
+        good_from = jnp.where(high >= ends, jnp.minimum(low, ends), ends)
+        oldest = jnp.where(good_from > jnp.maximum(starts, layout.keep), good_from, 0)
+        oldest = jnp.where(high < jnp.minimum(ends, layout.keep), MAX_LENGTH, oldest)
+        is_taken = _is_taken(view, lines, index, columns)
+        holds = ((starts < length) & (high > starts)) | is_taken
+        editions = jnp.where(holds, facts_of(view, ids).edition + is_taken, -1)
+        return (
+            found[0].at[index].max(jnp.where((ids >= 0) & (starts < ends), oldest, 0)),
+            found[1].at[index, columns].set(editions, mode="drop", wrap_negative_indices=False),
+        )
+
+    nothing = jnp.zeros_like(lines.terms.length), jnp.full_like(lines.ids, -1)
+    oldest, editions = each_entry(layout, lines.ids, lines.reach, add, nothing)
+    return oldest, oldest <= layout.oldest_needed(lines.terms.length), editions
+
+
+def _is_taken(view: KVCache, lines: _Lines, index: Array, columns: Array) -> Array:
+    """For some entries, whether a pool has reserved slots in their pages."""
+    ids, size = listed(lines.ids, index, columns), view._layout.page_size
+    is_reserved = jnp.maximum(columns * size, lines.terms.length[index]) < jnp.minimum(
+        (columns + 1) * size, lines.reach[index]
+    )
+    return is_reserved & (ids >= 0) & (ids < page_counts(view)[0])
 
 
 def _refusal(view: KVCache, lines: _Lines, is_whole: Array, lengths: Any, shard: Any, is_repeat: Array) -> Array:
@@ -169,31 +211,57 @@ def _is_own(view: KVCache, lines: _Lines) -> Array:
     return (terms.is_new == 0) & (is_named | ((terms.length <= view.lengths) & _holds_newest(view, lines)))
 
 
-def _holding(view: KVCache, held: Array, lines: _Lines, applies: Array) -> KVCache:
-    """The rows let go of their pages and hold the new ones. What a pool has reserved is taken from any other row."""
-    old, ids, facts, applies = pages_of(view), lines.ids, lines.facts, applies[:, None]
-    starts, length = pages.starts_of(view._layout, ids), lines.terms.length[:, None]
-    ids = jnp.where((ids >= 0) & (ids < page_counts(view)[0]), ids, -1)
-    holds, editions = (starts < length) & (facts.high > starts), facts.edition
-    view = pages.add_uses(view, jnp.where(applies, held, -1), -1)
+def _holding(view: KVCache, lines: _Lines, editions: Array, applies: Array) -> tuple[KVCache, Array]:
+    """The rows let go of their pages and hold the new ones. What a pool has reserved is taken from any other row.
+
+    Also gives whether some row so lost a page.
+    """
+    layout, old, length = view._layout, pages_of(view), lines.terms.length
+    ids = jnp.where((lines.ids >= 0) & (lines.ids < page_counts(view)[0]), lines.ids, -1)
+
+    def change(table: Array, ends: Array, add: Any, carry: Any) -> tuple[KVCache, Any]:
+        """Only the facts go round the loop."""
+
+        def run(state: tuple[Array, Any], index: Array, columns: Array) -> tuple[Array, Any]:
+            after, carry = add(pages.changed(view, facts=state[0]), state[1], index, columns)
+            return pages_of(after).facts, carry
+
+        facts, carry = each_entry(layout, table, ends * applies, run, (pages_of(view).facts, carry))
+        return pages.changed(view, facts=facts), carry
+
+    def let_go(cache: KVCache, _: None, index: Array, columns: Array) -> tuple[KVCache, None]:
+        return pages.add_uses(cache, settled(lambda: pages.held_at(cache, index, columns), index[0]), -1), None
+
+    def take(cache: KVCache, takes_any: Array, index: Array, columns: Array) -> tuple[KVCache, Array]:
+        own = jnp.where(_is_taken(cache, lines, index, columns), listed(ids, index, columns), -1)
+        was_used = settled(lambda: ((own >= 0) & (facts_of(cache, own).uses > 0)).any(), index[0])
+        starts = columns * layout.page_size
+        low, high = (jnp.clip(x[index], starts, jnp.maximum(starts, length[index])) for x in lines.next[:2])
+        own = own + (was_used & (own < -1))  # nothing, but XLA then records after it has read
+        return pages.record(
+            cache, own, low=low, high=high, uses=0, edition=listed(editions, index, columns)
+        ), takes_any | was_used
+
+    def hold(cache: KVCache, _: None, index: Array, columns: Array) -> tuple[KVCache, None]:
+        own = jnp.where(listed(editions, index, columns) >= 0, listed(ids, index, columns), -1)
+        if lines.stamps is not None:
+            cache = pages.record(cache, own, stamp=listed(lines.stamps, index, columns))
+        return pages.add_uses(cache, own, 1), None
+
+    held_up_to = jnp.where(old.editions >= 0, pages.starts_of(layout, old.table) + 1, 0).max(1)
+    view, _ = change(old.table, held_up_to, let_go, None)
+    takes_any = jnp.bool_(False)
     if lines.stamps is not None:
-        limit = jnp.maximum(lines.terms.limit[:, None], length + lines.is_cut[:, None])
-        is_taken = (jnp.maximum(starts, length) < jnp.minimum(starts + view._layout.page_size, limit)) & (ids >= 0)
-        holds, editions = holds | is_taken, editions + is_taken
-        low, high = (jnp.minimum(x, jnp.maximum(starts, length)) for x in (facts.low, facts.high))
-        view = pages.record(view, jnp.where(applies & is_taken, ids, -1), low=low, high=high, uses=0, edition=editions)
-        view = pages.record(view, jnp.where(applies & holds, ids, -1), stamp=lines.stamps)
-    view = pages.add_uses(view, jnp.where(applies & holds, ids, -1), 1)
-    table, editions = (
-        jnp.where(applies, ids, old.table),
-        jnp.where(applies, jnp.where(holds, editions, -1), old.editions),
-    )
-    return dataclasses.replace(view, _pages=pages_of(view)._replace(table=table, editions=editions))
+        view, takes_any = change(ids, lines.reach, take, takes_any)
+    view, _ = change(ids, lines.reach, hold, None)
+    table, editions = where_rows(applies, ids, old.table), where_rows(applies, editions, old.editions)
+    return pages.changed(view, table=table, editions=editions), takes_any
 
 
-def _started(view: KVCache, terms: Terms, applies: Array, is_own: Array, oldest: Array, exact: Array) -> KVCache:
+def _started(
+    view: KVCache, terms: Terms, applies: Array, is_own: Array, is_fresh: Array, oldest: Array, exact: Array
+) -> KVCache:
     old, length = pages_of(view), terms.length
-    is_fresh = applies & ((length == 0) | ((terms.is_new != 0) & (terms.text != old.text)))
     # A pool's pages tell whether a request is whole, so another request need not inherit the row's flag.
     is_lifted = is_fresh | (applies & (terms.serial != 0) & ~is_own & (terms.text != old.text))
     # A shorter line of a pool's may be a sibling that moves in, with pages that this row's window had left.
@@ -204,7 +272,7 @@ def _started(view: KVCache, terms: Terms, applies: Array, is_own: Array, oldest:
         return jnp.where(applies, x, before)
 
     return dataclasses.replace(
-        watch.forget(watch.let_go(view, applies & ~(is_own & (length == view.lengths))), is_fresh),
+        view,
         lengths=new(length, view.lengths),
         _oldest=new(jnp.maximum(oldest, own_oldest), view._oldest),
         _oldest_exact=new(exact, view._oldest_exact),
@@ -223,13 +291,13 @@ def _tag(cache: KVCache, page: Array, length: Array) -> Array:
 
 def _parked(cache: KVCache) -> KVCache:
     """Each row notes whose exact tokens it has. They stay there while that request sits out, until the row writes."""
-    if cache._recent is None:
+    if not cache._layout.recent_cells:
         return cache
     page = pages.held(cache, (cache.lengths[:, None] - 1) // cache._layout.page_size)[:, 0]
     live = jnp.concatenate([_tag(cache, page, cache.lengths), cache._oldest_exact[:, None]], 1)
     parked = where_rows(cache._oldest_exact < cache.lengths, live, pages_of(cache).parked)
     is_current = facts_of(cache, parked[:, 0]).edition == parked[:, 1]
-    cache = dataclasses.replace(cache, _pages=pages_of(cache)._replace(parked=parked))
+    cache = pages.changed(cache, parked=parked)
     return pages.record(cache, jnp.where(is_current, parked[:, 0], -1), holder=np.arange(len(page)))
 
 
@@ -237,7 +305,7 @@ def _exact_tokens(cache: KVCache, view: KVCache, lines: _Lines, named: Array, is
     """For each line, the row that has its recent exact tokens, and the oldest of them."""
     length = lines.terms.length
     own = jnp.where(is_own, jnp.minimum(view._oldest_exact, length), length)
-    if cache._recent is None:
+    if not cache._layout.recent_cells:
         return named, own
     tag = _tag(view, lines.newest, length)
     donors = jnp.where((pages_of(view).parked[:, :3] == tag).all(1), named, facts_of(view, lines.newest).holder)
@@ -246,15 +314,3 @@ def _exact_tokens(cache: KVCache, view: KVCache, lines: _Lines, named: Array, is
     if lines.stamps is None:  # a text that stays in its row has not moved, so this line is a hit on its prefix
         is_found &= ~jnp.zeros(len(cache.lengths), bool).at[named].set(is_own, mode="drop")[donors]
     return jnp.where(is_found, donors, named), jnp.where(is_found, parked[:, 3], own)
-
-
-def _with_exact_tokens(cache: KVCache, rows: Array, donors: Array) -> KVCache:
-    """The usual step moves nothing."""
-    if cache._recent is None:
-        return cache
-
-    def move(recent: Any) -> Any:
-        return jax.tree.map(lambda x: x.at[rows].set(x.at[donors].get(mode="clip"), mode="drop"), recent)
-
-    recent = only_if((rows != donors).any(), move, cache._recent)
-    return dataclasses.replace(cache, _recent=recent)

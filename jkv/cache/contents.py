@@ -17,7 +17,7 @@ from jkv.cache.counters import flag
 from jkv.cache.kvcache import KVCache
 from jkv.cache.leaves import page_counts
 from jkv.cache.record import Parts
-from jkv.cache.transfer import get_runs, put_runs
+from jkv.cache.transfer import get_runs, put_run, put_runs
 from jkv.cache.views import each_layer
 from jkv.errors import Fault
 
@@ -33,8 +33,8 @@ def copy_contents(cache: KVCache, sources: Array, targets: Array) -> KVCache:
     (order,) = jnp.nonzero(targets.ravel() >= 0, size=targets.size)
 
     def copy(i: Array, pool: Array) -> Array:
-        source, target = ((first_page + ids).ravel()[order[i], None] for ids in (sources, targets))
-        return put_runs(pool, target, get_runs(pool, source, pool.shape[owner_axes] // num_pages, owner_axes))
+        source, target = ((first_page + ids).ravel()[order[i]] for ids in (sources, targets))
+        return put_run(pool, target, get_runs(pool, source[None], pool.shape[owner_axes] // num_pages, owner_axes)[0])
 
     def copy_each(i: Array, pools: tuple) -> tuple:
         return jax.tree.map(lambda pool: copy(i, pool), pools)
@@ -60,14 +60,15 @@ def _listing_copies(cache: KVCache, targets: Array) -> tuple[KVCache, Array, Arr
     faults = Fault.LATE_COPY.where(asked & (sources == targets), faults)
     targets = jnp.where(faults == 0, targets, -1)
 
-    old, edition = pages.facts_of(cache, sources), pages.facts_of(cache, targets).edition + 1
+    old, overwritten = pages.facts_of(cache, sources), pages.facts_of(cache, targets)
+    edition, takes_any = overwritten.edition + 1, ((targets >= 0) & (overwritten.uses > 0)).any()
     low, high = (jnp.minimum(x, cache.lengths) for x in (old.low, old.high))  # past the row's end is another text
     cache = pages.add_uses(cache, jnp.where(targets >= 0, pages.held(cache, column)[:, 0], -1), -1)
     cache = pages.record(cache, targets, low=low, high=high, uses=1, stamp=old.stamp, edition=edition)
     moved = (jnp.arange(own.table.shape[1]) == column) & (targets[:, None] >= 0)
     table, editions = jnp.where(moved, targets[:, None], own.table), jnp.where(moved, edition[:, None], own.editions)
-    cache = dataclasses.replace(cache, _pages=pages.pages_of(cache)._replace(table=table, editions=editions))
-    return flag(cache, faults), sources, targets, faults
+    cache = pages.changed(cache, table=table, editions=editions)
+    return flag(pages.audit(cache, (targets >= 0) | takes_any), faults), sources, targets, faults
 
 
 class Contents(NamedTuple):
@@ -93,10 +94,11 @@ def read_page(cache: KVCache, page: Array, stamp: Array) -> Contents:
 
 
 def write_page(cache: KVCache, page: Array, stamp: Array, contents: Contents) -> KVCache:
-    (low, high), edition = contents.written, pages.facts_of(cache, page).edition + 1
+    (low, high), old = contents.written, pages.facts_of(cache, page)
     tiles = jnp.moveaxis(contents.records.reshape(*contents.records.shape[:2], 1, -1, cache._layout.tile), -2, 0)
+    recorded = pages.record(cache, page, low=low, high=high, uses=0, stamp=stamp, edition=old.edition + 1)
     return dataclasses.replace(
-        pages.record(cache, page, low=low, high=high, uses=0, stamp=stamp, edition=edition),
+        pages.audit(recorded, (page >= 0) & (old.uses > 0)),
         _codes=put_runs(cache._codes, page[None], tiles[None]),
         _first=jax.tree.map(lambda x, new: put_runs(x, page[None], new[None, None]), cache._first, contents.first),
     )

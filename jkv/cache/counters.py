@@ -11,7 +11,7 @@ from jkv.arrays import where_rows
 from jkv.cache import pages, watch
 from jkv.cache.kvcache import KVCache, ends_of
 from jkv.cache.layout import Layout
-from jkv.errors import MAX_LENGTH, Fault
+from jkv.errors import Fault
 from jkv.spec.calibration import Calibration, is_usable
 
 
@@ -24,7 +24,7 @@ def is_flagged(cache: KVCache) -> Array:
 
 
 def gives_nan(cache: KVCache) -> Array:
-    return is_flagged(cache) | watch.is_ruined(cache)
+    return is_flagged(cache) | (cache._watch is not None and watch.is_ruined(cache._watch))
 
 
 def flag(cache: KVCache, faults: Array) -> KVCache:
@@ -32,15 +32,13 @@ def flag(cache: KVCache, faults: Array) -> KVCache:
     return dataclasses.replace(cache, _faults=jnp.where(is_flagged(cache), cache._faults, faults))
 
 
-def admit(cache: KVCache, count: Array, bad_arguments: Array, *obstacles: Array) -> tuple[KVCache, Array, Array]:
-    """Flags the rows that cannot go on, and takes their tokens away. Also gives the faults that are new.
+def admit(cache: KVCache, count: Array, bad_arguments: Array, *obstacles: Array) -> KVCache:
+    """Flags the rows that cannot go on.
 
     `obstacles` are faults that only matter to a row with tokens.
     """
     faults = jnp.where(count > 0, functools.reduce(jnp.maximum, obstacles), 0)
-    faults = jnp.where(is_flagged(cache), 0, jnp.where(bad_arguments != 0, bad_arguments, faults))
-    cache = flag(cache, faults)
-    return cache, jnp.where(is_flagged(cache), 0, count), faults
+    return flag(cache, jnp.where(bad_arguments != 0, bad_arguments, faults))
 
 
 def resume(cache: KVCache) -> KVCache:
@@ -78,17 +76,11 @@ def calibration_fault(calibration: Calibration | None) -> Array:
     return Fault.BAD_CALIBRATION.where(calibration is not None and ~is_usable(calibration))
 
 
-def read_fault(cache: KVCache, slot: Array, end: Array) -> Array:
-    """Why each row cannot show the tokens below `end` to queries from `slot` on; 0 if it can."""
+def read_fault(cache: KVCache, slot: Array, end: Array | None = None) -> Array:
+    """Why each row cannot show its tokens, or those below `end`, to queries from `slot` on; 0 if it can."""
     low = cache._layout.oldest_needed(slot)
-    lost = Fault.TOKENS_LOST.where(low < jnp.minimum(cache._oldest, end))
+    lost = Fault.TOKENS_LOST.where(low < jnp.minimum(cache._oldest, ends_of(cache) if end is None else end))
     return jnp.maximum(lost, pages.read_fault(cache, low, end))
-
-
-def write_fault(cache: KVCache, writes: pages.Writes) -> Array:
-    """Why each row cannot write its slots; 0 if it can."""
-    wrapped = (writes.end < writes.start) | (writes.end > MAX_LENGTH - cache._dropped)
-    return Fault.OVERFLOW.where((writes.end > cache._layout.max_length) | wrapped, pages.write_fault(cache, writes))
 
 
 def trim_fault(cache: KVCache, n: Array) -> Array:

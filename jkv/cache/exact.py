@@ -62,9 +62,14 @@ def by_owner(buffers: Sequence[Buffer]) -> list[Buffer]:
     return [type(buffer)(tuple(x.reshape(-1, *x.shape[-2:]) for x in buffer.bits)) for buffer in buffers]
 
 
+def is_pooled(rows: Rows, buffer: Buffer) -> bool:
+    """Whether it belongs to the pages, and not to the rows."""
+    return rows.table is not None and isinstance(buffer, First)
+
+
 def by_row(rows: Rows, buffer: Buffer) -> Buffer:
     """With bits `[batch, cells, heads * dim]`, also where pages hold them."""
-    if rows.table is None or isinstance(buffer, Recent):
+    if not is_pooled(rows, buffer):
         return buffer
     return First(tuple(x[*unraveled(buffer.owner(rows.all())[:, 0], x.shape[:-2])] for x in buffer.bits))
 

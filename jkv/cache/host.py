@@ -145,5 +145,15 @@ def _on_pages(cache: KVCache, table: np.ndarray) -> KVCache:
     np.minimum.at(own.low, ids[is_held], low[is_held])
     np.add.at(own.uses, ids[is_held], 1)
     editions, parked = is_held.astype(np.int32) - 1, np.full_like(pages.pages_of(cache).parked, -1)
-    leaves = (table, editions, facts[None], zeros + MAX_LENGTH, zeros, zeros.copy(), parked)
+    missing = pages.missing_at(cache._layout, pages.starts_of(cache._layout, table), cache.lengths[:, None], is_held)
+    leaves = (
+        table,
+        editions,
+        missing.max(1).astype(np.int32),
+        facts[None],
+        zeros + MAX_LENGTH,
+        zeros,
+        zeros.copy(),
+        parked,
+    )
     return dataclasses.replace(cache, _pages=Pages._make(leaves))

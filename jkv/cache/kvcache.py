@@ -25,6 +25,7 @@ class Pages(NamedTuple):
 
     table: Array  # int32 [batch, pages per row]; -1 where the row has none
     editions: Array  # that of each page when the row took hold of it; -1 until it does
+    missing: Array  # int32 [batch]: the row holds the pages of its slots from here on, and so a step looks at no others
     facts: Array  # int32 [1, fields of `Facts`, pages]
     # These three are [batch], from the `Terms` of a pool's table. A plain table sets no limit, and zeros.
     limit: Array

@@ -58,7 +58,7 @@ def blueprint(layout: Layout, batch: int, num_pages: int = 0, row_pages: int = 0
     )
     table = Leaf((batch, row_pages), _INT, "b.", -1)
     facts, limit = Leaf((1, len(Facts._fields), num_pages), _INT, "..b"), Leaf((batch,), _INT, "b", MAX_LENGTH)
-    pages = (table, table, facts, limit, counter, counter, Leaf((batch, 4), _INT, "b.", -1))
+    pages = (table, table, counter, facts, limit, counter, counter, Leaf((batch, 4), _INT, "b.", -1))
     return KVCache(
         _layout=layout,
         lengths=counter,

@@ -96,6 +96,11 @@ def is_due(samples: Any, first: Any, last: Any) -> Array:
     return (last > 0) & ((samples < _PERIOD) | (last % _PERIOD <= last - first))
 
 
+def queries_rated(layout: Layout, due: Any, last: Any, count: Any) -> Array:
+    """For how many queries a call of `count` tokens up to the slot `last` weighs in the level."""
+    return jnp.where(due & layout.shows_codes(last), jnp.minimum(count, 2 * KEYS), 0)
+
+
 def unpacked(spec: CacheSpec, estimate: Array) -> Noise:
     return jax.tree.map(lambda place: estimate[..., place], Noise.places(spec))
 

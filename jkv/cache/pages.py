@@ -1,21 +1,26 @@
 """What each page holds, and which rows hold it. Column `i` of the table is the page for slots from `i * page_size`.
 
 A row holds a page from when it is given that page with tokens in it, or begins to write it, until the page's edition
-changes. So nothing need visit a row to take a page from it, and the work of a step follows the rows that take part.
+changes. Whatever may take a page from a row ends with an `audit`, so a step checks only the pages that it writes.
 A paged row drops no position, so its length is its next slot. A contiguous cache has nothing to lack or to record.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jkv.arrays import at_least_two, ceil_div, repeated, unraveled, where, where_rows
+from jkv.arrays import at_least_two, ceil_div, run_of, unraveled, where, where_rows
 from jkv.cache.kvcache import KVCache, Pages
 from jkv.cache.layout import Layout
-from jkv.errors import Fault
+from jkv.errors import MAX_LENGTH, Fault
+
+Carry = TypeVar("Carry")
+
+_ENTRIES = 1024  # of a table, that are looked up at once
 
 
 class Facts(NamedTuple):
@@ -35,7 +40,7 @@ def pages_of(cache: KVCache) -> Pages:
     return cache._pages
 
 
-def _changed(cache: KVCache, **fields: Any) -> KVCache:
+def changed(cache: KVCache, **fields: Any) -> KVCache:
     return dataclasses.replace(cache, _pages=pages_of(cache)._replace(**fields))
 
 
@@ -56,22 +61,40 @@ def facts_of(cache: KVCache, ids: Array) -> Facts:
 def record(cache: KVCache, ids: Array, **facts: Any) -> KVCache:
     """Leaves out the ids of -1."""
     values = jnp.stack([jnp.broadcast_to(x, ids.shape) for x in facts.values()], dtype=jnp.int32)
-    return _changed(cache, facts=_at(cache, tuple(facts), ids).set(values, mode="drop", wrap_negative_indices=False))
+    return changed(cache, facts=_at(cache, tuple(facts), ids).set(values, mode="drop", wrap_negative_indices=False))
 
 
 def add_uses(cache: KVCache, ids: Array, amount: int) -> KVCache:
-    return _changed(cache, facts=_at(cache, ("uses",), ids).add(amount, mode="drop", wrap_negative_indices=False))
+    return changed(cache, facts=_at(cache, ("uses",), ids).add(amount, mode="drop", wrap_negative_indices=False))
+
+
+def listed(table: Array, lines: Any, columns: Any) -> Array:
+    """Some entries of a table; -1 beyond it."""
+    table, width = jnp.asarray(table), table.shape[1]
+    found = lax.platform_dependent(
+        # There a pair of indices takes a launch to put together. Elsewhere it may take a copy to flatten the table.
+        cuda=lambda: table.ravel().at[lines * width + columns].get(mode="clip"),
+        default=lambda: table.at[lines, columns].get(mode="clip"),
+    )
+    return jnp.where((columns >= 0) & (columns < width), found, -1)
 
 
 def entries(table: Array, columns: Array) -> Array:
-    """At some columns `[batch, n]` of each row; -1 beyond the table."""
-    inside = (columns >= 0) & (columns < table.shape[1])
-    return jnp.where(inside, jnp.take_along_axis(table, columns, 1, mode="clip"), -1)
+    """At some columns `[batch, n]` of each row."""
+    return listed(table, jnp.arange(len(table), dtype=jnp.int32)[:, None], columns)
+
+
+def held_at(cache: KVCache, rows: Array, columns: Array) -> Array:
+    """Some entries of the table, with -1 wherever the row does not hold the page."""
+    return _if_held(cache, *(listed(x, rows, columns) for x in pages_of(cache)[:2]))
 
 
 def held(cache: KVCache, columns: Array | None = None) -> Array:
-    """The table, or its `entries`, with -1 wherever the row does not hold the page."""
-    ids, editions = (x if columns is None else entries(x, columns) for x in pages_of(cache)[:2])
+    """The same for the whole table, or for its `entries`."""
+    return _if_held(cache, *(x if columns is None else entries(x, columns) for x in pages_of(cache)[:2]))
+
+
+def _if_held(cache: KVCache, ids: Array, editions: Array) -> Array:
     return jnp.where(facts_of(cache, ids).edition == editions, ids, -1)
 
 
@@ -86,7 +109,7 @@ def without_lost(cache: KVCache) -> KVCache:
     if (pages := cache._pages) is None:
         return cache
     table = usable(cache._layout, pages, cache.lengths, facts_of(cache, pages.table).edition)
-    return _changed(cache, table=table, editions=jnp.where(table < 0, -1, pages.editions))
+    return changed(cache, table=table, editions=jnp.where(table < 0, -1, pages.editions))
 
 
 def widened(table: Array, width: int) -> Array:
@@ -97,13 +120,13 @@ def widened(table: Array, width: int) -> Array:
 def with_width(cache: KVCache, width: int) -> KVCache:
     """Follow a cut with `recount`."""
     pages = pages_of(cache)
-    return _changed(cache, table=widened(pages.table, width), editions=widened(pages.editions, width))
+    return changed(cache, table=widened(pages.table, width), editions=widened(pages.editions, width))
 
 
 def recount(cache: KVCache) -> KVCache:
     """Once rows have been copied or dropped."""
-    cleared = _changed(cache, facts=pages_of(cache).facts.at[..., Facts._fields.index("uses"), :].set(0))
-    return add_uses(cleared, held(cache), 1)
+    cleared = changed(cache, facts=pages_of(cache).facts.at[..., Facts._fields.index("uses"), :].set(0))
+    return audit(add_uses(cleared, held(cache), 1), True)
 
 
 def starts_of(layout: Layout, table: Any) -> np.ndarray:
@@ -111,89 +134,63 @@ def starts_of(layout: Layout, table: Any) -> np.ndarray:
     return np.arange(table.shape[-1], dtype=np.int32) * layout.page_size
 
 
-def read_fault(cache: KVCache, low: Array, high: Array) -> Array:
-    """Flags the rows that lack a page for the tokens below `high` that are kept or at least `low`."""
+def each_entry(
+    layout: Layout, table: Array, ends: Array, add: Callable[[Carry, Array, Array], Carry], carry: Carry
+) -> Carry:
+    """Calls `add(carry, lines, columns)` for each line's entries below a slot, many at a time. The column -1 is none.
+
+    Of the pages that a window has given back it takes only the last. So the work follows the live pages.
+    """
+    (count, width), kept = table.shape, ceil_div(layout.keep, layout.page_size)
+    stops = jnp.clip(ceil_div(jnp.maximum(ends, 0), layout.page_size), 0, width)
+    if table.size <= _ENTRIES:
+        lines, columns = np.indices(table.shape, np.int32).reshape(2, -1)
+        return add(carry, at_least_two(lines, 0), at_least_two(jnp.where(columns < stops[lines], columns, -1), -1))
+    skips = jnp.zeros_like(stops)
+    if layout.is_ring:
+        index = np.arange(width, dtype=np.int32)
+        first_listed = jnp.where((table >= 0) & (index >= kept), index, width).min(1)
+        skips = jnp.maximum(jnp.minimum(first_listed, stops) - 1 - kept, 0)
+    firsts = jnp.pad(jnp.cumsum(stops - skips), (1, 0))
+
+    def turn(i: Array, carry: Carry) -> Carry:
+        lines = run_of(firsts - i * _ENTRIES, _ENTRIES)
+        own = jnp.minimum(lines, count - 1)
+        columns = i * _ENTRIES + np.arange(_ENTRIES, dtype=np.int32) - firsts[own]
+        return add(carry, own, jnp.where(lines < count, columns + skips[own] * (columns >= kept), -1))
+
+    return lax.fori_loop(jnp.int32(0), ceil_div(firsts[-1], _ENTRIES), turn, carry)
+
+
+def missing_at(layout: Layout, starts: Any, ends: Any, is_held: Any) -> Any:
+    """`Pages.missing`, as far as the pages at `starts` tell. Every query needs a kept one. Takes NumPy arrays too."""
+    stops = where(is_held | (starts >= ends), 0, ends.clip(max=starts + layout.page_size))
+    return where((stops > 0) & (starts < layout.keep), MAX_LENGTH, stops)
+
+
+def audit(cache: KVCache, rows: Any) -> KVCache:
+    """Finds which pages are missing, where `rows` is true."""
+    return changed(cache, missing=_missing_below(cache, cache.lengths, rows))
+
+
+def _missing_below(cache: KVCache, ends: Array, rows: Any = None) -> Array:
+    """By default it looks only at the rows that miss a page which may lie beyond those ends."""
+    layout, pages = cache._layout, pages_of(cache)
+    rows = pages.missing > ends if rows is None else rows
+
+    def add(missing: Array, lines: Array, columns: Array) -> Array:
+        is_held = (held_at(cache, lines, columns) >= 0) | (columns < 0)
+        return missing.at[lines].max(missing_at(layout, columns * layout.page_size, ends[lines], is_held))
+
+    is_looked_at = jnp.broadcast_to(rows, ends.shape)
+    return each_entry(layout, pages.table, ends * is_looked_at, add, pages.missing * ~is_looked_at)
+
+
+def read_fault(cache: KVCache, low: Array, end: Array | None = None) -> Array:
+    """Flags the rows that lack a page for their tokens, or those below `end`, that are kept or at least `low`."""
     if cache._pages is None:
         return jnp.zeros_like(low)
-    layout, starts, low, high = cache._layout, starts_of(cache._layout, cache._pages.table), low[:, None], high[:, None]
-    is_needed = jnp.maximum(low, starts) < jnp.minimum(high, starts + layout.page_size)
-    return Fault.NO_PAGE.where(((is_needed | (jnp.minimum(high, layout.keep) > starts)) & (held(cache) < 0)).any(1))
-
-
-class Writes(NamedTuple):
-    """Each row's slots from `start` up to `end`, and a list of the entries of the table that they fall in."""
-
-    start: Array
-    end: Array
-    rows: Any = None
-    columns: Any = None  # -1 for none
-    per_row: int | None = None  # how many entries a row has, if all have as many
-
-    @classmethod
-    def of_rows(cls, cache: KVCache, start: Array, end: Array, most: int) -> "Writes":
-        """For `most` tokens a row."""
-        if cache._pages is None:
-            return cls(start, end)
-        size = cache._layout.page_size
-        count = min(ceil_div(most - 1, size) + 1, cache._pages.table.shape[1])
-        columns = start[:, None] // size + np.arange(count, dtype=np.int32)
-        columns = jnp.where(jnp.maximum(columns * size, start[:, None]) < end[:, None], columns, -1)
-        rows = np.arange(len(start), dtype=np.int32).repeat(count)
-        return cls(start, end, at_least_two(rows, 0), at_least_two(columns.ravel(), -1), count)
-
-    @classmethod
-    def of_tokens(cls, cache: KVCache, start: Array, end: Array, rows: Array, slots: Array) -> "Writes":
-        """From each token's row and slot. Padding has the slot -1."""
-        if not (size := cache._layout.page_size):
-            return cls(start, end)
-        columns = jnp.where((slots % size == 0) | (slots == start[rows]), slots // size, -1)
-        return cls(start, end, at_least_two(rows, 0), at_least_two(columns, -1))
-
-    def worst(self, faults: Array) -> Array:
-        """Of each row's entries. A scatter would take launches of its own."""
-        faults, batch = faults * (self.columns >= 0), len(self.start)
-        if self.per_row is None:
-            return jnp.zeros_like(self.start).at[self.rows].max(faults)
-        return faults[: batch * self.per_row].reshape(batch, -1).max(1)
-
-
-def _targets(cache: KVCache, writes: Writes) -> tuple[Array, Facts, Array]:
-    """The pages to write, or -1 where the row has none; their facts; and whether the row holds them already."""
-    index, pages = (writes.rows, writes.columns), pages_of(cache)
-    is_inside = (writes.columns >= 0) & (writes.columns < pages.table.shape[1])
-    ids, editions = (jnp.where(is_inside, x.at[index].get(mode="clip"), -1) for x in pages[:2])
-    facts = facts_of(cache, ids)
-    is_held = editions == facts.edition
-    return lax.optimization_barrier((jnp.where(is_held | (editions < 0), ids, -1), facts, is_held))
-
-
-def write_fault(cache: KVCache, writes: Writes) -> Array:
-    """Flags the rows that have no pages of their own for their writes."""
-    if (pages := cache._pages) is None:
-        return jnp.zeros_like(writes.start)
-    ids, facts, is_held = _targets(cache, writes)
-    each = Fault.NO_PAGE.where(ids < 0, Fault.SHARED_PAGE.where((facts.uses != is_held) | repeated(ids)))
-    faults = Fault.UNRESERVED.where(writes.end > pages.limit, writes.worst(each))
-    return Fault.OVERFLOW.where(writes.end > pages.table.shape[1] * cache._layout.page_size, faults)
-
-
-def record_writes(cache: KVCache, writes: Writes) -> KVCache:
-    """Records the writes of the rows that have no flag.
-
-    A flagged row leaves its pages without tokens from there on, or an earlier text's would pass for its own.
-    A pool's stamps see to that already.
-    """
-    if (pages := cache._pages) is None:
-        return cache
-    (ids, facts, is_held), rows, size = _targets(cache, writes), writes.rows, cache._layout.page_size
-    is_done, first = cache._faults[rows] == 0, jnp.maximum(writes.start[rows], writes.columns * size)
-    ids = jnp.where(is_done | ((pages.serial[rows] == 0) & (facts.uses == is_held)), ids, -1)
-    low = jnp.where(is_held & (facts.low < first) & (first <= facts.high), facts.low, first)
-    high = jnp.where(is_done, jnp.minimum(writes.end[rows], (writes.columns + 1) * size), first)
-    edition, holds = facts.edition + (~is_held | (facts.high > first)), is_done | is_held
-    cache = record(cache, ids, low=low, high=high, uses=holds, stamp=facts.stamp * is_held, edition=edition)
-    own = pages.editions.at[rows, jnp.where(holds & (ids >= 0), writes.columns, -1)]
-    return _changed(cache, editions=own.set(edition, mode="drop", wrap_negative_indices=False))
+    return Fault.NO_PAGE.where(low < (cache._pages.missing if end is None else _missing_below(cache, end)))
 
 
 def record_refill(cache: KVCache, rows: Array) -> KVCache:
@@ -209,7 +206,7 @@ def record_refill(cache: KVCache, rows: Array) -> KVCache:
     is_own = rows[:, None] & is_used & (facts.uses == is_held) & (is_held | (pages.editions < 0))
     ids, edition = jnp.where(is_own, pages.table, -1), facts.edition + 1
     cache = record(cache, ids, low=low, high=high, uses=1, stamp=facts.stamp * is_held, edition=edition)
-    return _changed(unpark(cache, rows), editions=jnp.where(is_own, edition, pages.editions))
+    return audit(changed(unpark(cache, rows), editions=jnp.where(is_own, edition, pages.editions)), rows)
 
 
 def trim(cache: KVCache, n: Array) -> KVCache:
@@ -218,12 +215,13 @@ def trim(cache: KVCache, n: Array) -> KVCache:
         return cache
     newest = held(cache, (cache.lengths[:, None] - 1) // cache._layout.page_size)[:, 0]
     cache = record(cache, jnp.where((n > 0) & (n < cache.lengths), newest, -1), trimmed=pages.text)
-    return _changed(unpark(cache, n > 0), limit=pages.limit - n * (pages.serial != 0))
+    missing = _missing_below(cache, cache.lengths - n)
+    return changed(unpark(cache, n > 0), limit=pages.limit - n * (pages.serial != 0), missing=missing)
 
 
 def unpark(cache: KVCache, rows: Array) -> KVCache:
     """The `rows` have other exact tokens than they were parked with."""
-    return _changed(cache, parked=where_rows(rows, -1, pages_of(cache).parked))
+    return changed(cache, parked=where_rows(rows, -1, pages_of(cache).parked))
 
 
 def oldest_listed(layout: Layout, table: Any, lengths: Any, oldest: Any) -> Any:

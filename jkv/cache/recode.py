@@ -49,7 +49,7 @@ def recode(source: KVCache, layout: Layout, calibration: Calibration | None, pol
     keeps_more = jnp.minimum(ends, layout.keep) > source._layout.keep
     # Under a new retention the newest token's view must be whole too, and not only the next query's.
     newest = ends - 1 if layout.spec.retention != source.spec.retention else ends
-    faults = jnp.maximum(faults, counters.read_fault(target, newest, ends))
+    faults = jnp.maximum(faults, counters.read_fault(target, newest))
     faults = Fault.TOKENS_LOST.where(keeps_more & (oldest > 0), faults)
     faults = jnp.maximum(Fault.OVERFLOW.where(ends > layout.max_length, faults), counters.misfit(source, layout))
     # A flagged row must still be consistent, so one that does not fit ends at the capacity.

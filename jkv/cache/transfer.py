@@ -31,15 +31,17 @@ def get_runs(pool: Array, ids: Array, size: int = 1, owner_axes: int = 1) -> Arr
     return get(jnp.maximum(ids[0], 0))[None] if len(ids) == 1 else lax.map(get, jnp.maximum(ids, 0))
 
 
+def put_run(pool: Array, index: Array, run: Array) -> Array:
+    """The inverse of `get_runs`, for one."""
+    owner_axes = pool.ndim - run.ndim
+    corner = _corner(pool, index * len(run), owner_axes)
+    return lax.dynamic_update_slice(pool, lax.expand_dims(run, range(owner_axes)), corner)
+
+
 def put_runs(pool: Array, ids: Array, runs: Array) -> Array:
-    """The inverse of `get_runs`, leaving out those whose id is negative."""
-    order, owner_axes = jnp.argsort(ids < 0), pool.ndim - runs.ndim + 1
-
-    def put(i: Array, pool: Array) -> Array:
-        corner = _corner(pool, ids[order[i]] * runs.shape[1], owner_axes)
-        return lax.dynamic_update_slice(pool, lax.expand_dims(runs[order[i]], range(owner_axes)), corner)
-
-    return lax.fori_loop(0, (ids >= 0).sum(), put, pool)
+    """The same for many, leaving out those whose id is negative."""
+    order = jnp.argsort(ids < 0)
+    return lax.fori_loop(0, (ids >= 0).sum(), lambda i, pool: put_run(pool, ids[order[i]], runs[order[i]]), pool)
 
 
 def _corner(pool: Array, index: Array, owner_axes: int) -> list[Array]:

@@ -13,8 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jkv.arrays import at_least_two
-from jkv.cache.addressing import rows_of
+from jkv.arrays import largest_at, put_rows, repeated, take_rows
 from jkv.cache.counters import flag
 from jkv.cache.kvcache import KVCache
 from jkv.cache.sharding import first_row
@@ -25,7 +24,7 @@ Result = TypeVar("Result")
 
 
 def stack(layers: Sequence[Any], shape: tuple[int, ...]) -> Any:
-    """Like pytrees as one, whose leaves lead with `shape`. NumPy's arrays stay on the host."""
+    """Stacks pytrees of the same structure along axes of `shape`. NumPy's arrays stay on the host."""
 
     def join(*leaves: Any) -> Any:
         return (np if isinstance(leaves[0], np.ndarray) else jnp).stack(leaves).reshape(*shape, *leaves[0].shape)
@@ -61,12 +60,7 @@ def on_layer(
 def on_rows(cache: KVCache, rows: Array, step: Callable[[KVCache], tuple[Result, KVCache]]) -> tuple[Result, KVCache]:
     """Runs a step on some rows. What it does to rows past the last is left out."""
     result, stepped = step(view := rows_view(cache, rows))
-    index = at_least_two(rows, len(cache.lengths))
-
-    def put(whole: Array, own: Array) -> Array:
-        return whole.at[index].set(own, mode="drop")
-
-    return result, _put_back(cache, view, stepped, put)
+    return result, _put_back(cache, view, stepped, lambda whole, own: put_rows(whole, rows, own))
 
 
 def named_rows(cache: KVCache, rows: Array) -> tuple[Array, Array]:
@@ -78,14 +72,12 @@ def named_rows(cache: KVCache, rows: Array) -> tuple[Array, Array]:
     nearest = jnp.clip(rows, 0, batch * batch_shards(cache.placement) - 1)
     own = nearest - first_row(cache)
     own = jnp.where((rows != -1) & (own >= 0) & (own < batch), own, batch)
-    counts = jnp.zeros_like(cache.lengths).at[own].add(1 + (nearest != rows), mode="drop")
-    return own, Fault.BAD_INDEX.where(counts > 1)
+    return own, largest_at(Fault.BAD_INDEX.where((nearest != rows) | repeated(own)), own, batch)
 
 
 def rows_view(cache: KVCache, rows: Array) -> KVCache:
     """A row out of range stands for the nearest one."""
-    index = at_least_two(rows, rows[0])
-    view = _map(lambda x: x, lambda x: lax.optimization_barrier(x.at[index].get(mode="clip"))[: len(rows)], cache)
+    view = _map(lambda x: x, lambda x: take_rows(x, rows), cache)
     return dataclasses.replace(view, _owners=_owners(cache).at[rows].get(mode="clip"))
 
 
@@ -100,7 +92,9 @@ def _put_back(cache: KVCache, view: KVCache, stepped: KVCache, put: Callable[[Ar
 
 def _owners(cache: KVCache) -> Array:
     """Each row's flat index into the leading axes of the pooled leaves."""
-    return rows_of(cache).all().owner[:, 0]
+    if cache._owners is not None:
+        return cache._owners
+    return jnp.arange(len(cache.lengths), dtype=jnp.int32) * (cache._pages is None)
 
 
 def _map(pooled: Callable[..., Array], per_row: Callable[..., Array], *caches: KVCache) -> KVCache:

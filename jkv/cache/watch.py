@@ -1,7 +1,6 @@
 """What a quantized row makes of its own tokens: it learns a calibration from the first, and rates the noise of all."""
 
 import dataclasses
-import functools
 from typing import Any, Literal
 
 import jax
@@ -71,8 +70,9 @@ def forget(cache: KVCache, rows: Array) -> KVCache:
         return cache
     estimate, queries = jax.tree.map(lambda x: where_rows(rows, 0, x), (watch.noise, watch.queries))
     policy = jnp.where(rows, watch.policy & ~Policy.HAS_LET_GO.value, watch.policy)
-    learned, own = rows & owns_calibration(cache), cache._calibration
-    calibration = own and jax.tree.map(lambda x, y: where_rows(learned, x, y), neutral_like(own), own)
+    learned, calibration = rows & owns_calibration(cache), cache._calibration
+    if calibration is not None and cache._pages is None:
+        calibration = jax.tree.map(lambda x, y: where_rows(learned, x, y), neutral_like(calibration), calibration)
     return dataclasses.replace(cache, _watch=Watch(policy, estimate, queries), _calibration=calibration)
 
 
@@ -83,7 +83,7 @@ def let_go(cache: KVCache, rows: Array) -> KVCache:
     return dataclasses.replace(cache, _watch=watch._replace(policy=watch.policy | rows * jnp.int32(Policy.HAS_LET_GO)))
 
 
-def keep_if_loud(cache: KVCache, rehearsed: Watch | None) -> KVCache:
+def record_noise_above_limit(cache: KVCache, rehearsed: Watch | None) -> KVCache:
     """A call that stores nothing leaves its level of noise behind only if there is something to report."""
     if cache._watch is None or rehearsed is None:
         return cache
@@ -92,13 +92,14 @@ def keep_if_loud(cache: KVCache, rehearsed: Watch | None) -> KVCache:
     return dataclasses.replace(cache, _watch=cache._watch._replace(noise=estimate))
 
 
-def is_ruined(cache: KVCache) -> Array:
-    """For each row, by the heads on this device. A flag would have to reach the other devices, so the level is one."""
-    if cache._watch is None:
-        return jnp.zeros_like(cache.lengths, bool)
-    # Head by head, since on a GPU a reduction would be a launch of its own.
-    worst = functools.reduce(jnp.maximum, jnp.unstack(cache._watch.noise[..., -1], axis=-1))
-    return (worst > noise.RUIN) & ~follows(cache, Policy.ONLY_WARNS)
+def is_ruin(policy: Any, level: Any) -> Array:
+    """Whether a head's level of noise is a fault. A flag would have to reach other devices, so the level is one."""
+    return (level > noise.RUIN) & (policy & Policy.ONLY_WARNS.value == 0)
+
+
+def is_ruined(watch: Watch) -> Array:
+    """For each row, by the heads on this device."""
+    return is_ruin(watch.policy, watch.noise[..., -1].max(-1))
 
 
 def levels(estimate: Any) -> np.ndarray:

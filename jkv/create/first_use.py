@@ -25,8 +25,8 @@ import numpy as np
 
 from jkv import backends
 from jkv.arrays import ceil_div
-from jkv.cache.assign import assign_pages
 from jkv.cache.kvcache import KVCache, Policy
+from jkv.cache.layers import assign_to_layers
 from jkv.cache.layout import Layout
 from jkv.cache.leaves import allocate, blueprint
 from jkv.cache.record import Part
@@ -36,6 +36,7 @@ from jkv.spec.format import decode, encode
 from jkv.spec.layer import value_dim_of
 from jkv.spec.retention import Window
 from jkv.step.attend import attend
+from jkv.step.packed import attend_packed
 from jkv.step.read import read
 
 # Relative RMS error. bfloat16 alone gives about 0.004, and a wrong kernel about 1.
@@ -43,6 +44,7 @@ TOLERANCE = 0.02
 # The first row goes round a ring that is longer than a TPU's block of 2,048 tokens, and the second ends within a tile.
 # The third completes its sample of 17 tokens in the first decode step, and then reads a code.
 _WINDOW, _LENGTHS, _STEPS = Window(2400, keep=2), (2600, 330, 16), 2
+_PACKED = (3, 1, 40)  # tokens of each row
 _TIMEOUT = 300  # seconds, nearly all for compiling
 _ONE_PROCESS_PLATFORMS = ("tpu",)
 _CHILD = "import pickle, sys; pickle.load(sys.stdin.buffer)()"
@@ -214,20 +216,25 @@ def _failure(layout: Layout, device: Any) -> str | None:
 
 
 def _results(layout: Layout) -> list[np.ndarray]:
-    """Each row of a prefill, some decode steps and a read."""
+    """Each row of a prefill, some decode steps, a packed step and a read."""
     spec, rng = layout.spec, np.random.default_rng(0)
     dims = ((8, spec.head_dim), (2, spec.head_dim), (2, value_dim_of(spec)))[: 3 - spec.latent]
-    cache, results = jax.jit(lambda: _empty(layout, rng))(), []
+    cache = jax.jit(lambda: _empty(layout, rng))()
+    results: list[Any] = []
     for valid in (np.arange(max(_LENGTHS)) < np.c_[list(_LENGTHS)], *[np.ones((len(_LENGTHS), 1), bool)] * _STEPS):
         tokens = [rng.standard_normal((*valid.shape, *each), np.float32) for each in dims]
         out, cache = jax.jit(attend)(cache, *tokens, valid=valid)
         results.append(np.asarray(out))  # at once, since an interpreter can block beside other work
-    return [row for result in (*results, *read(cache)[:2]) for row in np.asarray(result, np.float32)]
+    starts = np.cumsum([0, *_PACKED], dtype=np.int32)
+    q, k, *v = (rng.standard_normal((starts[-1], *each), np.float32) for each in dims)
+    out, cache = jax.jit(attend_packed)(cache, q, k, v[0] if v else None, starts)
+    results.append(np.split(np.asarray(out), starts[1:-1]))
+    return [np.asarray(row, np.float32) for result in (*results, *map(np.asarray, read(cache)[:2])) for row in result]
 
 
 def _empty(layout: Layout, rng: np.random.Generator) -> KVCache:
     """With a calibration that is not neutral, which the last row learns anew, and with any pages out of order."""
-    batch, width = len(_LENGTHS), layout.page_size and ceil_div(max(_LENGTHS) + _STEPS, layout.page_size)
+    batch, width = len(_LENGTHS), layout.page_size and ceil_div(max(_LENGTHS) + _STEPS + max(_PACKED), layout.page_size)
     mean, scale, query_mean, *axes = jnp.float32(rng.normal(0, 0.3, (3 + QUERY_AXES, 2, layout.spec.head_dim)))
     calibration = Calibration(mean, jnp.exp(scale), query_mean, tuple(axes))
     is_rotated = layout.spec.key_format.encoding.rotated
@@ -235,7 +242,7 @@ def _empty(layout: Layout, rng: np.random.Generator) -> KVCache:
     cache = allocate(blueprint(layout, batch, batch * width, width), calibration if is_rotated else None, policy)
     if not width:
         return cache
-    return assign_pages(cache, jnp.int32(rng.permutation(batch * width).reshape(batch, -1)), cache.lengths)[0]
+    return assign_to_layers([cache], jnp.int32(rng.permutation(batch * width).reshape(batch, -1)), cache.lengths)[0][0]
 
 
 def _brief(text: str) -> str:

@@ -19,6 +19,7 @@ from jkv.cache.probes import refuse_probes
 from jkv.cache.recode import recode
 from jkv.cache.sharding import batch_axes, first_row, per_shard
 from jkv.cache.trees import Caches, tree_of
+from jkv.cache.writes import Writes, with_clashes, write_fault
 from jkv.edit import recurrent
 from jkv.errors import MAX_LENGTH, Fault, KVCacheError
 from jkv.inputs import Numbers, integers
@@ -88,7 +89,7 @@ def _share_pages(cache: KVCache, rows: Array, faults: Array) -> tuple[KVCache, A
 def _copy_rows(cache: KVCache, rows: Array, faults: Array, target: Layout) -> tuple[KVCache, Array]:
     wanted = rows - first_row(cache)
     rows = jnp.clip(wanted, 0, len(cache.lengths) - 1)
-    lacking = pages.read_fault(cache, layout_of(cache).oldest_needed(ends_of(cache)), ends_of(cache))
+    lacking = pages.read_fault(cache, layout_of(cache).oldest_needed(ends_of(cache)))
     faults = jnp.maximum(faults, lacking[rows])
     taken = counters.flag(transfer.copy_rows(cache, rows, target), faults)
 
@@ -206,12 +207,13 @@ def _refusal(cache: KVCache, other: KVCache, chosen: Array, faults: Array) -> Ar
         (jnp.zeros_like(end), jnp.minimum(end, layout_of(cache).keep) * chosen),
         (oldest * chosen, end * chosen),
     )
+    writes = [Writes.of_rows(cache, *slots, most) for slots in (kept, rest)]
     found = (
         faults,
         counters.faults_of(other),
         counters.misfit(other, layout_of(cache)),
-        *(counters.write_fault(cache, pages.Writes.of_rows(cache, *slots, most)) for slots in (kept, rest)),
-        counters.read_fault(other, ends_of(other), ends_of(other)),
+        *(with_clashes(write_fault(cache, each), each) for each in writes),
+        counters.read_fault(other, ends_of(other)),
     )
     return jnp.where(chosen, functools.reduce(jnp.maximum, found), 0)
 

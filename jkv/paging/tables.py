@@ -1,5 +1,6 @@
 """Paged caches on the device. Column `i` of a table is the page for positions from `i * page_size`."""
 
+import collections
 import dataclasses
 
 import jax
@@ -7,10 +8,10 @@ from jax import Array
 
 from jkv.arrays import ceil_div, standard_promotion
 from jkv.cache import probes
-from jkv.cache.assign import assign_pages
 from jkv.cache.contents import copy_last_pages
 from jkv.cache.faults import raise_if_concrete
 from jkv.cache.kvcache import KVCache, layout_of
+from jkv.cache.layers import assign_to_layers, kind_of
 from jkv.cache.leaves import axes_of, blueprint
 from jkv.cache.sharding import per_shard
 from jkv.cache.table import Table
@@ -67,6 +68,8 @@ def set_pages(
 ) -> Caches:
     """Gives rows their pages. A row that gets the length 0 starts afresh, and loses its flag.
 
+    Give it all of a model's layers at once, and it checks the table once for all that have the same retention.
+
     Args:
         caches: A paged cache, a stack, or a pytree of them. Any recurrent state stays as it is.
         table: A pool's table, which also has the lengths and the copies that are due. Or plain integers
@@ -85,11 +88,18 @@ def set_pages(
     tree = paged_tree(caches)
     rows = None if rows is None else integers("rows", rows, ("lines",))
     lines = tree.rows if rows is None else len(rows)
-    tables = [_checked(of_retention("table", table, c.spec.retention), c, lines) for c in tree.caches.values()]
+    kinds = collections.defaultdict(list)
+    for name, cache in tree.caches.items():
+        kinds[kind_of(cache) or name].append(name)
+    firsts = (tree.caches[names[0]] for names in kinds.values())
+    tables = [_checked(of_retention("table", table, cache.spec.retention), cache, lines) for cache in firsts]
     lengths = None if lengths is None else integers("lengths", lengths, (lines,))
     if not lines:
         return caches
-    updated, faults = zip(*(_set_pages(cache, own, lengths, rows) for cache, own in zip(tree.caches.values(), tables)))
+    results: dict[str, tuple[KVCache, Array]] = {}
+    for names, own in zip(kinds.values(), tables):
+        results |= dict(zip(names, zip(*_set_pages([tree.caches[name] for name in names], own, lengths, rows))))
+    updated, faults = zip(*(results[name] for name in tree.caches))
     raise_if_concrete(tree.caches, faults)
     return tree.rebuilt(updated)
 
@@ -108,11 +118,13 @@ def _checked(table: Table | Numbers, cache: KVCache, lines: int) -> Table | Arra
 
 @jax.jit
 def _set_pages(
-    cache: KVCache, table: Table | Array, lengths: Array | None, rows: Array | None
-) -> tuple[KVCache, Array]:
-    axes, lines = axes_of(cache), "b" if rows is None else ""
-    run = per_shard(layout_of(cache), assign_pages, (axes, lines, lines, ""), (axes, axes.lengths))
-    return run(cache, table, lengths, rows)
+    layers: list[KVCache], table: Table | Array, lengths: Array | None, rows: Array | None
+) -> tuple[list[KVCache], list[Array]]:
+    axes, lines = list(map(axes_of, layers)), "b" if rows is None else ""
+    outputs = axes, [own.lengths for own in axes]
+    return per_shard(layout_of(layers[0]), assign_to_layers, (axes, lines, lines, ""), outputs)(
+        layers, table, lengths, rows
+    )
 
 
 @standard_promotion

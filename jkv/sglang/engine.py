@@ -113,7 +113,9 @@ class Backend(AttentionBackend):
         q, k, v = (jax.sharding.reshard(x, jax.P(None, "tensor", None)) for x in (q, k, v))
         sinks = None if attention_sink is None else attention_sink[...]
         options = {"scale": layer.scaling, "softcap": layer.logit_cap, "sinks": sinks}
-        out, cache = self.forward_metadata.attend(pool.caches[layer.layer_id], q, k, v, **options)
+        if layer.layer_id == 0:  # one check of the table serves them all
+            pool.replace_buffer(self.forward_metadata.assign(pool.caches))
+        out, cache = self.forward_metadata._replace(table=None).attend(pool.caches[layer.layer_id], q, k, v, **options)
         return jax.sharding.reshard(out.reshape(len(out), -1), jax.P("data", "tensor")), cache
 
 

@@ -9,6 +9,7 @@ from jax import Array
 
 from jkv.cache.kvcache import KVCache
 from jkv.cache.table import SERIALS, STAMPS, Table, Terms
+from jkv.cache.trees import Caches
 from jkv.errors import NOISE_REMEDY, Fault
 from jkv.paging.tables import set_pages
 from jkv.step.packed import attend_packed
@@ -17,13 +18,15 @@ _NOT_FINITE = -1
 
 
 class Step(NamedTuple):
-    table: Table
+    table: Table | None  # None once the caches have it
     rows: Any
     starts: Any
 
+    def assign(self, caches: Caches) -> Caches:
+        return caches if self.table is None else set_pages(caches, self.table, rows=self.rows)
+
     def attend(self, cache: KVCache, q: Array, k: Array, v: Array, **options: Any) -> tuple[Array, KVCache]:
-        cache = set_pages(cache, self.table, rows=self.rows)
-        return attend_packed(cache, q, k, v, self.starts, rows=self.rows, **options)
+        return attend_packed(self.assign(cache), q, k, v, self.starts, rows=self.rows, **options)
 
 
 class Stamper:

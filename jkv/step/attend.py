@@ -1,4 +1,4 @@
-"""`attend`, from the caller's arguments down to the chunks. Read it from top to bottom for one step."""
+"""`attend`, from the caller's arguments down to the plan. Read it from top to bottom for one step."""
 
 import functools
 from typing import Any, Literal, overload
@@ -7,35 +7,31 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jkv.arrays import is_traced, standard_promotion, where_rows, without_gradient
-from jkv.backends.base import zero_after
-from jkv.backends.watch import Fresh
-from jkv.cache import counters, probes
+from jkv.arrays import is_traced, standard_promotion, without_gradient
+from jkv.backends.interface import Attended, Options
+from jkv.cache import probes
 from jkv.cache.faults import report_step
 from jkv.cache.kvcache import KVCache, layout_of
 from jkv.cache.leaves import axes_of
 from jkv.cache.sharding import QueryHeads, per_shard
-from jkv.cache.storage import append, storage_of
 from jkv.cache.trees import batch_size
 from jkv.cache.views import on_layer
-from jkv.cache.watch import estimate_of, keep_if_loud
+from jkv.cache.watch import estimate_of
 from jkv.errors import expect_type
 from jkv.inputs import Numbers
+from jkv.step import plan
 from jkv.step.call import (
-    Call,
-    Options,
+    Arguments,
+    Mode,
     check_call,
     check_layer,
     check_masks,
     check_options,
     check_queries,
-    compact,
     expand,
     pad_to_bucket,
     unpad,
 )
-from jkv.step.chunks import Attended, attend_and_write, attend_only, rehearsed, watched, write_only
-from jkv.step.plan import Mode, plan_call
 
 
 @overload
@@ -95,8 +91,7 @@ def attend(
     q = check_queries(cache, q, (batch_size(cache, stacked=layer is not None), "tokens"))
     call = check_call(cache, q, k, v, valid, mask, depths, causal, write)
     options, layer = check_options(cache, q.shape[2], scale, softcap, sinks), check_layer(cache, layer)
-    # Beside its log-sum-exp, an empty part of a split cache is no mistake.
-    mode = Mode(causal, write and call.k is not None, allows_empty=return_lse and call.k is None)
+    mode = Mode(causal, write and call.k is not None, call.mask is not None, return_lse)
 
     def run(cache: KVCache) -> tuple[Array, KVCache, Array]:
         # An eager call that writes nothing would only copy the cache.
@@ -104,7 +99,8 @@ def attend(
         padded = pad_to_bucket(call, cache, options, layer)
         attended, updated, faults, noise = _attend(cache, padded, options, layer, mode, returns_cache)
         report_step(cache, faults, noise if updated is None else estimate_of(updated))
-        return unpad(attended.out, q, 1, cache), updated or cache, unpad(attended.lse, q, 1, cache)
+        out, lse = jax.tree.map(lambda x: unpad(x, q, 1, cache), attended)
+        return out, updated or cache, lse
 
     if q.shape[1]:
         out, cache, lse = probes.attend(cache, probes.Tokens(q, call.k, call.valid, layer, causal, write), run)
@@ -115,47 +111,28 @@ def attend(
 
 @functools.partial(jax.jit, static_argnames=("mode", "returns_cache"))
 def _attend(
-    cache: KVCache, call: Call, options: Options, layer: Array | None, mode: Mode, returns_cache: bool
+    cache: KVCache, call: Arguments, options: Options, layer: Array | None, mode: Mode, returns_cache: bool
 ) -> tuple[Attended, KVCache | None, Array, Array | None]:
     """Gives each device its own rows and heads, of the one layer."""
     heads = QueryHeads(layout_of(cache), call.q.shape[2])
 
-    def local(cache: KVCache, call: Call, options: Options, layer: Array | None) -> tuple:
+    def local(cache: KVCache, call: Arguments, options: Options, layer: Array | None) -> tuple:
         step = functools.partial(_step, given=call._replace(q=heads.filled(call.q)), options=options, mode=mode)
         attended, cache, faults = on_layer(cache, layer, step)
         attended = jax.tree.map(lambda x: heads.own(x, call.q), attended)
         return attended, cache if returns_cache else None, faults, None if returns_cache else estimate_of(cache)
 
     axes, like_q = axes_of(cache), jax.P(cache.placement and cache.placement.batch, None, heads.axes or None)
-    inputs = (axes, Call._make([like_q, "b.h", "b.h", "b", "b", "b"]), Options._make(["", "", "h"]), "")
+    inputs = (axes, Arguments._make([like_q, "b.h", "b.h", "b", "b", "b"]), Options._make(["", "", "h"]), "")
     outputs = (like_q, axes, axes.lengths, None) if returns_cache else (like_q, None, axes.lengths, estimate_of(axes))
     run = per_shard(layout_of(cache), local, inputs, outputs)
     attended, *others = run(cache, *without_gradient((call, options)), layer)
     return jax.tree.map(lambda x: heads.like(x, call.q), attended), *others
 
 
-def _step(cache: KVCache, given: Call, options: Options, mode: Mode) -> tuple[Attended, KVCache, Array]:
-    """Checks what only the trace can tell, plans, and runs the chunks. Also gives the faults that are new."""
+def _step(cache: KVCache, given: Arguments, options: Options, mode: Mode) -> tuple[Attended, KVCache, Array]:
     given, bad_masks = check_masks(given)
-    call, asked = compact(given)
-    cache, (slots, faults) = plan_call(cache, call, asked, jnp.maximum(bad_masks, options.fault), mode)
-
-    tokens = None if call.k is None else layout_of(cache).record.split(call.k, call.v)
-    fresh = Fresh(call.q, options.scale, tokens, slots)
-    if mode.write:
-        _, cache = append(cache, lambda storage: (None, watched(storage, fresh)))
-    if tokens and mode.write and mode.causal and call.mask is None:
-        attended, cache = append(cache, lambda storage: attend_and_write(storage, call.q, tokens, slots, options))
-    else:
-        mask = jnp.ones((1, 1, 1), bool) if call.mask is None and not mode.causal else call.mask
-        storage, early = (storage_of(cache), None) if mode.write else rehearsed(storage_of(cache), fresh)
-        attended = attend_only(storage, fresh, mask, options, early)
-        # Whatever writes to the returned cache now waits for these reads, and so can write in place.
-        after = zero_after(attended.out)
-        if tokens and mode.write:
-            _, cache = append(cache, lambda storage: (None, write_only(storage, tokens, slots + after[:, None])))
-        else:
-            cache = keep_if_loud(counters.flag(cache, after), storage.watch)
-
-    out, lse = (where_rows(counters.gives_nan(cache), jnp.nan, x) for x in attended)
-    return Attended(expand(out, given, 0), expand(lse, given, -jnp.inf)), cache, faults
+    call = plan.as_call(layout_of(cache), given, options, mode)
+    attended, cache, faults = plan.run(cache, call, jnp.maximum(bad_masks, options.fault), mode)
+    out, lse = call.by_segment(attended)
+    return Attended(expand(out, given, 0), None if lse is None else expand(lse, given, -jnp.inf)), cache, faults

@@ -12,18 +12,17 @@ import numpy as np
 from jax import Array
 
 from jkv.arrays import is_traced, pick
-from jkv.backends.interface import CHUNK
+from jkv.backends.floats import CHUNK
+from jkv.backends.interface import Options
 from jkv.cache.kvcache import KVCache, layout_of
 from jkv.errors import Fault, KVCacheError, integer
 from jkv.inputs import Numbers, Shape, binary, floating, integers, not_binary, real
 from jkv.spec.layer import value_dim_of
 
 _SMALL_BUCKETS, _LEAST_POWER = (1, 8, 32), 128
-# Back ends multiply by a soft cap's reciprocal, which must stay a normal number. No score tells a larger cap from this.
-_SOFTCAP_RANGE = (2.0**-100, 2.0**100)
 
 
-class Call(NamedTuple):
+class Arguments(NamedTuple):
     """Each is `[batch, tokens, ...]`, or None where the call has none."""
 
     q: Any = None
@@ -38,26 +37,18 @@ class Call(NamedTuple):
         return jax.tree.leaves(self)[0].shape[:2]
 
 
-class Options(NamedTuple):
-    scale: Array
-    softcap: Array | None
-    sinks: Array | None
+class Mode(NamedTuple):
+    """A call's static switches."""
 
-    @property
-    def fault(self) -> Array:
-        fault = Fault.BAD_SCALE.where(~jnp.isfinite(self.scale))
-        if self.softcap is None:
-            return fault
-        return Fault.BAD_SOFTCAP.where(~((self.softcap > 0) & (self.softcap < jnp.inf)), fault)
-
-    @property
-    def usable_softcap(self) -> Array | None:
-        return None if self.softcap is None else self.softcap.clip(*_SOFTCAP_RANGE)
+    causal: bool = True
+    write: bool = True
+    is_masked: bool = False
+    return_lse: bool = False
 
 
 def check_call(
     cache: KVCache, q: Array, k: Any, v: Any, valid: Any, mask: Any, depths: Any, causal: bool, write: bool
-) -> Call:
+) -> Arguments:
     spec, (batch, tokens) = cache.spec, q.shape[:2]
     if k is not None or v is not None:
         k, v = check_tokens(cache, k, v, (batch, tokens))
@@ -76,7 +67,7 @@ def check_call(
         if mask is None or write:
             raise KVCacheError("depths describe a tree of drafts, which needs a mask and write=False", "depths")
         depths = _for_rows("depths", integers("depths", depths, ("batch", tokens)), batch)
-    return Call(q, k, v, None if valid is None else binary("valid", valid, (batch, tokens)), mask, depths)
+    return Arguments(q, k, v, None if valid is None else binary("valid", valid, (batch, tokens)), mask, depths)
 
 
 def _for_rows(field: str, x: Array, batch: int) -> Array:
@@ -131,7 +122,7 @@ def check_layer(cache: KVCache, layer: Any) -> Array | None:
     return index
 
 
-def check_masks(call: Call) -> tuple[Call, Array]:
+def check_masks(call: Arguments) -> tuple[Arguments, Array]:
     """Under the trace: masks as booleans, and a fault for the rows whose masks or depths make no sense."""
     (batch, tokens), valid, mask = call.shape, call.valid, call.mask
     faults = jnp.zeros(batch, jnp.int32)
@@ -148,7 +139,7 @@ def check_masks(call: Call) -> tuple[Call, Array]:
     return call._replace(valid=valid, mask=mask), faults
 
 
-def compact(call: Call) -> tuple[Call, Array]:
+def compact(call: Arguments) -> tuple[Arguments, Array]:
     """Moves each row's valid tokens to its front, in order, and counts them. A long call gets whole chunks."""
     (batch, tokens), valid = call.shape, call.valid
     call = call._replace(valid=None)
@@ -163,9 +154,9 @@ def compact(call: Call) -> tuple[Call, Array]:
     return call, jnp.full(batch, tokens, jnp.int32) if valid is None else valid.sum(1, dtype=jnp.int32)
 
 
-def expand(result: Array, call: Call, padding: float) -> Array:
+def expand(result: Array, call: Arguments, padding: float) -> Array:
     """Undoes `compact`."""
-    if call.valid is None:
+    if call.valid is None or call.shape[1] == 1:
         return result[:, : call.shape[1]]
     valid = call.valid.reshape(*call.shape, *[1] * (result.ndim - 2))
     return jnp.where(valid, pick(result, jnp.cumsum(call.valid, 1, jnp.int32) - 1), padding)
@@ -178,7 +169,7 @@ def bucket(tokens: int, *arguments: object) -> int:
     return next((size for size in _SMALL_BUCKETS if tokens <= size), max(_LEAST_POWER, 1 << (tokens - 1).bit_length()))
 
 
-def pad_to_bucket(call: Call, *other_arguments: object) -> Call:
+def pad_to_bucket(call: Arguments, *other_arguments: object) -> Arguments:
     if (size := bucket(call.shape[1], call, other_arguments)) == call.shape[1]:
         return call
     if call.valid is None:

@@ -1,86 +1,98 @@
-"""What each row of a step reads and writes. Every rule of who sees what is applied here, and none in a back end."""
+"""The plan that every call shares: which rows must stop, and where the tokens of the others stand."""
 
 import functools
-from typing import NamedTuple
+from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jkv.backends.interface import Sight
-from jkv.cache import counters, pages
+from jkv.arrays import largest_at, zero_after
+from jkv.backends import dispatch
+from jkv.backends.interface import Call, Segments, flat
+from jkv.cache import counters
 from jkv.cache.kvcache import KVCache, ends_of, layout_of
 from jkv.cache.layout import Layout
-from jkv.cache.record import Parts
 from jkv.cache.sharding import on_any_head
-from jkv.cache.storage import Storage
+from jkv.cache.storage import append, storage_of
+from jkv.cache.watch import record_noise_above_limit
+from jkv.cache.writes import Writes, flag_clashes, record_writes, write_fault
 from jkv.errors import Fault
 from jkv.spec.format import overflows
-from jkv.step.call import Call
+from jkv.step.call import Arguments, Mode, compact
 
 
-class Mode(NamedTuple):
-    """A call's static switches."""
+def as_call(layout: Layout, given: Arguments, options: Any, mode: Mode) -> Call:
+    """Each row's valid tokens as a segment."""
+    (q, k, v, _, mask, depths), sizes = compact(given)
+    batch, width = jax.tree.leaves((q, k))[0].shape[:2]
+    if not mode.causal and k is None:  # all stand where the newest token does
+        depths = jnp.zeros((batch, width), jnp.int32)
+    elif not mode.causal and mask is None:
+        mask = jnp.ones((1, 1, 1), bool)
+    segments = Segments(None, jnp.asarray(np.arange(batch, dtype=np.int32) * width), sizes)
+    q, tokens, depths = flat((q, None if k is None else layout.record.split(k, v), depths))
+    return Call(segments, q, tokens, options, depths, mask, width, mode.write, mode.return_lse)
 
-    causal: bool = True
-    write: bool = True
-    allows_empty: bool = False  # whether queries may meet a row that holds nothing
+
+def run(cache: KVCache, call: Call, bad_arguments: Array, mode: Mode) -> tuple[Any, KVCache, Array]:
+    """Plans a call, and hands it to a back end. Gives the attention, the cache, and the faults that are new."""
+    cache, call, faults = _planned(cache, call, bad_arguments, mode)
+    step = functools.partial(dispatch, layout_of(cache), lambda backend, *given: backend.step(*given))
+    if call.writes:
+        return *append(cache, lambda storage: step(storage, call)), faults
+    attended, storage = step(storage_of(cache), call)
+    # Whatever writes to the returned cache now waits for these reads, and so can write in place.
+    cache = counters.flag(cache, zero_after(call.by_segment(attended.out)))
+    return attended, record_noise_above_limit(cache, storage.watch), faults
 
 
-class Plan(NamedTuple):
-    slots: Array  # [batch, tokens]: where each token or query stands; -1 for padding, and in a row with a fault
-    faults: Array  # those that are new
-
-
-def plan_call(cache: KVCache, call: Call, asked: Array, bad_arguments: Array, mode: Mode) -> tuple[KVCache, Plan]:
-    """For a compacted call with `asked` tokens in each row. It flags the rows that cannot take part."""
-    layout, ends, size = layout_of(cache), ends_of(cache), call.shape[1]
-    start = ends if call.k is not None else ends - asked if mode.causal else ends - 1
-    obstacles = [] if call.q is None else [counters.read_fault(cache, start, ends)]
-    writes = pages.Writes.of_rows(cache, start, start + asked, size)
-    if call.k is None:
-        too_few = Fault.TOO_FEW_TOKENS.where((start < 0) & ((ends > 0) | (not mode.allows_empty)))
-        obstacles.append(counters.gap_fault(cache, start + 1, too_few))
+def _planned(cache: KVCache, call: Call, bad_arguments: Array, mode: Mode) -> tuple[KVCache, Call, Array]:
+    """`bad_arguments` are faults of the segments, or one for them all."""
+    layout, ends, segments = layout_of(cache), ends_of(cache), call.segments
+    by_row = functools.partial(segments.by_row, batch=len(ends))
+    asked = by_row(segments.sizes)
+    first = ends if call.tokens else ends - asked if mode.causal else ends - 1
+    obstacles = [] if call.q is None else [counters.read_fault(cache, first)]
+    if call.width:
+        writes = Writes.of_rows(cache, first, first + asked, call.width)
     else:
-        if (too_large := range_faults(layout, layout.record.split(call.k, call.v))) is not None:
-            obstacles.append(jnp.where(jnp.arange(size) < asked[:, None], too_large, 0).max(1))
-        if mode.write or call.mask is None:  # a tree need not fit the cache; only its accepted path must
-            obstacles.append(counters.write_fault(cache, writes))
-    cache, count, faults = counters.admit(cache, asked, bad_arguments, *obstacles)
+        writes = Writes.of_segments(cache, first, first + asked, segments.rows, segments.starts, call.size)
+    # A tree need not fit the cache; only its accepted path must.
+    must_fit = call.tokens is not None and (mode.write or not mode.is_masked)
+    if call.tokens is None:
+        # Beside its log-sum-exp, an empty part of a split cache is no mistake.
+        too_few = Fault.TOO_FEW_TOKENS.where((first < 0) & ((ends > 0) | (not mode.return_lse)))
+        obstacles.append(counters.gap_fault(cache, first + 1, too_few))
+    else:
+        if (too_large := _range_faults(layout, call)) is not None:
+            obstacles.append(by_row(too_large))
+        if must_fit:
+            obstacles.append(write_fault(cache, writes))
+    was_flagged, cache = counters.is_flagged(cache), counters.admit(cache, asked, by_row(bad_arguments), *obstacles)
+    first, sizes = segments.of_rows(first), segments.sizes
+    if must_fit:
+        cache, writes, (first, sizes) = flag_clashes(cache, writes, (first, sizes))
     if mode.write:
-        cache = pages.record_writes(cache, writes)
-
-    if call.depths is None and (call.k is not None or mode.causal):
-        return cache, Plan(consecutive(start, count, size), faults)
-    slots = start[:, None] + (0 if call.depths is None else call.depths)
-    return cache, Plan(jnp.where(jnp.arange(size) < count[:, None], slots, -1), faults)
+        cache = record_writes(cache, writes)
+    faults = counters.faults_of(cache)
+    return cache, call.having(first=first, sizes=sizes, faults=segments.of_rows(faults)), faults * ~was_flagged
 
 
-def consecutive(start: Array, count: Array, tokens: int) -> Array:
-    """`[batch, tokens]`: `count` slots from `start`, then -1."""
-    steps = jnp.arange(tokens, dtype=jnp.int32)
-    return jnp.where(steps < count[:, None], jnp.maximum(start[:, None] + steps, -1), -1)
-
-
-def range_faults(layout: Layout, tokens: Parts) -> Array | None:
-    """For each token, a fault if a finite number of it overflows the logical dtype. None if none can."""
+def _range_faults(layout: Layout, call: Call) -> Array | None:
+    """For each segment, a fault if a finite number in it overflows the logical dtype. None if none can."""
     found = [
         part.range_fault.where(too_large.any((-2, -1)))
-        for part, x in zip(layout.record.parts, tokens)
+        for part, x in zip(layout.record.parts, call.tokens)
         if (too_large := overflows(x, part.format)) is not None
     ]
-    return on_any_head(layout, functools.reduce(jnp.maximum, found)) if found else None
-
-
-def sight_of(storage: Storage, slots: Array) -> Sight:
-    """What queries at those slots see, once their own tokens are in the cache."""
-    layout, end = storage.layout, slots + 1
-    exact_from = jnp.maximum(layout.first_recent(slots), storage.rows.counters.oldest_exact[:, None])
-    return Sight(layout.first_visible(slots), jnp.minimum(exact_from, end), end)
-
-
-def sees_own(layout: Layout, queries: Array, tokens: Array, mask: Array | None) -> Array:
-    """`[batch, queries, tokens]`, from the slots of a call's queries and of its own tokens. No mask is causal."""
-    queries, tokens = queries[:, :, None], tokens[:, None]
-    if mask is None:
-        return (tokens >= 0) & layout.sees(queries, tokens)
-    return mask & (queries >= 0) & (tokens >= 0) & layout.in_range(tokens, layout.first_visible(queries), 2**31 - 1)
+    if not found:
+        return None
+    faults, count = (
+        on_any_head(layout, functools.reduce(jnp.maximum, found)) * (call.offsets >= 0),
+        len(call.segments.sizes),
+    )
+    return (
+        call.by_segment(faults).max(1) if call.width else largest_at(faults, call.per_token(jnp.arange(count)), count)
+    )

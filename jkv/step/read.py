@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jkv.arrays import ceil_div, pick, standard_promotion, where_rows
-from jkv.backends import backend_of
+from jkv.backends import dispatch
 from jkv.cache import exact, pages
 from jkv.cache.addressing import visited_tiles
 from jkv.cache.kvcache import KVCache, layout_of
@@ -70,7 +70,8 @@ def read_shard(cache: KVCache, start: Array, size: int) -> tuple[Array, Array, A
         x = where_rows(pick(tiles, cells // layout.tile) < 0, jnp.nan, saturated(x, part.format))  # without its page
         return where_rows(slots < 0, 0, x).astype(part.format.dtype)
 
-    decoded = backend_of(layout).read(layout, storage.codes, jnp.maximum(tiles, 0).ravel())
+    listed = jnp.maximum(tiles, 0).ravel()
+    decoded = dispatch(layout, lambda backend, *given: backend.read(layout, *given), storage.codes, listed)
     decoded = tuple(basis.leave(select(x)) for basis, x in zip(storage.bases, decoded))
     parts = exact.overlay(storage.rows, storage.buffers, decoded, slots)
     keys, values = layout.record.join(list(map(finish, layout.record.parts, parts)))

@@ -5,20 +5,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from jkv.arrays import standard_promotion, without_gradient
-from jkv.backends.watch import Fresh
 from jkv.cache import probes
 from jkv.cache.faults import raise_if_concrete
 from jkv.cache.kvcache import KVCache, layout_of
 from jkv.cache.leaves import axes_of
 from jkv.cache.sharding import per_shard
-from jkv.cache.storage import append
 from jkv.cache.trees import batch_size
 from jkv.cache.views import on_layer
 from jkv.errors import integer
 from jkv.inputs import Numbers, binary
-from jkv.step.call import Call, check_layer, check_masks, check_tokens, compact, pad_to_bucket
-from jkv.step.chunks import watched, write_only
-from jkv.step.plan import Mode, plan_call
+from jkv.step import plan
+from jkv.step.call import Arguments, Mode, check_layer, check_masks, check_tokens, pad_to_bucket
 
 
 @standard_promotion
@@ -39,7 +36,7 @@ def update(
     """
     batch = batch_size(cache, stacked=layer is not None)
     k, v = check_tokens(cache, k, v, (batch, "tokens"))
-    call = Call(k=k, v=v, valid=None if valid is None else binary("valid", valid, k.shape[:2]))
+    call = Arguments(k=k, v=v, valid=None if valid is None else binary("valid", valid, k.shape[:2]))
     layer = check_layer(cache, layer)
 
     def run(cache: KVCache) -> KVCache:
@@ -51,22 +48,18 @@ def update(
 
 
 @jax.jit
-def _update(cache: KVCache, call: Call, layer: Array | None) -> tuple[KVCache, Array]:
-    def local(cache: KVCache, call: Call, layer: Array | None) -> tuple[KVCache, Array]:
+def _update(cache: KVCache, call: Arguments, layer: Array | None) -> tuple[KVCache, Array]:
+    def local(cache: KVCache, call: Arguments, layer: Array | None) -> tuple[KVCache, Array]:
         return on_layer(cache, layer, lambda cache: _step(cache, call))[1:]
 
-    axes, call_axes = axes_of(cache), Call._make(["", "b.h", "b.h", "b", "", ""])
+    axes, call_axes = axes_of(cache), Arguments._make(["", "b.h", "b.h", "b", "", ""])
     run = per_shard(layout_of(cache), local, (axes, call_axes, ""), (axes, axes.lengths))
     return run(cache, without_gradient(call), layer)
 
 
-def _step(cache: KVCache, given: Call) -> tuple[None, KVCache, Array]:
+def _step(cache: KVCache, given: Arguments) -> tuple[None, KVCache, Array]:
     given, bad_masks = check_masks(given)
-    call, asked = compact(given)
-    cache, (slots, faults) = plan_call(cache, call, asked, bad_masks, Mode())
-    tokens = layout_of(cache).record.split(call.k, call.v)
-    fresh = Fresh(None, None, tokens, slots)
-    return *append(cache, lambda storage: (None, write_only(watched(storage, fresh), tokens, slots))), faults
+    return plan.run(cache, plan.as_call(layout_of(cache), given, None, Mode()), bad_masks, Mode())
 
 
 @standard_promotion

@@ -2,12 +2,23 @@
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 
 import jkv
 from benchmarks.chips import backend_for, compile_for, scanned, step_shapes
 from tests.support import make_spec
 
 SPEC = make_spec(jkv.Full(32768), "4bit", "bfloat16", heads=8, dim=128)
+
+
+def launches(jaxpr, depth=0):
+    """Of each kernel in a program, how many of XLA's loops and conditions it stands in, and its parameters."""
+    for equation in jaxpr.eqns:
+        if equation.primitive.name in ("pallas_call", "mpmd_map"):
+            yield depth, equation.params
+        else:
+            for inner in core.jaxprs_in_params(equation.params):
+                yield from launches(inner, depth + (equation.primitive.name in ("while", "scan", "cond")))
 
 
 def assert_scans_in_place(chip):

@@ -9,8 +9,9 @@ from jax.experimental.pallas import tpu as pltpu
 
 import jkv
 from benchmarks.chips import as_default
-from jkv.backends import interpreted, layout_for
-from jkv.backends.interface import Sight
+from jkv.backends import interpreted
+from jkv.backends.interface import Call, Segments
+from jkv.cache.storage import storage_of
 from tests.model import Model
 from tests.support import HAS_GPU_KERNELS, assert_close, make_spec, pair, random_qkv, refused, slow
 
@@ -32,7 +33,7 @@ def assert_goes_on_like_the_model(spec, backend, lengths, *sizes, **options):
 @pytest.mark.skipif(not HAS_GPU_KERNELS or jax.default_backend() != "cpu", reason="interprets the GPU kernels")
 @pytest.mark.usefixtures("unwatched")
 @pytest.mark.slow
-def test_a_gpu_without_tma_or_wgmma():
+def test_a_gpu_without_wgmma():
     with interpreted("gpu", detect_races=True), as_default("a100"):
         assert_goes_on_like_the_model(make_spec(jkv.Window(1100, keep=2), "k8v4", dim=80), "gpu", [1300, 9], 1, 12)
 
@@ -57,23 +58,28 @@ def test_a_tpu_with_two_cores(heads, lengths, monkeypatch):
 def test_a_gpus_splits_follow_the_rows_lengths():
     from jkv.backends.gpu import chip
     from jkv.backends.gpu.splits import Splits
+    from jkv.backends.gpu.work import Refs
 
-    layout, ends = layout_for(make_spec(jkv.Full(32768)), "gpu", None, 0), np.int32([100, 32768, 0, 8192])
-    splits = Splits.of(layout, 4, 24, even=False)
+    storage, ends = storage_of(jkv.init(make_spec(jkv.Full(32768)), 4, backend="gpu")), np.int32([100, 32767, 0, 8192])
+    splits = Splits.of(storage.layout, 4, 24)
 
-    def rows(sight, out, _):
-        split = jax.lax.axis_index("split")
-        out[split] = splits.around(layout, sight, split).row
+    def run():
+        refs = Refs.of(storage, Call(Segments(None, None, np.ones(4, np.int32), ends, 0 * ends), width=1))
+
+        def body(split, out, _):
+            out[split] = splits.around(refs, split).segment
+
+        return chip.launch("rows", (splits.size,), body, np.zeros(24, np.int32))
 
     with interpreted("gpu"):
-        owners = chip.launch("rows", {"split": splits.size}, rows, Sight(0 * ends, ends, None), np.zeros(24, np.int32))
+        owners = jax.jit(run)()
     assert np.bincount(owners)[:3].tolist() == [1, 16, 1] and owners.tolist() == sorted(owners.tolist())
 
 
 @pytest.mark.usefixtures("unwatched")
-def test_more_exact_tokens_than_a_kernel_takes(backend):
+def test_more_exact_tokens_than_a_tile_holds(backend):
     spec = make_spec(jkv.Full(160), "8bit", exact=jkv.Exact(2, 130))
-    assert_goes_on_like_the_model(spec, backend, [140, 3], 1, 1, sinks=np.float32([2, -1]))
+    assert_goes_on_like_the_model(spec, backend, [140, 3], 1, 3, sinks=np.float32([2, -1]))
 
 
 def test_a_large_prefill_meets_its_floats_a_few_rows_at_a_time(monkeypatch):

@@ -229,12 +229,11 @@ def test_plan_says_what_it_counts_and_what_it_doubts(run):
     assert "'mamba' has no layer with a KV cache" in plan(model_type="mamba", code=1).err
 
 
-@pytest.mark.skipif(not HAS_GPU_KERNELS, reason="the GPU kernels need jax 0.11.2")
 def test_plan_goes_on_past_a_preset_that_the_back_end_refuses(run, monkeypatch):
-    Path("config.json").write_text(json.dumps(tiny.CONFIG | {"head_dim": 256}))
-    monkeypatch.setattr("jkv.backends.gpu.chip._SHARED_KIB", {"9.0": 64})
-    line = "plan --model config.json --backend gpu --dtype float32 --preset dense"
-    assert "shared memory" in run(line, code=1).err
+    Path("config.json").write_text(json.dumps(tiny.CONFIG))
+    monkeypatch.setattr("jkv.backends.tpu.grid.vmem_needed", lambda layout: 0 if layout.is_lossy else 2**30)
+    line = "plan --model config.json --backend tpu --preset dense"
+    assert "MiB of VMEM" in run(line, code=1).err
     assert [row.split()[0] for row in run(line, "4bit").out.splitlines()[-2:]] == ["4bit", "dense:"]
 
 

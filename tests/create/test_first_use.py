@@ -29,8 +29,8 @@ SPEC = make_spec(jkv.Full(64), dim=16)
 class Wrong(xla.Xla):
     """Only past 2,048 tokens, with a calibration, on pages of 256."""
 
-    def attend(self, storage, *arguments):
-        result = super().attend(storage, *arguments)
+    def attend_chunk(self, storage, *arguments):
+        result = super().attend_chunk(storage, *arguments)
         is_wrong = (storage.ends > 2048) & storage.calibration.key_mean.any() & (storage.layout.page_size == 256)
         return result._replace(total=jnp.where(is_wrong[:, None, None], 1.1, 1) * result.total)
 
@@ -41,7 +41,7 @@ class Misreads(xla.Xla):
 
 
 class Broken(xla.Xla):
-    def write(self, *_):
+    def write_chunk(self, *_):
         raise RuntimeError("Mosaic failed to compile")
 
 
@@ -140,7 +140,7 @@ def test_a_users_encodings_reach_the_child_without_their_modules_running_again(t
     (tmp_path / "values.py").write_text(ENCODING.format(name="Values"))
     script = f"""{ENCODING.format(name="Keys")}
 import values
-jkv.backends._named = lambda _: jkv.backends.xla.Xla()
+jkv.backends.named = lambda _: jkv.backends.dispatcher.named("xla")
 
 def planted(layout, device):
     import os
@@ -160,7 +160,7 @@ print(jkv.init(jkv.CacheSpec(num_kv_heads=1, head_dim=16, retention=jkv.Full(8),
 def test_a_crash_in_a_tpus_own_process_happens_once(trial, tmp_path):
     script = """
 import os, signal
-jkv.backends._named = lambda _: jkv.backends.xla.Xla()
+jkv.backends.named = lambda _: jkv.backends.dispatcher.named("xla")
 jkv.create.first_use._ONE_PROCESS_PLATFORMS = ("cpu",)
 jkv.create.first_use._failure = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 jkv.init(jkv.CacheSpec(num_kv_heads=1, head_dim=16, retention=jkv.Full(8)), 1)

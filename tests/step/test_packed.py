@@ -101,6 +101,33 @@ def test_rows_come_in_any_order_and_the_others_stay():
     assert np.isnan(out[:, 0, 0]).tolist() == [1, 1, 0, 1, 0] and held(flagged) == [[7, 5], [], [1, 3]]
 
 
+@pytest.mark.usefixtures("unwatched")
+def test_neighbours_in_the_list_and_in_a_pool_share_no_nan(backend):
+    """The rows come out of order, one is not named, and the long one crosses a page and a tile of the list."""
+    spec, rng = make_spec(jkv.Full(256), exact=jkv.Exact(1, 4), dim=16), np.random.default_rng(0)
+    cache = jkv.set_pages(jkv.init_paged(spec, 4, num_pages=8, backend=backend), rng.permutation(8).reshape(4, 2))
+    model, counts, rows = Model(spec, 4, False), np.array([1, 0, 131, 3]), [3, 2, 0]
+    padded, valid = random_qkv(rng, spec, 4, 131, group=1), np.arange(131) < counts[:, None]
+    expected = model.attend(*padded, valid=valid)
+    for x in padded[1:]:
+        x[3] = np.nan
+    tokens = [np.concatenate([x[row, : counts[row]] for row in rows]) for x in padded]
+    out, cache = jax.jit(jkv.attend_packed)(cache, *tokens, np.cumsum([0, *counts[rows]]), rows=np.int32(rows))
+    assert np.isnan(out[:3]).all() and cache.lengths.tolist() == counts.tolist()
+    assert_close(out[3:], np.concatenate([expected[2], expected[0, :1]]), spec)
+    assert_close(jkv.read(cache)[1][2, :131], padded[2][2], spec)
+
+
+def test_twelve_query_heads_to_a_kv_head_all_meet_the_exact_tokens(backend):
+    spec, rng = make_spec(jkv.Full(16), exact=jkv.Exact(1, 2), dim=32), np.random.default_rng(0)
+    (_, *earlier), tokens = (random_qkv(rng, spec, 2, size, group=12) for size in (5, 2))
+    model, valid = Model(spec, 2), np.array([[True, False], [True, True]])
+    model.update(*earlier)
+    cache, _ = jkv.restore(jkv.to_payload(jkv.update(jkv.init(spec, 2), *earlier)), backend=backend)
+    out, _ = jax.jit(jkv.attend_packed)(cache, *(x[valid] for x in tokens), np.int32([0, 1, 3]))
+    assert_close(out, model.attend(*tokens, valid=valid)[valid], spec)
+
+
 def test_a_full_row_does_not_stop_the_others():
     spec = make_spec(jkv.Full(4))
     tokens = [x[0] for x in random_qkv(np.random.default_rng(0), spec, 1, 8)]

@@ -10,8 +10,8 @@ from jax import Array
 
 from jkv.backends.base import loadable
 from jkv.backends.cpu.geometry import Geometry, Kind, geometry_of
-from jkv.backends.floats import join_floats
-from jkv.backends.interface import Partial, Queries, Unquantized
+from jkv.backends.floats import Queries, Unquantized, join_floats
+from jkv.backends.interface import Partial
 from jkv.cache import exact
 from jkv.cache.layout import Layout
 from jkv.cache.record import Parts

@@ -1,19 +1,20 @@
 """Mosaic GPU kernels for every NVIDIA GPU since Ampere.
 
-A decode step is `write`, `attend` and `finish`, after `watch` if the cache is quantized.
+A row with one new token goes through the two launches of `decode`, and a row with more through those of `prefill`.
 """
 
-from collections.abc import Sequence
+import dataclasses
+from typing import Any
 
+import jax
 from jax import Array
 
 from jkv.backends import xla
-from jkv.backends.floats import complete
-from jkv.backends.gpu import attend, chip, finish, read, watch, write
-from jkv.backends.interface import Partial, Queries, Unquantized
+from jkv.backends.base import Target
+from jkv.backends.gpu import chip, decode, flash, prefill, read
+from jkv.backends.gpu.work import Refs
+from jkv.backends.interface import Attended, Call
 from jkv.backends.pallas import PallasBackend
-from jkv.backends.scores import merge
-from jkv.backends.watch import Fresh
 from jkv.cache.layout import Layout
 from jkv.cache.record import Parts
 from jkv.cache.storage import Storage
@@ -22,35 +23,47 @@ _WIDEST = 256  # the dim of 64 decoded vectors that fit the registers
 
 
 class Gpu(PallasBackend):
-    write = staticmethod(write.write)
-
-    def unsupported(self, layout: Layout) -> str | None:
+    def unsupported(self, layout: Layout, target: Target | None = None) -> str | None:
         if (gpu := chip.current()).generation < 8:
             return f"its kernels need an NVIDIA GPU since Ampere, got compute capability {gpu.capability}"
         for part in layout.record.parts:
             if part.dim % 16 or part.dim > (512 if layout.spec.latent else _WIDEST):
                 return f"its kernels need dims that are multiples of 16, up to 256, or 512 in a latent; got {part.dim}"
-        if not attend.blocking(layout.record, 1).together:
-            return "its kernels would need more shared memory than this GPU has; use a narrower format"
-        return super().unsupported(layout)
-
-    def watch(self, storage: Storage, fresh: Fresh) -> Storage:
-        return watch.watch(storage, fresh) if fresh.most == 1 and not fresh.runs else super().watch(storage, fresh)
+        if not gpu.blocks_with(flash.shared_memory(layout.record)):
+            return "its kernels would need more shared memory than this GPU has; use bfloat16"
+        return super().unsupported(layout, target)
 
     def read(self, layout: Layout, codes: Array, tiles: Array) -> Parts:
         fits = all(part.dim <= _WIDEST for part in layout.record.parts)
         return (read.read if fits else xla.BACKEND.read)(layout, codes, tiles)
 
-    def attend(self, storage: Storage, queries: Queries, own: Sequence[Unquantized]) -> Partial:
-        splits = attend.attend(storage, queries, attend.splits_for(storage.layout, queries, even=True))
-        by_row = Partial(*(x.reshape(len(queries.vectors), -1, *x.shape[1:]) for x in splits))
-        coded = queries.unpadded(merge(by_row, 1))
-        coded = coded._replace(weighted=coded.weighted[..., : storage.layout.record.values.dim])
-        return complete(storage, coded, queries, own)
+    def watch(self, storage: Storage, call: Call) -> Storage:
+        prefill.watch(refs := Refs.of(storage, call))
+        return refs.frozen(storage)
 
-    def attend_newest(self, storage: Storage, queries: Queries) -> Partial:
-        splits = attend.splits_for(storage.layout, queries, even=False)
-        return finish.finish(storage, queries, splits, attend.attend(storage, queries, splits))
+    def write(self, storage: Storage, call: Call) -> Storage:
+        prefill.store(refs := Refs.of(storage, call), prefill.encode(refs))
+        return refs.frozen(storage)
+
+    def attend(self, storage: Storage, call: Call) -> Attended:
+        return self.attend_and_write(storage, call)[0]
+
+    def attend_and_write(self, storage: Storage, call: Call) -> tuple[Attended, Storage]:
+        """It writes whatever tokens the call has."""
+        refs = Refs.of(storage, call)
+        result: Any = Attended.blank(storage.layout, refs.call.q)
+        result = result._replace(lse=result.lse if call.wants_lse else None)
+        if call.width == 1:  # the kernels give every token its result, so no launch need clear it
+            result = decode.step(refs, jax.eval_shape(lambda: result))
+        else:
+            outputs = jax.tree.map(jax.new_ref, result)
+            if not call.width:
+                decode.step(dataclasses.replace(refs, takes=lambda sizes: sizes == 1), outputs)
+                refs = dataclasses.replace(refs, takes=lambda sizes: sizes > 1)
+            prefill.step(refs, outputs)
+            result = jax.tree.map(jax.freeze, outputs)
+        out, lse = jax.tree.map(lambda x: x.reshape(*call.q.shape[:2], *x.shape[3:]), result)
+        return Attended(out.astype(call.q.dtype), lse), refs.frozen(storage)
 
 
 BACKEND = Gpu()

@@ -6,9 +6,6 @@ import jax
 from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-# The older interpreter has no wgmma with a register operand.
-INTERPRETS_WGMMA = jax.__version_info__ >= (0, 12)
-
 
 def store(ref: Any, x: Array) -> None:
     """A store that need not be coalesced."""

@@ -1,165 +1,160 @@
-"""The last kernel of a decode step: it merges the splits, and adds the exact tokens and the sinks.
+"""The end of attention for a few queries: their splits are merged, and joined by the exact tokens and the sinks."""
 
-A thread block takes up to eight queries of one row and head.
-"""
-
-import dataclasses
+import functools
+import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jkv.arrays import ceil_div
-from jkv.backends.base import loadable, one_by_one
-from jkv.backends.gpu import chip, compat
-from jkv.backends.gpu.splits import Run, Splits
-from jkv.backends.gpu.vectors import Vectors, signs_for
-from jkv.backends.interface import Partial, Queries, Sight
-from jkv.backends.scores import MASKED, final_scores, weights_of
-from jkv.cache import exact
-from jkv.cache.addressing import Row, Rows
-from jkv.cache.layout import Layout
-from jkv.cache.storage import Storage
-from jkv.encodings import floats
+from jkv.arrays import ceil_div, div
+from jkv.backends.gpu import compat
+from jkv.backends.gpu.vectors import Vectors, copy_line
+from jkv.backends.gpu.work import Work
+from jkv.backends.interface import Attended, Partial
+from jkv.backends.scores import MASKED, final_scores
+from jkv.cache import exact, noise
+from jkv.cache.record import Parts, Record
+from jkv.cache.watch import is_ruin
 from jkv.encodings.base import spread
 
-_UNROLL = 4  # so that a loop's loads overlap
+
+def partial_shapes(count: int, heads: int, queries: int, dim: int) -> Partial:
+    return Partial(*(jax.ShapeDtypeStruct((count, heads, queries, *rest), jnp.float32) for rest in ([dim], [], [])))
 
 
-class _Inputs(NamedTuple):
-    rows: Rows
-    coded: Partial  # of each split
-    queries: Queries
-    buffers: list[exact.Buffer]
-    calibration: Any
-    signs: Any
+def partial_at(refs: Any, index: Any, work: Work, first: Any) -> Partial:
+    """References to the work's vectors, from the query `first` on, in arrays of those shapes."""
+    weighted, total, peak = (ref.at[index, work.head, pl.ds(first, work.vectors.count)] for ref in refs)
+    return Partial(weighted.at[:, : work.layout.record.values.dim], total, peak)
 
 
-def finish(storage: Storage, queries: Queries, splits: Splits, coded: Partial) -> Partial:
-    queries = queries._replace(vectors=loadable(queries.vectors), sight=queries.of_rows._replace(end=None))
-    buffers, signs = exact.by_owner(storage.buffers), signs_for(storage.layout.record)
-    inputs = _Inputs(storage.rows, coded, jax.tree.map(jnp.atleast_1d, queries), buffers, storage.calibration, signs)
-    return _launch((storage.layout, splits), inputs)
+def load(work: Work, refs: Partial) -> Partial:
+    return Partial(*map(work.vectors.load, refs))
 
 
-@one_by_one
-def _launch(static: tuple[Layout, Splits], inputs: _Inputs) -> Partial:
-    (layout, splits), (batch, heads, count, _) = static, inputs.queries.vectors.shape
-    vectors = Vectors.for_record(layout.record, count)
-    groups = ceil_div(count, vectors.count)
-
-    def body(inputs: _Inputs, outputs: Partial, _: tuple) -> None:
-        index, head, offset = lax.axis_index("row"), lax.axis_index("head"), lax.axis_index("group") * vectors.count
-        row = inputs.rows.at(index)  # its end is that of the newest token's sight, and saves XLA a launch
-        sight = Sight(inputs.queries.sight.low[index], inputs.queries.sight.high[index], row.end)
-        q = vectors.load_from(inputs.queries.vectors.at[index, head], offset).astype(jnp.float32)
-        block = _Block(inputs, vectors, row, head, offset, q * inputs.queries.scale[0])
-        products = [block.products(buffer) for buffer in inputs.buffers]
-        whole = block.coded(splits.of_row(layout, inputs.queries.sight, index))
-        for buffer, own in zip(inputs.buffers, products):
-            whole = block.with_exact(whole, buffer, own, sight)
-        for ref, x in zip(outputs, block.with_sinks(whole)):
-            compat.store(ref.at[index, head, pl.ds(offset, vectors.count)], x)
-
-    shapes = ((batch, heads, groups * vectors.count, *rest) for rest in ([layout.record.values.dim], [], []))
-    outputs = Partial(*(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes))
-    return chip.launch("jkv_finish", {"group": groups, "head": heads, "row": batch}, body, inputs, outputs)
+def save(refs: Partial, found: Partial) -> None:
+    for ref, x in zip(refs, found):
+        compat.store(ref, x)
 
 
-@dataclasses.dataclass
-class _Block:
-    """A buffer's cells lie along the elements of a vector, so that one softmax serves them all."""
-
-    inputs: _Inputs
-    vectors: Vectors
-    row: Row
-    head: Array
-    offset: Array  # of its first query
-    q: Array
-
-    def coded(self, run: Run) -> Partial:
-        """The row's splits, merged and in the true basis."""
-        inputs, values = self.inputs, self.row.layout.record.values
-
-        def add(i: Array, so_far: Partial) -> Partial:
-            weighted, *rest = (
-                ref.at[run.first + i, self.head, pl.ds(self.offset, self.vectors.count)] for ref in inputs.coded
-            )
-            return _merged(so_far, Partial(*map(self.vectors.load, (weighted.at[:, : values.dim], *rest))))
-
-        whole = lax.fori_loop(
-            0,
-            run.size,
-            add,
-            Partial(self.vectors.zeros(values.dim), self.vectors.zeros(), self.vectors.zeros() + MASKED),
-        )
-        basis = self.vectors.basis(values, inputs.calibration, inputs.signs, self.row.index, self.head)
-        return whole._replace(weighted=basis.leave(whole.weighted, spread(whole.total, whole.weighted)))
-
-    def products(self, buffer: exact.Buffer) -> Array:
-        """Of the queries with the key in each cell."""
-        cells = self._cells(buffer)
-
-        def add(cell: Array, products: Array) -> Array:
-            key, _ = self._tokens(buffer, lambda ref: self.vectors.repeated(ref.at[cell]))
-            return jnp.where(cells == cell, spread((self.q * key).sum(1), cells), products)
-
-        return _over_cells(buffer, add, self.vectors.zeros(cells.shape[1]))
-
-    def with_exact(self, so_far: Partial, buffer: exact.Buffer, products: Array, sight: Sight) -> Partial:
-        softcap, cells = self.inputs.queries.softcap, self._cells(buffer)
-        seen = sight.sees_copy(self.row.layout, self._slots(buffer, cells))
-        scores = final_scores(products, None if softcap is None else softcap[0], seen)
-        peak = jnp.maximum(so_far.peak, scores.max(1))
-        decay, weights = jnp.exp(so_far.peak - peak), weights_of(scores, spread(peak, cells), seen)
-
-        def add(cell: Array, weighted: Array) -> Array:
-            _, value = self._tokens(buffer, lambda ref: self.vectors.repeated(ref.at[cell]))
-            weight = spread(jnp.where(cells == cell, weights, 0.0).sum(1), value)
-            # A stale NaN would survive a weight of zero.
-            return jnp.where(weight == 0, weighted, weighted + weight * value)
-
-        weighted = _over_cells(buffer, add, so_far.weighted * spread(decay, so_far.weighted))
-        return Partial(weighted, so_far.total * decay + weights.sum(1), peak)
-
-    def with_sinks(self, so_far: Partial) -> Partial:
-        if (sinks := self.inputs.queries.sinks) is None:
-            return so_far
-        logits = self.vectors.gathered(
-            lambda i: self.vectors.zeros() + sinks[self.head, i], self.vectors.places(), self.offset, sinks.shape[1]
-        )
-        return _merged(so_far, Partial(self.vectors.zeros(so_far.weighted.shape[1]), self.vectors.zeros() + 1, logits))
-
-    def _cells(self, buffer: exact.Buffer) -> Array:
-        return self.vectors.iota(self.vectors.padded(exact.cell_count(buffer)), 1)
-
-    def _slots(self, buffer: exact.Buffer, cells: Array) -> Array:
-        return jnp.where(cells < exact.cell_count(buffer), buffer.slot(self.row, cells), -1)
-
-    def _tokens(self, buffer: exact.Buffer, load: Callable[[Any], Array]) -> tuple[Array, Array]:
-        """Keys and values, which `load` takes from a reference to this head's `[cells, dim]`."""
-        record, parts = self.row.layout.record, []
-        for part, ref in zip(record.parts, buffer.bits):
-            bits = load(ref.at[buffer.owner(self.row), :, pl.ds(self.head * part.dim, part.dim)])
-            parts.append(floats.from_bits(bits.astype(jnp.int32), part.format.dtype))
-        return record.join(parts)
+def merged(found: list[Partial]) -> Partial:
+    peak = functools.reduce(jnp.maximum, (each.peak for each in found))
+    shares = [jnp.exp(each.peak - peak) for each in found]
+    weighted = (each.weighted * spread(share, each.weighted) for each, share in zip(found, shares))
+    totals = (each.total * share for each, share in zip(found, shares))
+    return Partial(functools.reduce(operator.add, weighted), functools.reduce(operator.add, totals), peak)
 
 
-def _over_cells(buffer: exact.Buffer, add: Callable[[Array, Array], Array], total: Array) -> Array:
-    count = exact.cell_count(buffer)
-    unrolled = count - count % _UNROLL  # Mosaic unrolls only by a divisor of the loop's length
-    for start, stop, unroll in ((0, unrolled, _UNROLL), (unrolled, count, 1)):
-        if start < stop:
-            total = lax.fori_loop(start, stop, add, total, unroll=unroll)
-    return total
+def merged_splits(work: Work, coded: Partial, start: Any, count: Any, first: Any, *, at_once: int) -> Partial:
+    """In the true basis. Some are loaded `at_once`, so that their loads overlap."""
+    values = work.layout.record.values
+    at_once = max(1, min(at_once, 4096 // values.dim // work.vectors.count))  # as far as the registers go
+
+    def split(index: Array) -> Partial:
+        """One past the last weighs nothing."""
+        found = load(work, partial_at(coded, start + jnp.minimum(index, count - 1), work, first))
+        return found._replace(peak=found.peak + jnp.where(index < count, 0.0, -jnp.inf))
+
+    def add(turn: Array, so_far: Partial) -> Partial:
+        return merged([so_far, *(split(turn * at_once + i) for i in range(at_once))])
+
+    whole = lax.fori_loop(0, ceil_div(count, at_once), add, _nothing(work))
+    return whole._replace(weighted=work.basis(values).leave(whole.weighted, spread(whole.total, whole.weighted)))
 
 
-def _merged(a: Partial, b: Partial) -> Partial:
-    peak = jnp.maximum(a.peak, b.peak)
-    x, y = jnp.exp(a.peak - peak), jnp.exp(b.peak - peak)
-    return Partial(
-        a.weighted * spread(x, a.weighted) + b.weighted * spread(y, b.weighted), a.total * x + b.total * y, peak
+def of_token(work: Work, q: Array, token: Parts, seen: Array | None = None) -> Partial:
+    """Attention over one token. A stale NaN would survive a weight of zero, so an unseen value is cleared."""
+    key, value = work.joined(token)
+    seen = work.vectors.zeros() == 0 if seen is None else seen
+    total = jnp.where(seen, 1.0, 0.0)
+    scores = final_scores((q * key).sum(1), work.softcap, seen)
+    return Partial(jnp.where(spread(total, value) > 0, value, 0.0), total, scores)
+
+
+def exact_tokens(work: Work, first: Any) -> Partial:
+    """Attention over those that the cache holds."""
+    layout, vectors, q, whole = work.layout, work.vectors, work.queries(first), _nothing(work)
+    sight, (earliest, latest) = (
+        work.sight(first, vectors.places(), vectors.load),
+        work.widest_sight(first, vectors.count),
     )
+    end = jnp.minimum(latest.end, work.row.end)
+
+    def add(buffer: exact.Buffer, slot: Array, so_far: Partial) -> Partial:
+        seen = sight.sees_copy(layout, vectors.zeros(dtype=jnp.int32) + slot)
+        return merged([so_far, of_token(work, q, work.exact_token(buffer, slot), seen)])
+
+    for buffer in work.refs.storage.buffers:
+        is_first = isinstance(buffer, exact.First)
+        start = 0 if is_first else jnp.maximum(jnp.maximum(earliest.high, work.row.oldest_exact), layout.exact.first)
+        stop = jnp.minimum(end, layout.exact.first) if is_first else end
+        whole = lax.fori_loop(start, stop, functools.partial(add, buffer), whole)
+    return whole
+
+
+def shared_memory(record: Record, vectors: Vectors) -> Attended:
+    return Attended(*(plgpu.SMEM((vectors.count, *rest), jnp.float32) for rest in ([record.values.dim], [])))
+
+
+def finish(
+    work: Work, first: Any, attend: Callable[[], Partial], outputs: Attended, shared: Attended, *, clears: bool = False
+) -> None:
+    """Stores the results of the queries from `first` on. With `clears`, an empty segment has a token of padding."""
+    segment, group, vectors = work.segment, work.refs.group, work.vectors
+    stop = jnp.minimum(first + vectors.count, group if clears else segment.sizes * group)
+
+    def put(out: Array, lse: Array) -> None:
+        compat.store(shared.out, out)
+        if outputs.lse is not None:
+            compat.store(shared.lse, lse)
+
+    @pl.when(first < stop)
+    def _() -> None:
+        has_failed = (segment.faults != 0) | _is_ruined(work)
+
+        @pl.when((segment.sizes > 0) & ~has_failed)
+        def _() -> None:
+            whole = _with_sinks(work, attend(), first)
+            shares = 1 / jnp.where(whole.total == 0, 1.0, whole.total)
+            put(whole.weighted * spread(shares, whole.weighted), whole.peak + jnp.log(whole.total))
+
+        @pl.when((segment.sizes == 0) | has_failed)
+        def _() -> None:
+            out, lse = (jnp.where(segment.sizes > 0, jnp.nan, padding) for padding in (0.0, -jnp.inf))
+            put(vectors.zeros(shared.out.shape[1]) + out, vectors.zeros() + lse)
+
+        @pl.loop(first, stop)
+        def _(query: Array) -> None:
+            place = segment.starts + div(query, group), work.head, lax.rem(query, group)
+            copy_line(shared.out.at[query - first], outputs.out.at[place])
+            if outputs.lse is not None:
+                outputs.lse[place] = shared.lse[query - first]
+
+
+def _nothing(work: Work) -> Partial:
+    zeros = work.vectors.zeros
+    return Partial(zeros(work.layout.record.values.dim), zeros(), zeros() + MASKED)
+
+
+def _with_sinks(work: Work, so_far: Partial, first: Any) -> Partial:
+    if (sinks := work.refs.call.options.sinks) is None:
+        return so_far
+    vectors, group, dim = work.vectors, work.refs.group, so_far.weighted.shape[1]
+    logits, places = vectors.zeros(), vectors.places()
+    for i in range(vectors.count):
+        logits = jnp.where(places == i, sinks[work.head * group + lax.rem(first + i, group)], logits)
+    return merged([so_far, Partial(vectors.zeros(dim), vectors.zeros() + 1, logits)])
+
+
+def _is_ruined(work: Work) -> Any:
+    if (watch := work.refs.storage.watch) is None:
+        return False
+    row, level = work.row.index, noise.Noise.places(work.layout.spec).level.start
+    heads = work.refs.heads
+    worst = lax.fori_loop(0, heads, lambda i, x: jnp.maximum(x, watch.noise[row, i, level]), 0.0, unroll=heads <= 16)
+    return is_ruin(watch.policy[row], worst)

@@ -1,12 +1,12 @@
-"""The body of the attention kernel: flash attention on packed codes, for decoding and prefill alike.
+"""Flash attention for 64 queries, which share each half tile that is decoded.
 
-Tokens lie along the tensor cores' M axis and a few queries along N, so that a decode step wastes no tensor work:
-`scores[tokens, queries] = K Q'`, then `out[dim, queries] = V' P`.
+The queries lie along the tensor cores' M axis: `scores[queries, tokens] = Q K'`, then `out[queries, dim] = P V`.
+They meet the cache's codes, then the codes of the call's own tokens, and then the band of those that they see exactly.
 """
 
 import dataclasses
 import functools
-import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -14,13 +14,13 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jkv.arrays import ceil_div
-from jkv.backends.gpu import compat
+from jkv.arrays import ceil_div, div
+from jkv.backends.gpu import compat, operands, registers
 from jkv.backends.gpu.matrices import (
-    COLUMNS,
+    MATRIX,
     PER_COLUMN,
+    PER_ROW,
     ROWS,
-    TRANSPOSED,
     across,
     commit,
     down,
@@ -29,207 +29,181 @@ from jkv.backends.gpu.matrices import (
     join,
     matmul,
 )
-from jkv.backends.gpu.splits import Splits
-from jkv.backends.gpu.tiles import HalfTile, Stream
-from jkv.backends.gpu.vectors import Vectors
+from jkv.backends.gpu.tiles import HalfTile
+from jkv.backends.gpu.work import Work
 from jkv.backends.interface import Partial, Sight
-from jkv.backends.pallas import KERNEL_TILE, terms
-from jkv.backends.scores import MASKED, Product, coded_scores, is_coded, weights_of, with_gain, with_offset
-from jkv.cache.addressing import Row, Rows, Visits
+from jkv.backends.pallas import KERNEL_TILE, Blocks, terms
+from jkv.backends.scores import MASKED, Product, coded_scores, is_coded, with_gain, with_offset
 from jkv.cache.record import Part, Record
 
-
-class Inputs(NamedTuple):
-    rows: Rows
-    codes: Any
-    vectors: Any
-    sight: Sight  # of each row
-    ranges: tuple[Any, Any] | None  # of each query; None if a row's queries share theirs
-    scale: Any
-    softcap: Any
-    calibration: Any
-    signs: Any
+BLOCKS_TOGETHER = 2  # on a multiprocessor, as its registers allow
+_MOST_DIMS = 256  # of the values, whose sums fit the registers
 
 
-class _Shared(NamedTuple):
-    """Operands are lists of bfloat16 terms."""
+class NewTokens(NamedTuple):
+    """A call's own, in the order of its list."""
 
-    queries: list[list[Any]]  # for each part of a key
-    sums: list[Any]  # of those
-    bias: Any
-    values: list[Any]
-    weights: list[Any]
-    stream: tuple[list[Any], Any]
+    codes: Any  # tiles `as_rows`
+    floats: tuple[Any, ...]  # each part [heads, tokens, dim] in the basis of the codes, if any is seen exactly
+
+    def record(self, work: Work, token: Array) -> Any:
+        words, tile = work.layout.record.words, div(token, KERNEL_TILE) * work.refs.heads + work.head
+        return self.codes.at[pl.ds(tile * words, words), lax.rem(token, KERNEL_TILE)]
 
 
-class _PerQuery(NamedTuple):
-    low: Array
-    high: Array
-    bias: Array
-    sums: list[Array]
+class Shared(NamedTuple):
+    queries: operands.Queries
+    run: list[Any]  # the terms of some dims of 64 keys or values
 
 
 class _Sums(NamedTuple):
-    """The sums of the weights, plain and times the values' gains, stay per token until the end."""
-
-    weighted: Array
+    weighted: list[Array]  # for each run of the dims
     total: Array
-    scaled: Array
+    scaled: Array  # the sum of the weights times the values' gains
     peak: Array
+
+
+class _Tokens(NamedTuple):
+    """64 of them."""
+
+    levels: Callable[[Part, bool], list[Array]]  # of keys, or with true of values
+    gain: Callable[[Part], Array | None]
+    seen: Array
+    are_coded: bool
 
 
 def padded(part: Part) -> int:
     return ceil_div(part.dim, ROWS) * ROWS
 
 
-def _factor_terms(part: Part) -> int:
-    """The bfloat16 terms of a query or a weight: one for a bfloat16 cache, and two, or 16 bits, for wider ones."""
-    return 1 if part.format.dtype == jnp.bfloat16 else 2
+def float_dtype(part: Part) -> Any:
+    return jnp.bfloat16 if operands.factor_terms(part) == 1 else jnp.float32
 
 
-def _level_terms(part: Part) -> int:
-    return 1 if part.format.encoding.levels_fit_bfloat16 else _factor_terms(part)
+def shared_memory(record: Record) -> Shared:
+    count = max(map(operands.factor_terms, record.parts))
+    dims = ROWS if count > 1 or any(padded(part) % (2 * ROWS) for part in record.parts) else 2 * ROWS
+    run = [plgpu.SMEM((ROWS, dims), jnp.bfloat16)] * count
+    return Shared(operands.Queries.buffers(record, ROWS, padded), run)
 
 
-def shared_memory(record: Record, width: int, stages: int) -> _Shared:
-    return _Shared(
-        queries=[[plgpu.SMEM((width, padded(part)), jnp.bfloat16)] * _factor_terms(part) for part in record.scored],
-        sums=[plgpu.SMEM((width,), jnp.float32)] * len(record.scored),
-        bias=plgpu.SMEM((width,), jnp.float32),
-        values=[plgpu.SMEM((ROWS, padded(record.values)), jnp.bfloat16)] * _level_terms(record.values),
-        weights=[plgpu.SMEM((width, ROWS), jnp.bfloat16)] * _factor_terms(record.values),
-        stream=Stream.scratch(record, stages),
-    )
+def attend(
+    work: Work, first: Array, new: NewTokens | None, split: Array, splits: int, outputs: Partial, shared: Shared
+) -> None:
+    """For the queries from `first` on, over one of some splits of each source of tokens."""
+    values, count = work.layout.record.values, work.vectors.count
+    live = jnp.minimum(work.segment.counts * work.refs.group - first, ROWS)
+    pl.loop(0, live, step=count)(lambda place: shared.queries.stage(work, first + place, place))
+    commit()
+
+    def load(ref: Any) -> Array:
+        return plgpu.load(ref, layout=PER_ROW, optimized=False)
+
+    sight = Sight(*(across(x, ROWS) for x in work.sight(first, iota((ROWS, 8), 0).max(1), load)))
+    queries = shared.queries.load(lambda ref: across(load(ref), ROWS))
+    for start in range(0, padded(values), _MOST_DIMS):  # a latent takes two passes
+        dims = range(start, min(start + _MOST_DIMS, padded(values)), shared.run[0].shape[1])
+        sums = _Pass(work, queries, shared.run, sight, dims).over(first, new, split, splits)
+        for dim, x in zip(dims, sums.weighted):
+            weighted = with_offset(values, x, across(sums.scaled, dims.step))
+            compat.store(outputs.weighted.at[:, pl.ds(dim, dims.step)], weighted)
+    compat.store(outputs.total, sums.total)
+    compat.store(outputs.peak, sums.peak)
 
 
 @dataclasses.dataclass
-class Split:
-    """One thread block: some queries of one row and head, over one run of half tiles."""
+class _Pass:
+    work: Work
+    queries: operands.Queries
+    run: list[Any]
+    sight: Sight  # [queries, tokens]
+    dims: range  # of the values: where each run begins
 
-    inputs: Inputs
-    shared: _Shared
-    row: Row
-    head: Array
-    first_query: Array
+    def over(self, first: Array, new: NewTokens | None, split: Array, splits: int) -> _Sums:
+        work, layout, segment = self.work, self.work.layout, self.work.segment
+        earliest, latest = work.widest_sight(first, ROWS)
+        zeros = filled((ROWS,), 0, PER_ROW)
+        sums = _Sums([filled((ROWS, self.dims.step), 0)] * len(self.dims), zeros, zeros, zeros + MASKED)
 
-    @classmethod
-    def run(cls, splits: Splits, inputs: Inputs, outputs: Partial, shared: _Shared) -> None:
-        head, group, split = map(lax.axis_index, ("head", "group", "split"))
-        layout, width = inputs.rows.layout, shared.bias.shape[0]
-        run = splits.around(layout, inputs.sight, split)
+        def sweep(visits: Blocks, tokens: Callable[[Array], _Tokens], sums: _Sums) -> _Sums:
+            return lax.fori_loop(*visits.share(split, splits), lambda i, x: self._add(tokens(visits.at(i)), x), sums)
 
-        @pl.when(split < run.first + run.size)
-        def _() -> None:
-            row = inputs.rows.at(run.row)
-            visits = row.visits(inputs.sight.low[run.row], inputs.sight.high[run.row])
-            sums = cls(inputs, shared, row, head, group * width).sweep(visits, split - run.first, run.size)
-            weighted = with_offset(layout.record.values, sums.weighted, down(sums.scaled.sum(0), len(sums.weighted)))
-            own = Partial(*(ref.at[split, head, pl.ds(group * width, width)] for ref in outputs))
-            compat.store(own.weighted.transpose((1, 0)), plgpu.layout_cast(weighted, TRANSPOSED))
-            compat.store(own.total, sums.total.sum(0))
-            compat.store(own.peak, sums.peak)
+        def coded(
+            codes: Any, tile: Callable[[Array], Array], shift: Any, start: Any, stop: Array, sums: _Sums
+        ) -> _Sums:
+            """The slots from `start` to `stop`, which lie `shift` cells further on in those codes."""
 
-    def sweep(self, visits: Visits, split: Array, splits: Any) -> _Sums:
-        layout, heads, (width, _) = self.row.layout, self.inputs.vectors.shape[1], self.shared.weights[0].shape
-        halves = ceil_div(visits.high - visits.skip * KERNEL_TILE, ROWS)
-        share = ceil_div(halves, splits)
-        first = split * share
+            def tokens(half: Array) -> _Tokens:
+                def is_in(lanes: Array, low: Array, high: Array) -> Array:
+                    slots = lanes + (half * ROWS - shift)
+                    return is_coded(layout, slots, low, jnp.minimum(high, stop), start)
 
-        def source(step: Array) -> HalfTile:
-            tile = jnp.maximum(self.row.visited(lax.div(first + step, 2), visits.skip), 0)
-            return HalfTile.of_codes(layout.record, self.inputs.codes, tile * heads + self.head, (first + step) & 1)
+                index = jnp.maximum(tile(div(half, 2)), 0) * work.refs.heads + work.head
+                is_live = functools.partial(is_in, low=earliest.low, high=stop)
+                own = HalfTile.of_codes(layout.record, codes, index, half & 1, is_live)
+                return _Tokens(
+                    lambda part, is_cleared: operands.levels(own, part, is_cleared=is_cleared),
+                    lambda part: None if (gain := own.gain(part, PER_COLUMN)) is None else down(gain, ROWS),
+                    is_in(iota((ROWS, ROWS), 1), self.sight.low, self.sight.high),
+                    True,
+                )
 
-        stream = Stream(source, jnp.clip(halves - first, 0, share), *self.shared.stream)
-        stream.start()
-        pl.when(stream.steps > 0)(lambda: pl.loop(0, width, step=COLUMNS)(self._stage_queries))
+            return sweep(Blocks.of_codes(layout, ROWS, start, earliest.low, stop, shift), tokens, sums)
+
+        sums = coded(work.refs.storage.codes, work.row.tile, 0, 0, jnp.minimum(latest.high, work.row.end), sums)
+        if new is None:
+            return sums
+        shift = segment.starts - segment.first
+        sums = coded(new.codes, lambda tile: tile, shift, segment.first, latest.high, sums)
+
+        def band(half: Array) -> _Tokens:
+            def slots(shape: tuple[int, ...], axis: int) -> Array:
+                """-1 before the segment."""
+                own = iota(shape, axis) + (half * ROWS - shift)
+                return jnp.where(own >= segment.first, own, -1)
+
+            def levels(part: Part, is_cleared: bool) -> list[Array]:
+                ref = new.floats[layout.record.parts.index(part)].at[work.head, pl.ds(half * ROWS, ROWS)]
+                x = plgpu.load(ref, layout=MATRIX, optimized=False).astype(jnp.float32)
+                if is_cleared:
+                    is_live = Sight(earliest.low, earliest.high, latest.end).sees_copy(layout, slots(x.shape, 0))
+                    x = jnp.where(is_live, x, 0.0)
+                return terms(x, operands.factor_terms(part))
+
+            return _Tokens(levels, lambda _: None, self.sight.sees_copy(layout, slots((ROWS, ROWS), 1)), False)
+
+        visits = Blocks.of_copies(layout, ROWS, segment.first, earliest.high, latest.end, shift)
+        return sweep(visits, band, sums) if new.floats else sums
+
+    def _add(self, tokens: _Tokens, so_far: _Sums) -> _Sums:
+        layout, values, queries, size = self.work.layout, self.work.layout.record.values, self.queries, self.dims.step
+        products = []
+        for part, own, sums in zip(layout.record.scored, queries.terms, queries.sums):
+            levels, found = tokens.levels(part, False), filled((ROWS, ROWS), 0)
+            for dim in range(0, padded(part), size):
+                keys = [ref.transpose((1, 0)) for ref in self._staged(levels, dim)]
+                found = matmul(operands.pairs([ref.at[:, dim : dim + size] for ref in own], keys), found)
+            products.append(Product(found, sums if tokens.are_coded else 0.0, tokens.gain(part)))
+        scores = coded_scores(layout, products, queries.bias, self.work.softcap, tokens.seen)
+        peak = jnp.maximum(so_far.peak, scores.max(1))
+        decay, weights = jnp.exp(so_far.peak - peak), registers.exp(scores - across(peak, ROWS))
+        total, scaled = so_far.total * decay + jnp.where(tokens.seen, weights, 0.0).sum(1), so_far.scaled * decay
+
+        weights = jnp.where(tokens.seen, with_gain(weights, tokens.gain(values)), 0.0)
+        factors, levels = terms(weights, operands.factor_terms(values)), tokens.levels(values, True)
+        if values.format.encoding.offset and tokens.are_coded:
+            scaled += weights.sum(1)
+        weighted = [
+            matmul(operands.pairs(factors, self._staged(levels, dim)), x * across(decay, size))
+            for dim, x in zip(self.dims, so_far.weighted)
+        ]
+        return _Sums(weighted, total, scaled, peak)
+
+    def _staged(self, levels: list[Array], dim: int) -> list[Any]:
+        """A run of them in shared memory, with zeros past their end."""
+        for ref, x in zip(self.run, levels):
+            own = x[:, dim : min(dim + ref.shape[1], x.shape[1])]
+            missing = ref.shape[1] - own.shape[1]
+            ref[...] = join([own, filled((ROWS, missing), 0).astype(own.dtype)]) if missing else own
         commit()
-        per_query, lanes = self._per_query(visits), iota((ROWS, COLUMNS), 0).max(1)
-
-        def step(i: Array, tile: HalfTile, so_far: _Sums) -> _Sums:
-            slots = layout.visited_slots(lanes + (first + i) * ROWS, visits.skip)
-            live = layout.in_range(slots, visits.low, visits.high).astype(jnp.int32)
-            return self._accumulate(tile, slots, live, per_query, so_far)
-
-        zeros, weighted = filled((ROWS, width), 0), filled((padded(layout.record.values), width), 0)
-        return stream.fold(layout.record, step, _Sums(weighted, zeros, zeros, filled((width,), MASKED, PER_COLUMN)))
-
-    def _stage_queries(self, first: Array) -> None:
-        """Takes eight of them to the basis of the codes, and to shared memory."""
-        inputs, shared, own, vectors, biases = self.inputs, self.shared, pl.ds(first, COLUMNS), Vectors(COLUMNS), []
-        for part, staged, sums in zip(self.row.layout.record.scored, shared.queries, shared.sums):
-            given = inputs.vectors.at[self.row.index, self.head, :, pl.ds(part.start, part.dim)]
-            basis = vectors.basis(part, inputs.calibration, inputs.signs, self.row.index, self.head)
-            x, bias = basis.query(
-                vectors.load_from(given, self.first_query + first).astype(jnp.float32) * inputs.scale[0]
-            )
-            missing = padded(part) - part.dim
-            factors = terms(join([x, vectors.zeros(missing)]) if missing else x, len(staged))
-            for ref, term in zip(staged, factors):
-                compat.store(ref.at[own], term)
-            compat.store(sums.at[own], _sum_of(factors).sum(1))
-            biases.append(bias)
-        compat.store(shared.bias.at[own], sum(biases, vectors.zeros()))
-
-    def _per_query(self, visits: Visits) -> _PerQuery:
-        def load(ref: Any) -> Array:
-            return down(plgpu.load(ref, layout=PER_COLUMN, optimized=False), ROWS)
-
-        own, low, high = pl.ds(self.first_query, self.shared.bias.shape[0]), visits.low, visits.high
-        if self.inputs.ranges is not None:
-            low, high = (load(ref.at[self.row.index, own]) for ref in self.inputs.ranges)
-        return _PerQuery(low, high, load(self.shared.bias), list(map(load, self.shared.sums)))
-
-    def _accumulate(self, tile: HalfTile, slots: Array, live: Array, per_query: _PerQuery, so_far: _Sums) -> _Sums:
-        layout, shared, softcap, width = self.row.layout, self.shared, self.inputs.softcap, len(so_far.peak)
-        values, products = layout.record.values, []
-        for part, queries, sums in zip(layout.record.scored, shared.queries, per_query.sums):
-            levels, gain = _operand(tile, part, width)
-            products.append(Product(_scores(levels, queries), sums, gain))
-        seen = is_coded(layout, across(slots, width), per_query.low, per_query.high)
-        scores = coded_scores(layout, products, per_query.bias, None if softcap is None else softcap[0], seen)
-        peak = jnp.maximum(so_far.peak, scores.max(0))
-        decay, weights = jnp.exp(so_far.peak - peak), weights_of(scores, down(peak, ROWS), seen)
-
-        # A stale NaN would survive a weight of zero.
-        levels, gain = _operand(tile, values, width, live)
-        factors, scaled = terms(with_gain(weights, gain), _factor_terms(values)), so_far.scaled
-        if values.format.encoding.offset:
-            scaled = scaled * down(decay, ROWS) + _sum_of(factors)
-        for ref, term in zip(shared.values, levels):
-            ref[...] = term
-        for ref, term in zip(shared.weights, factors):
-            ref.transpose((1, 0))[...] = plgpu.layout_cast(term, TRANSPOSED)
-        commit()
-        added = matmul(_pairs(*([ref.transpose((1, 0)) for ref in each] for each in (shared.values, shared.weights))))
-        weighted = so_far.weighted * down(decay, len(added)) + added
-        return _Sums(weighted, so_far.total * down(decay, ROWS) + weights, scaled, peak)
-
-
-def _sum_of(factors: list[Array]) -> Array:
-    return functools.reduce(operator.add, (term.astype(jnp.float32) for term in factors))
-
-
-def _pairs(left: list[Any], right: list[Any]) -> list[tuple[Any, Any]]:
-    """The products of terms that matter."""
-    return [(a, b) for i, a in enumerate(left) for j, b in enumerate(right) if i + j < 2]
-
-
-def _scores(levels: list[Array], queries: list[Any]) -> Array:
-    """Two terms of the levels would not fit the registers whole, so they go in runs of the dim."""
-    dim = levels[0].shape[1]
-    size = dim if len(levels) == 1 else ROWS
-
-    def product(start: int) -> Array:
-        left = [x[:, start : start + size] for x in levels]
-        return matmul(_pairs(left, [ref.at[:, start : start + size].transpose((1, 0)) for ref in queries]))
-
-    first, *others = map(product, range(0, dim, size))
-    return sum(others, first)
-
-
-def _operand(tile: HalfTile, part: Part, width: int, live: Array | None = None) -> tuple[list[Array], Array | None]:
-    """Levels `[tokens, padded dim]` in bfloat16 terms, and the gains `[tokens, width]`."""
-    levels, gain = tile.levels(part, live)
-    if missing := padded(part) - part.dim:
-        levels = join([levels, filled((ROWS, missing), 0).astype(levels.dtype)])
-    return terms(levels, _level_terms(part)), None if gain is None else across(gain, width)
+        return self.run[: len(levels)]

@@ -7,21 +7,23 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jkv.backends.gpu import chip, compat, registers
+from jkv.backends.gpu import chip, registers
+from jkv.backends.gpu.registers import MATRIX
 from jkv.backends.pallas import is_interpreted
 
-MATRIX, TRANSPOSED = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA_TRANSPOSED
+TRANSPOSED = plgpu.Layout.WGMMA_TRANSPOSED
 # MATRIX, one element to a register, so that a load needs no two of them side by side.
 SINGLES = plgpu.Layout.TILED(
     plgpu.Tiling(((64, 8), (16, 8), (8, 8), (2,), (1,))), warp_dims=(-8,), lane_dims=(-4, -3), vector_dim=-1
 )
 PER_ROW, PER_COLUMN = MATRIX.reduce(1), MATRIX.reduce(0)
+_LEFT, _RIGHT, _SUMS = (x(jnp.bfloat16) for x in (plgpu.Layout.MMA_LHS, plgpu.Layout.MMA_RHS, plgpu.Layout.MMA_ACC))
 # A matrix has a multiple of this many rows, and of this many columns.
 ROWS, COLUMNS = 64, 8
 
 
-def iota(shape: tuple[int, int], axis: int) -> Array:
-    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=MATRIX)
+def iota(shape: tuple[int, ...], axis: int, layout: Any = MATRIX) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout)
 
 
 def filled(shape: tuple[int, ...], value: float, layout: Any = MATRIX) -> Array:
@@ -41,36 +43,38 @@ def join(blocks: list[Array]) -> Array:
 
 
 def commit() -> None:
-    """Orders shared memory's use before wgmma's and TMA's. Before Hopper, this fence would crash the compiler."""
-    if chip.current().has_tma:
+    """Orders shared memory's use before wgmma's. Before Hopper, this fence would crash the compiler."""
+    if chip.current().has_wgmma:
         plgpu.commit_smem()
 
 
-def matmul(pairs: list[tuple[Any, Any]]) -> Array:
-    """The sum of some products of bfloat16 matrices, in float32. Only a left factor may be in registers."""
-    shape, has_wgmma = (pairs[0][0].shape[0], pairs[0][1].shape[1]), chip.current().has_wgmma
-    if is_interpreted() and not (has_wgmma and compat.INTERPRETS_WGMMA):  # no interpreter has mma
-        return jnp.stack([jnp.dot(a[...], b[...], preferred_element_type=jnp.float32) for a, b in pairs]).sum(0)
-    return (_wgmma if has_wgmma else _mma)(shape, pairs)
+def matmul(pairs: list[tuple[Any, Any]], total: Array) -> Array:
+    """Adds products of bfloat16 matrices to a float32 `total`. A right factor is in shared memory."""
+    if not chip.current().has_wgmma or is_interpreted():
+        return mma(pairs, total)
 
-
-def _wgmma(shape: tuple[int, int], pairs: list[tuple[Any, Any]]) -> Array:
-    def accumulate(total: Any) -> Array:
+    def accumulate(ref: Any) -> None:
         for a, b in pairs:
-            plgpu.wgmma(total, a, b)
-        return total[...]
+            plgpu.wgmma(ref, a, b)
 
-    return pl.run_scoped(accumulate, plgpu.ACC(shape, jnp.float32))
+    return pl.run_state(accumulate)(plgpu.ACC.init(total))
 
 
-def _mma(shape: tuple[int, int], pairs: list[tuple[Any, Any]]) -> Array:
-    left, right = plgpu.Layout.MMA_LHS(jnp.bfloat16), plgpu.Layout.MMA_RHS(jnp.bfloat16)
-    total = filled(shape, 0, plgpu.Layout.MMA_ACC(jnp.bfloat16))
+def as_right(ref: Any) -> Array:
+    """A right factor of `mma` in registers, from its transpose."""
+    return plgpu.load(ref.transpose((1, 0)), layout=_RIGHT, optimized=False)
+
+
+def mma(pairs: list[tuple[Any, Any]], total: Array) -> Array:
+    """The same by each warp for its own rows, from registers or shared memory."""
+    if is_interpreted():  # no interpreter has mma
+        return sum((jnp.dot(a[...], b[...], preferred_element_type=jnp.float32) for a, b in pairs), total)
+    total = plgpu.layout_cast(total, _SUMS)
     for a, b in pairs:
-        a = (
-            registers.relabelled(a, MATRIX, left)
-            if isinstance(a, Array)
-            else plgpu.load(a, layout=left, optimized=False)
-        )
-        total = plgpu.mma(total, a, plgpu.load(b, layout=right, optimized=False))
+        a = registers.relabelled(a, MATRIX, _LEFT) if isinstance(a, Array) else _loaded(a, _LEFT)
+        total = plgpu.mma(total, a, b if isinstance(b, Array) else _loaded(b, _RIGHT))
     return plgpu.layout_cast(total, MATRIX)
+
+
+def _loaded(ref: Any, layout: Any) -> Array:
+    return plgpu.load(ref, layout=layout, optimized=False)

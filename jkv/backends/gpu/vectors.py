@@ -72,19 +72,27 @@ class Vectors:
         vector = plgpu.load(ref, layout=self.layout.reduce(0), optimized=False)
         return plgpu.layout_cast(lax.broadcast_in_dim(vector, (self.count, len(vector)), (1,)), self.layout)
 
-    def load_from(self, ref: Any, offset: Any) -> Array:
-        """The rows of `ref` from a multiple of `count` on. Those past its end are some other row."""
+    def load_from(self, ref: Any, offset: Any, *, is_inside: bool = False) -> Array:
+        """The rows of `ref` from `offset` on. Those past its end are some other row.
+
+        The offset is a multiple of `count`, or with `is_inside` any that leaves as many rows as it can.
+        """
         rows, dim = ref.shape
-        if rows % self.count == 0:
+        if rows % self.count == 0 or (is_inside and rows > self.count):
             return self.load(ref.at[pl.ds(jnp.minimum(offset, rows - self.count), self.count)])
         return self.gathered(lambda i: self.repeated(ref.at[i]), self.iota(dim, 0), offset, rows)
 
-    def gathered(self, get: Callable[[Any], Array], place: Array, offset: Any, rows: int) -> Array:
+    def gathered(self, get: Callable[[Any], Array], place: Array, offset: Any, rows: Any) -> Array:
         """`get(offset + i)` wherever `place` is `i`, as far as there are `rows`."""
         result = get(jnp.minimum(offset, rows - 1))
-        for i in range(1, min(self.count, rows)):
+        for i in range(1, min(self.count, rows) if isinstance(rows, int) else self.count):
             result = jnp.where(place == i, get(jnp.minimum(offset + i, rows - 1)), result)
         return result
+
+    def store_one(self, x: Array, shared: Any, target: Any) -> None:
+        """The first of the vectors, by way of a `shared` buffer for them all."""
+        compat.store(shared, x)
+        copy_line(shared.at[0], target)
 
     def rolled(self, x: Array, distance: int) -> Array:
         """With the element `i + distance` of each vector at `i`, and round the end.
@@ -149,7 +157,12 @@ def line_layout(lanes: int) -> Any:
     return plgpu.Layout.TILED(tiling, warp_dims=(plgpu.Replicated(WARPS),), lane_dims=spread, vector_dim=-1)
 
 
-def copy_line(source: Any, target: Any) -> None:
+def copy_line(source: Any, target: Any, change: Callable[[Array], Array] = lambda x: x) -> None:
     """Copies, and casts, a run of any length."""
     line = plgpu.load(source, layout=line_layout(math.gcd(source.shape[0], WARP)), optimized=False)
-    compat.store(target, line.astype(target.dtype))
+    compat.store(target, change(line).astype(target.dtype))
+
+
+def either(condition: Array, chosen: Array, other: Array) -> Array:
+    """Mosaic does not broadcast a scalar condition by itself."""
+    return lax.select(jnp.broadcast_to(condition.astype(jnp.int32), chosen.shape) != 0, chosen, other)

@@ -1,36 +1,62 @@
 """Pallas TPU kernels. Tiles keep tokens on lanes, so codes reach the MXU without a shuffle."""
 
-from collections.abc import Sequence
+import dataclasses
 
-from jkv.backends.floats import add_floats, floats_of
-from jkv.backends.interface import Partial, Queries, Unquantized
-from jkv.backends.pallas import PallasBackend, holds_exact_tokens
-from jkv.backends.tpu import attend, grid, memory, read, write
+import jax.numpy as jnp
+from jax import lax
+
+from jkv.arrays import where_rows
+from jkv.backends import xla
+from jkv.backends.base import Target, marked
+from jkv.backends.interface import Attended, Call
+from jkv.backends.pallas import PallasBackend
+from jkv.backends.tpu import grid, memory, read
+from jkv.backends.tpu.attend import attend
+from jkv.backends.tpu.encode import encode
+from jkv.backends.tpu.store import store
 from jkv.cache.layout import Layout
 from jkv.cache.storage import Storage
 
 
 class Tpu(PallasBackend):
-    write = staticmethod(write.write)
     read = staticmethod(read.read)
+    watch = staticmethod(xla.BACKEND.watch)  # its rare work stands behind conditions, which hold no kernel
 
-    def unsupported(self, layout: Layout) -> str | None:
-        if reason := super().unsupported(layout):
+    def unsupported(self, layout: Layout, target: Target | None = None) -> str | None:
+        if reason := super().unsupported(layout, target):
             return reason
         if layout.page_size and (columns := memory.column_count(layout)) > memory.MOST_COLUMNS:
             return f"its kernels hold {memory.MOST_COLUMNS} pages of a row in SMEM, not {columns}; raise page_size"
         if grid.vmem_needed(layout) > memory.vmem_limit():
-            return f"its kernels would need more than {memory.vmem_limit() // 2**20} MiB of VMEM for vectors this long"
+            limit = memory.vmem_limit() // 2**20
+            return (
+                f"its kernels would need more than {limit} MiB of VMEM for vectors this long, or so many exact tokens"
+            )
         return None
 
-    def attend(self, storage: Storage, queries: Queries, own: Sequence[Unquantized]) -> Partial:
-        if holds_exact_tokens(storage.layout):
-            return queries.unpadded(attend.attend(storage.layout, storage, queries, list(own)))
-        coded = attend.attend(storage.layout, storage, queries._replace(sinks=None), None)
-        return add_floats(queries.unpadded(coded), queries, floats_of(storage, queries, own))
+    def write(self, storage: Storage, call: Call) -> Storage:
+        return store(storage, call, encode(storage, call))
 
-    def attend_newest(self, storage: Storage, queries: Queries) -> Partial:
-        return attend.attend(storage.layout, storage, queries, [])
+    def attend(self, storage: Storage, call: Call) -> Attended:
+        return attend(storage, call, None)
+
+    def attend_and_write(self, storage: Storage, call: Call) -> tuple[Attended, Storage]:
+        """A row's only token overwrites nothing that it sees, so it attends once it is stored, to the cache alone."""
+        storage, sizes = self.watch(storage, call), call.segments.sizes
+        records, is_lone = encode(storage, call), sizes == 1
+        if call.width != 1:
+            attended = attend(storage, call if call.width else call.having(sizes=sizes * ~is_lone), records)
+            attended, storage = lax.optimization_barrier((attended, storage))
+        storage = store(storage, call, records)
+        if call.width == 1:
+            attended = attend(storage, dataclasses.replace(call, tokens=None), None)
+        elif not call.width:
+            lone = call.having(starts=jnp.arange(len(sizes), dtype=jnp.int32), sizes=sizes * is_lone)
+            q = call.q.at[call.segments.starts].get(mode="clip")
+            out, _ = attend(storage, dataclasses.replace(lone, q=q, tokens=None, width=1), None)
+            attended = attended._replace(out=where_rows(call.per_token(is_lone), call.per_token(out), attended.out))
+        attended, storage = lax.optimization_barrier((attended, storage))
+        return marked(attended, storage, call), storage
 
 
 BACKEND = Tpu()

@@ -1,4 +1,4 @@
-"""Launches the attention kernel: which block of each input a grid step gets."""
+"""Launches the attention kernel: its inputs, and which block of each a grid step gets."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,74 +6,71 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jkv.backends.base import one_by_one
-from jkv.backends.floats import Floats, floats_of
-from jkv.backends.interface import Partial, Queries, Unquantized
-from jkv.backends.pallas import KERNEL_TILE
+from jkv.arrays import where_rows
+from jkv.backends.interface import Attended, Call, Sight
 from jkv.backends.tpu import memory
-from jkv.backends.tpu.flash import Inputs, Scalars, Scratch, Step
-from jkv.backends.tpu.grid import Grid, Place, grid_for
+from jkv.backends.tpu.flash import Floats, Inputs, Scalars, Scratch, Step
+from jkv.backends.tpu.grid import Grid, Pieces, Place, grid_for, padded
 from jkv.backends.tpu.operands import order_matrix
 from jkv.backends.tpu.products import rotation_matrix
-from jkv.backends.tpu.tiles import as_tiles
+from jkv.backends.tpu.tiles import SUBLANES, as_tiles
 from jkv.cache import exact
 from jkv.cache.layout import Layout
+from jkv.cache.record import Parts
 from jkv.cache.storage import Storage
 from jkv.spec.calibration import without_queries
 
 
-@one_by_one
-def attend(layout: Layout, storage: Storage, queries: Queries, own: list[Unquantized] | None) -> Partial:
-    """With padding after the queries. If `own` is None, the exact tokens are left out too."""
-    (batch, heads, count, _), record, rows = queries.vectors.shape, layout.record, storage.rows
-    float_count = 0 if own is None else layout.exact_cells + sum(group.seen.shape[2] for group in own)
-    grid, is_single = grid_for(layout, batch, heads, count, float_count), queries.tokens == 1
-    # A block of an exact buffer must be whole vector registers wide.
-    is_aligned = grid.heads == heads or all(grid.heads * part.dim % KERNEL_TILE == 0 for part in record.parts)
-    reads_buffers = own == [] and is_single and is_aligned
-
-    def padded(x: Array) -> Array:
-        return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -count % grid.queries), (0, 0)])
-
-    floats = None if reads_buffers or own is None else floats_of(storage, queries, own)
-    ranges = None if is_single else queries.coded_ranges
-    calibration, tables = storage.calibration and without_queries(storage.calibration), None
+def attend(storage: Storage, call: Call, records: Array | None) -> Attended:
+    """Over the cache, and over the call's tokens if it comes with their `records`. Padding gets anything."""
+    layout, record, rows, options = storage.layout, storage.layout.record, storage.rows, call.options
+    grid, own = grid_for(layout, call, storage.heads), storage.of_rows(call.segments.rows)
+    tables, skips = None, None
     if rows.table is not None:
-        skip = rows.all().visits(*(x[:, None] for x in queries.of_rows[:2])).skip
-        tables = (memory.visited_columns(rows.table, rows.all(), skip)[:, None],) * 2
+        skips = layout.skipped_tiles(layout.first_visible(jnp.maximum(call.segments.first, 0)))
+        tables = (memory.visited_columns(own.rows.table, own.rows.all(), skips[:, None])[:, None],) * 2
     scalars = Scalars(
         rows=dataclasses.replace(rows, table=None),
-        sight=queries.of_rows,
-        softcap=None if queries.softcap is None else queries.softcap.reshape(1),
+        skips=skips,
+        segments=call.segments,
+        pieces=None if call.width else Pieces.of(call, grid.tokens),
+        options=jax.tree.map(jnp.atleast_1d, options._replace(softcap=options.usable_softcap, sinks=None)),
     )
+    q = call.q.astype(jnp.bfloat16 if call.q.dtype == jnp.bfloat16 else jnp.float32)
+    sinks = None if options.sinks is None else jnp.tile(options.sinks.reshape(-1, grid.group), grid.tokens)
+    calibration = storage.calibration and without_queries(storage.calibration)
     inputs = Inputs(
         codes=as_tiles(storage.codes),
+        records=records,
         tables=tables,
-        queries=padded(queries.scaled),
-        ranges=jax.tree.map(lambda x: padded(x[..., None]), ranges),
-        sinks=None if queries.sinks is None else padded(queries.sinks[..., None]),
-        buffers=[exact.by_row(rows, buffer) for buffer in storage.buffers if reads_buffers],
-        floats=floats and floats._replace(seen=padded(floats.seen.astype(jnp.int32))),
+        queries=grid.by_block(q.reshape(len(q), -1, grid.group, q.shape[-1])),
+        sight=None if call.width == 1 else _sight(storage, call, grid),
+        sinks=None if sinks is None else padded(sinks, 1, grid.queries)[..., None],
+        held=_held(own, call),
+        band=None if records is None or not layout.exact.recent else _band(layout, call, grid),
         # Cut here: inside the kernel, Mosaic finds no layout for a piece of a row that begins after its first lanes.
         calibrations={part.name: part.calibration(calibration, part.of_key) for part in record.parts},
         rotations={part.name: rotation_matrix(part) for part in record.parts},
         orders={part.name: order_matrix(part) for part in record.parts},
     )
-    shape, widths = (batch, heads, inputs.queries.shape[2]), Partial(record.values.dim, 1, 1)
-    weighted, total, peak = pl.pallas_call(
-        lambda *refs: Step(grid, *refs).run(),
+    shape = inputs.queries.shape[:3]
+    lse: Any = jax.ShapeDtypeStruct((*shape, 1), jnp.float32) if call.wants_lse else None
+    outputs = Attended(jax.ShapeDtypeStruct((*shape, record.values.dim), q.dtype), lse)
+    out, lse = pl.pallas_call(
+        lambda *refs: Step(grid, call.depths is None, *refs).run(),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
-            grid=grid.shape,
+            grid=(grid.cores, grid.steps(scalars.pieces)),
             in_specs=[_blocks(grid, inputs)],
-            out_specs=[Partial(*(_per_query(grid, width) for width in widths))],
+            out_specs=[jax.tree.map(lambda x: _of_block(grid, x), outputs)],
             scratch_shapes=[Scratch.of(layout, grid)],
         ),
-        out_shape=[Partial(*(jax.ShapeDtypeStruct((*shape, width), jnp.float32) for width in widths))],
+        out_shape=[outputs],
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("parallel", "arbitrary"),
             vmem_limit_bytes=memory.vmem_limit(),
@@ -81,45 +78,89 @@ def attend(layout: Layout, storage: Storage, queries: Queries, own: list[Unquant
         ),
         name="jkv_attend",
     )(scalars, inputs)[0]
-    return Partial(weighted, total[..., 0], peak[..., 0])
+    lse = None if lse is None else grid.by_token(lse[..., 0], call.size)
+    return Attended(grid.by_token(out, call.size).astype(call.q.dtype), lse)
 
 
-def _block(grid: Grid, shape: tuple, index: Callable[[Place], tuple], ahead: int = 0, **options: Any) -> pl.BlockSpec:
-    return pl.BlockSpec(shape, lambda core, step, _: index(grid.place(core, step + ahead)), **options)
+def _sight(storage: Storage, call: Call, grid: Grid) -> Sight:
+    """Of each query, `[blocks, 1, queries, 1]`."""
+    segments, offsets = call.segments, call.offsets
+    first, oldest_exact = call.per_token((segments.first, segments.of_rows(storage.rows.counters.oldest_exact)))
+    slots = jnp.maximum(first + (offsets if call.depths is None else call.depths), -1)
+    sight = Sight.of(storage.layout, jnp.where(offsets < 0, -1, slots), oldest_exact)
+    return jax.tree.map(lambda x: grid.by_block(x[:, None, None, None].repeat(grid.group, 2)), sight)
 
 
-def _per_query(grid: Grid, width: int) -> pl.BlockSpec:
-    return _block(grid, (None, grid.heads, grid.queries, width), lambda at: (*at, 0))
+def _held(storage: Storage, call: Call) -> Floats | None:
+    """For each segment, its row's exact tokens, and any of its own that will be among the first."""
+    layout, segments, groups = storage.layout, call.segments, [exact.read(storage.rows, x) for x in storage.buffers]
+    if call.tokens is not None and layout.exact.first:
+        slots = call.slots_at(index := jnp.arange(min(layout.exact.first, call.most), dtype=jnp.int32))
+        tokens = layout.record.rounded(call.at(call.tokens, index))
+        groups.append((tokens, jnp.where(slots < layout.exact.first, slots, -1)))
+    if not groups:
+        return None
+    tokens, slots = jax.tree.map(lambda *xs: jnp.concatenate(xs, 1), *groups)
+    earliest = Sight.of(layout, segments.first[:, None], storage.rows.counters.oldest_exact[:, None])
+    slots = jnp.where(earliest._replace(end=segments.last[:, None] + 1).sees_copy(layout, slots), slots, -1)
+    # A stale NaN would survive a weight of zero.
+    keys, values = _as_floats(layout, tuple(where_rows(slots < 0, 0, x) for x in tokens))
+    return Floats(keys, values, padded(slots, 1, 2 * SUBLANES, -1)[:, None])
+
+
+def _band(layout: Layout, call: Call, grid: Grid) -> Floats:
+    """For each block, its own tokens, and those before them that are recent for its first query."""
+    index = grid.first_token(np.arange(grid.blocks))[:, None] + np.arange(1 - layout.exact.recent, grid.tokens)
+    tokens = tuple(x[index.clip(0, call.size - 1)] for x in call.tokens)
+    keys, values = _as_floats(layout, layout.record.rounded(tokens))
+    return Floats(keys, values, None)
+
+
+def _as_floats(layout: Layout, tokens: Parts) -> list[Array]:
+    """Keys and values `[..., heads, tokens, dim]`. The MXU takes bfloat16 in one pass, and float32 in six."""
+    each = zip(layout.record.join(tokens), (layout.spec.key_format, layout.spec.value_format))
+    narrow = (x.astype(jnp.bfloat16) if format.dtype == jnp.bfloat16 else x for x, format in each)
+    return [padded(x, 1, 2 * SUBLANES).swapaxes(1, 2) for x in narrow]
+
+
+def _block(grid: Grid, shape: tuple, index: Callable[[Place, Any], tuple], ahead: int = 0, **options: Any) -> Any:
+    """`index` gets the step's place and its row, and gives the leading indices."""
+
+    def indices(core: Array, step: Array, scalars: Scalars) -> tuple:
+        at = grid.place(scalars.pieces, core, step + ahead)
+        own = index(at, scalars.row_of(at.segment))
+        return *own, *[0] * (len(shape) - len(own))
+
+    return pl.BlockSpec(shape, indices, **options)
+
+
+def _of_block(grid: Grid, x: Any) -> pl.BlockSpec:
+    return _block(grid, (None, grid.heads, *x.shape[2:]), lambda at, _: (at.block, at.heads))
 
 
 def _blocks(grid: Grid, inputs: Inputs) -> Inputs:
-    def shared_by_heads(x: Array) -> pl.BlockSpec:
-        return _block(grid, (None, grid.queries, x.shape[2]), lambda at: (at.row, at.queries, 0))
+    def of_segment(x: Array, ahead: int = 0, **options: Any) -> pl.BlockSpec:
+        if x.ndim == 3:
+            return _block(grid, (None, *x.shape[1:]), lambda at, _: (at.segment,), ahead, **options)
+        return _block(grid, (None, grid.heads, *x.shape[2:]), lambda at, _: (at.segment, at.heads))
 
-    def per_head(x: Array) -> pl.BlockSpec:
-        return _block(grid, (None, grid.heads, *x.shape[2:]), lambda at: (at.row, at.heads, 0, 0))
-
-    def per_row(x: Array, ahead: int = 0, **options: Any) -> pl.BlockSpec:
-        return _block(grid, (None, *x.shape[1:]), lambda at: (at.row, 0, 0), ahead, **options)
+    def of_row(x: Array) -> pl.BlockSpec:
+        return _block(grid, (None, *x.shape[1:]), lambda _, row: (row,))
 
     def whole(x: Array) -> pl.BlockSpec:
-        return _block(grid, x.shape, lambda _: (0, 0))
+        return pl.BlockSpec(x.shape, lambda *_: (0, 0))
 
-    def of_buffer(x: Array) -> pl.BlockSpec:
-        return _block(grid, (None, x.shape[1], x.shape[2] // grid.places.heads), lambda at: (at.row, 0, at.heads))
-
-    floats, tables = inputs.floats, inputs.tables
+    in_hbm, tables = pl.BlockSpec(memory_space=pl.ANY), inputs.tables
     return Inputs(
-        codes=pl.BlockSpec(memory_space=pl.ANY),
-        tables=tables and tuple(per_row(x, ahead, memory_space=pltpu.SMEM) for ahead, x in enumerate(tables)),
-        queries=_per_query(grid, inputs.queries.shape[3]),
-        ranges=jax.tree.map(shared_by_heads, inputs.ranges),
-        sinks=jax.tree.map(
-            lambda _: _block(grid, (grid.heads, grid.queries, 1), lambda at: (*at[1:], 0)), inputs.sinks
-        ),
-        buffers=jax.tree.map(of_buffer, inputs.buffers),
-        floats=floats and Floats._make([per_head(floats.keys), per_head(floats.values), shared_by_heads(floats.seen)]),
-        calibrations=jax.tree.map(per_row, inputs.calibrations),
+        codes=in_hbm,
+        records=None if inputs.records is None else in_hbm,
+        tables=tables and tuple(of_segment(x, ahead, memory_space=pltpu.SMEM) for ahead, x in enumerate(tables)),
+        queries=_of_block(grid, inputs.queries),
+        sight=jax.tree.map(lambda x: _block(grid, (None, None, *x.shape[2:]), lambda at, _: (at.block,)), inputs.sight),
+        sinks=jax.tree.map(lambda x: _block(grid, (grid.heads, *x.shape[1:]), lambda at, _: (at.heads,)), inputs.sinks),
+        held=jax.tree.map(of_segment, inputs.held),
+        band=jax.tree.map(lambda x: _of_block(grid, x), inputs.band),
+        calibrations=jax.tree.map(of_row, inputs.calibrations),
         rotations=jax.tree.map(whole, inputs.rotations),
         orders=jax.tree.map(whole, inputs.orders),
     )

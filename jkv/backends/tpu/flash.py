@@ -1,8 +1,8 @@
 """The body of the attention kernel: flash attention on packed codes, for decoding and prefill alike.
 
-A grid step is one row, a group of heads and some queries. It takes the queries to the basis of the codes, and loops
-over as many blocks of tiles as the row holds, fetching the next block, or the next step's first, while it computes on
-this one. Then it goes back to the true basis, and adds the floats.
+A grid step takes its queries to the basis of the codes, and loops over the cache's tiles and then over the call's own.
+It fetches the next tiles, or the next step's first, while it computes on these. Then it goes back to the true basis,
+and adds the exact tokens.
 """
 
 import dataclasses
@@ -16,39 +16,49 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jkv.backends import scores
-from jkv.backends.floats import Floats
-from jkv.backends.interface import Partial, Sight
-from jkv.backends.pallas import KERNEL_TILE
-from jkv.backends.tpu.grid import Grid, Place
+from jkv.backends.interface import Attended, Options, Partial, Segments, Sight
+from jkv.backends.pallas import KERNEL_TILE, Blocks
+from jkv.backends.tpu.grid import Grid, Pieces, Place
 from jkv.backends.tpu.memory import among_visited
 from jkv.backends.tpu.operands import operand
 from jkv.backends.tpu.products import EXACT, product, rotation
 from jkv.backends.tpu.tiles import words_at
-from jkv.cache import exact
-from jkv.cache.addressing import Row, Rows, Visits
+from jkv.cache.addressing import Row, Rows
 from jkv.cache.layout import Layout
 from jkv.cache.record import Part
 from jkv.encodings.base import spread
-from jkv.encodings.floats import from_bits
 from jkv.spec.basis import Basis
 
-_SHORT = 4  # tiles; the last block of a row is computed in such pieces
+_SHORT = 4  # tiles; the last few of a row are computed in such runs
 
 
 class Scalars(NamedTuple):
     rows: Rows  # without the table, which may be too large for SMEM
-    sight: Sight  # of each row
-    softcap: Any
+    skips: Any  # for each segment, the tiles that its visited columns leave out
+    segments: Segments
+    pieces: Pieces | None
+    options: Options
+
+    def row_of(self, segment: Array) -> Array:
+        rows = self.segments.rows
+        return segment if rows is None else jnp.minimum(rows[segment], self.rows.counters.lengths.shape[0] - 1)
+
+
+class Floats(NamedTuple):
+    keys: Any  # [heads, tokens, dim]
+    values: Any
+    slots: Any  # [1, tokens]; None for the band, whose slots are consecutive
 
 
 class Inputs(NamedTuple):
     codes: Any
+    records: Any  # the call's own codes
     tables: Any  # SMEM: the visited columns of the page table, for this step's row and the next one's
-    queries: Any  # scaled
-    ranges: Any  # of each query; None if a row's queries share theirs
+    queries: Any
+    sight: Sight | None  # of each query; None if a row's queries share theirs
     sinks: Any
-    buffers: list[Any]  # the exact tokens as the cache holds them, unless they are among the floats
-    floats: Floats | None
+    held: Floats | None
+    band: Floats | None
     calibrations: dict[str, Any]  # for each part
     rotations: dict[str, Any]
     orders: dict[str, Any]
@@ -57,108 +67,171 @@ class Inputs(NamedTuple):
 class Scratch(NamedTuple):
     queries: list[Any]  # in the basis of the codes, for each part of a key
     bias: Any
+    sums: Partial
     tiles: Any
     semaphores: Any
-    side: Any  # SMEM: which buffer the current block is in
+    side: Any  # SMEM: which buffer the current tiles are in
 
     @classmethod
     def of(cls, layout: Layout, grid: Grid) -> "Scratch":
+        def per_query(width: int) -> Any:
+            return pltpu.VMEM((grid.heads, grid.queries, width), jnp.float32)
+
         return cls(
-            queries=[pltpu.VMEM((grid.heads, grid.queries, part.dim), jnp.float32) for part in layout.record.scored],
-            bias=pltpu.VMEM((grid.heads, grid.queries, 1), jnp.float32),
+            queries=[per_query(part.dim) for part in layout.record.scored],
+            bias=per_query(1),
+            sums=Partial(per_query(layout.record.values.dim), per_query(1), per_query(1)),
             tiles=pltpu.VMEM((2, grid.tiles, grid.heads, layout.record.words, 1, KERNEL_TILE), jnp.int32),
             semaphores=pltpu.SemaphoreType.DMA((2,)),
             side=pltpu.SMEM((1,), jnp.int32),
         )
 
 
+class _Source(NamedTuple):
+    """Of codes: the slots from `start` to `stop`, which lie `shift` cells further on."""
+
+    visits: Blocks
+    start: Any
+    stop: Any
+    shift: Any
+
+
 class _Work(NamedTuple):
     """What a grid step attends to."""
 
     at: Place
+    segment: Segments
     row: Row
-    visits: Visits
+    tokens: tuple[Array, Array]  # the range of the piece's, in the call
+    sight: Sight  # the range that any of its queries sees, with the least `high`
+    cached: _Source
+    new: _Source | None
+
+
+class _Turn(NamedTuple):
+    """Some tiles of one source, which are fetched at once."""
+
+    is_new: Any
+    source: _Source
+    first: Array  # visit
+    size: Array
 
 
 @dataclasses.dataclass
 class Step:
     grid: Grid
+    are_consecutive: bool  # the slots of a segment's queries
     scalars: Scalars
     inputs: Inputs
-    sums: Partial
+    outputs: Attended
     scratch: Scratch
 
     def run(self) -> None:
-        scratch, size, step = self.scratch, self.grid.tiles, pl.program_id(1)
-        work, following = self._work(0), self._work(1)
-        # An empty row still takes one turn, in which it fetches for the next.
-        blocks = jnp.maximum(pl.cdiv(work.visits.tiles, size), 1)
+        scratch, step, work, following = self.scratch, pl.program_id(1), self._work(0), self._work(1)
+        # An empty piece still takes one turn, in which it fetches for the next.
+        turns = jnp.maximum(self._turns(work.cached) + self._turns(work.new), 1)
 
         @pl.when(step == 0)
         def prime() -> None:
             scratch.side[0] = 0
-            self._fetch(work, 0, 0)
+            self._fetch(work, jnp.int32(0), 0)
 
-        for ref, nothing in zip(self.sums, (0, 0, scores.MASKED)):
-            ref[...] = jnp.full_like(ref, nothing)
-        for head in range(self.grid.heads):  # unrolled, so that the heads' small products overlap
-            self._enter(work, head)
+        @pl.when(has_queries := work.tokens[0] < work.tokens[1])
+        def _() -> None:
+            for ref, nothing in zip(scratch.sums, (0, 0, scores.MASKED)):
+                ref[...] = jnp.full_like(ref, nothing)
+            for head in range(self.grid.heads):  # unrolled, so that the heads' small products overlap
+                self._enter(work, head)
 
-        @pl.loop(0, blocks)
-        def turn(block: Array) -> None:
-            side, last = scratch.side[0], block == blocks - 1
-            pl.when(~last)(lambda: self._fetch(work, block + 1, 1 - side))
-            pl.when(last & (step + 1 < self.grid.shape[1]))(lambda: self._fetch(following, 0, 1 - side))
-            self._compute(work, block, side)
+        @pl.loop(0, turns)
+        def _(turn: Array) -> None:
+            side, last = scratch.side[0], turn == turns - 1
+            pl.when(~last)(lambda: self._fetch(work, turn + 1, 1 - side))
+            pl.when(last & (step + 1 < pl.num_programs(1)))(lambda: self._fetch(following, jnp.int32(0), 1 - side))
+            self._compute(work, self._turn(work, turn), side)
             scratch.side[0] = 1 - side
 
-        for head in range(self.grid.heads):
-            self._leave(work, head)
+        @pl.when(has_queries)
+        def _() -> None:
+            for head in range(self.grid.heads):
+                self._leave(work, head)
 
     def _work(self, ahead: int) -> _Work:
-        at, tables = self.grid.place(pl.program_id(0), pl.program_id(1) + ahead), self.inputs.tables
-        row = self.scalars.rows.at(at.row)
-        visits = row.visits(self.scalars.sight.low[at.row], self.scalars.sight.high[at.row])
+        scalars, tables = self.scalars, self.inputs.tables
+        at = self.grid.place(scalars.pieces, pl.program_id(0), pl.program_id(1) + ahead)
+        segment, row = scalars.segments.at(at.segment), scalars.rows.at(scalars.row_of(at.segment))
+        layout, first, shift = row.layout, self.grid.first_token(at.block), segment.starts - segment.first
+        start, stop = (
+            jnp.maximum(first, segment.starts),
+            jnp.minimum(first + self.grid.tokens, segment.starts + segment.counts),
+        )
+        slots = (start - shift, stop - 1 - shift) if self.are_consecutive else (segment.first, segment.last)
+        earliest, latest = (
+            Sight.of(layout, jnp.where(start < stop, jnp.maximum(x, -1), -1), row.oldest_exact) for x in slots
+        )
 
         def page(column: Array) -> Array:
             # Only a row with a fault could ask for a column that is not there.
             last = tables[ahead].shape[1] - 1
-            return tables[ahead][0, jnp.clip(among_visited(row.layout, column, visits.skip), 0, last)]
+            return tables[ahead][0, jnp.clip(among_visited(layout, column, scalars.skips[at.segment]), 0, last)]
 
-        return _Work(at, dataclasses.replace(row, page=page), visits)
+        def source(start: Any, stop: Array, shift: Any) -> _Source:
+            return _Source(Blocks.of_codes(layout, KERNEL_TILE, start, earliest.low, stop, shift), start, stop, shift)
 
-    def _fetch(self, work: _Work, block: Any, side: Any) -> None:
-        size, heads = self.grid.tiles, pl.ds(work.at.heads * self.grid.heads, self.grid.heads)
+        cached = source(0, jnp.minimum(latest.high, row.end), 0)
+        new = None if self.inputs.records is None else source(segment.first, latest.high, shift)
+        sight = earliest._replace(end=latest.end)
+        return _Work(at, segment, dataclasses.replace(row, page=page), (start, stop), sight, cached, new)
 
-        @pl.loop(0, jnp.minimum(work.visits.tiles - block * size, size))
-        def _(i: Array) -> None:
-            source = self.inputs.codes.at[jnp.maximum(work.row.visited(block * size + i, work.visits.skip), 0), heads]
-            pltpu.make_async_copy(source, self.scratch.tiles.at[side, i], self.scratch.semaphores.at[side]).start()
+    def _turns(self, source: _Source | None) -> Any:
+        return 0 if source is None else pl.cdiv(source.visits.size, self.grid.tiles)
 
-    def _compute(self, work: _Work, block: Array, side: Array) -> None:
-        size = self.grid.tiles
-        held, piece = jnp.minimum(work.visits.tiles - block * size, size), size if size % _SHORT else _SHORT
+    def _turn(self, work: _Work, turn: Array) -> _Turn:
+        is_new, source = False, work.cached
+        if work.new is not None:
+            is_new = turn >= self._turns(work.cached)
+            turn -= jnp.where(is_new, self._turns(work.cached), 0)
+            source = jax.tree.map(lambda a, b: a if a is b else jnp.where(is_new, a, b), work.new, work.cached)
+        first = turn * self.grid.tiles
+        return _Turn(is_new, source, first, jnp.minimum(source.visits.size - first, self.grid.tiles))
+
+    def _fetch(self, work: _Work, index: Array, side: Any) -> None:
+        turn, heads = self._turn(work, index), pl.ds(work.at.heads * self.grid.heads, self.grid.heads)
+
+        def fetch(codes: Any, tile_of: Any) -> None:
+            @pl.loop(0, turn.size)
+            def _(i: Array) -> None:
+                source = codes.at[jnp.maximum(tile_of(turn.source.visits.at(turn.first + i)), 0), heads]
+                pltpu.make_async_copy(source, self.scratch.tiles.at[side, i], self.scratch.semaphores.at[side]).start()
+
+        pl.when(jnp.logical_not(turn.is_new))(lambda: fetch(self.inputs.codes, work.row.tile))
+        pl.when(turn.is_new)(lambda: fetch(self.inputs.records, lambda tile: tile))
+
+    def _compute(self, work: _Work, turn: _Turn, side: Array) -> None:
+        size, held = self.grid.tiles, turn.size
+        run = size if size % _SHORT else _SHORT
 
         def wait(ref: Any) -> None:
             """A semaphore counts bytes, so one wait serves any copies that add up to `ref`."""
             pltpu.make_async_copy(ref, ref, self.scratch.semaphores.at[side]).wait()
 
         def each_head(count: int, first: Any) -> None:
-            pl.loop(0, self.grid.heads)(functools.partial(self._accumulate, work, block * size, side, first, count))
+            pl.loop(0, self.grid.heads)(functools.partial(self._accumulate, work, turn, side, first, count))
 
         pl.when(held == size)(lambda: wait(self.scratch.tiles.at[side]))
         pl.loop(0, jnp.where(held == size, 0, held))(lambda i: wait(self.scratch.tiles.at[side, i]))
-        pl.when(held > size - piece)(lambda: each_head(size, 0))
-        if piece < size:
-            pl.loop(0, jnp.where(held > size - piece, 0, held), step=piece)(functools.partial(each_head, piece))
+        pl.when(held > size - run)(lambda: each_head(size, 0))
+        if run < size:
+            pl.loop(0, jnp.where(held > size - run, 0, held), step=run)(functools.partial(each_head, run))
 
-    def _accumulate(self, work: _Work, start: Array, side: Array, first: Any, count: int, head: Array) -> None:
-        """Over `count` tiles from the `first` of a block, which begins at the visit `start`."""
-        layout, visits, scratch = work.row.layout, work.visits, self.scratch
-        cells = lax.broadcasted_iota(jnp.int32, (1, count * KERNEL_TILE), 1) + (start + first) * KERNEL_TILE
-        slots, ranges = layout.visited_slots(cells, visits.skip), self.inputs.ranges
-        low, high = (visits.low, visits.high) if ranges is None else (ref[...] for ref in ranges)
-        seen = scores.is_coded(layout, slots, low, high)
+    def _accumulate(self, work: _Work, turn: _Turn, side: Array, first: Any, count: int, head: Array) -> None:
+        """Over `count` of a turn's tiles, from the `first`."""
+        layout, source, scratch, sight = work.row.layout, turn.source, self.scratch, self._sight(work)
+        lanes = lax.broadcasted_iota(jnp.int32, (1, count * KERNEL_TILE), 1)
+        tiles = source.visits.at((lanes >> KERNEL_TILE.bit_length() - 1) + (turn.first + first))
+        slots = tiles * KERNEL_TILE + (lanes & KERNEL_TILE - 1) - source.shift
+        live = scores.is_coded(layout, slots, work.sight.low, source.stop, source.start)
+        seen = scores.is_coded(layout, jnp.where(live, slots, 2**31 - 1), sight.low, sight.high)
 
         def words(rows: slice) -> Array:
             return jnp.concatenate([words_at(scratch.tiles, side, first + i, head, rows)[...] for i in range(count)], 1)
@@ -171,10 +244,13 @@ class Step:
         weights, decay = self._softmax(head, found, seen)
 
         # A stale NaN would survive a weight of zero.
-        values, live = layout.record.values, layout.in_range(slots, visits.low, visits.high)
+        values = layout.record.values
         levels, gain = operand(values, lambda rows: jnp.where(live, words(rows), 0))
         weighted = scores.with_offset(values, *_with_levels(values, scores.with_gain(weights, gain), levels, 1))
-        self.sums.weighted[head] = self.sums.weighted[head] * decay + weighted
+        scratch.sums.weighted[head] = scratch.sums.weighted[head] * decay + weighted
+
+    def _sight(self, work: _Work) -> Sight:
+        return work.sight if self.inputs.sight is None else Sight(*(ref[...] for ref in self.inputs.sight))
 
     def _basis(self, work: _Work, part: Part, head: int) -> Basis:
         own = pl.ds(work.at.heads * self.grid.heads + head, 1)
@@ -186,48 +262,54 @@ class Step:
         return x if order is None else product(x, order[...], int(back))
 
     def _enter(self, work: _Work, head: int) -> None:
-        biases = []
+        q, biases = self.inputs.queries[head].astype(jnp.float32) * self.scalars.options.scale[0], []
         for part, ref in zip(work.row.layout.record.scored, self.scratch.queries):
-            x, bias = self._basis(work, part, head).query(part.of_key(self.inputs.queries[head]))
+            x, bias = self._basis(work, part, head).query(part.of_key(q))
             ref[head] = self._reordered(part, x, back=False)
             biases.append(spread(bias, x[:, :1]))
         self.scratch.bias[head] = sum(biases[1:], biases[0])
 
     def _leave(self, work: _Work, head: int) -> None:
-        values, sums, sinks = work.row.layout.record.values, self.sums, self.inputs.sinks
-        weighted = self._reordered(values, sums.weighted[head], back=True)
-        weighted = self._basis(work, values, head).leave(weighted, sums.total[head])
-        if (own := self._floats(work, head)) is not None:
-            found = scores.final_scores(product(self.inputs.queries[head], own.keys, 1), self._softcap, own.seen)
-            weights, decay = self._softmax(head, found, own.seen)
-            weighted = weighted * decay + product(weights, own.values, 0)
-        if sinks is not None:
-            weighted *= self._softmax(head, sinks[head], sinks[head] > -jnp.inf)[1]
-        sums.weighted[head] = weighted
+        layout, sums, inputs = work.row.layout, self.scratch.sums, self.inputs
+        weighted = self._reordered(layout.record.values, sums.weighted[head], back=True)
+        weighted = self._basis(work, layout.record.values, head).leave(weighted, sums.total[head])
+        for keys, values, slots in self._floats(work, head):
+            seen, q = self._sight(work).sees_copy(layout, slots), inputs.queries[head].astype(jnp.float32)
+            products = product(q, keys, 1, 1) * self.scalars.options.scale[0]
+            weights, decay = self._softmax(head, scores.final_scores(products, self._softcap, seen), seen)
+            weighted = weighted * decay + product(weights, values, 0, 1)
+        if inputs.sinks is not None:
+            weighted *= self._softmax(head, inputs.sinks[head], inputs.sinks[head] > -jnp.inf)[1]
+        total = sums.total[head]
+        results = weighted / jnp.where(total == 0, 1.0, total), sums.peak[head] + jnp.log(total)
+        for ref, x in zip(jax.tree.leaves(self.outputs), results):
+            if not self.grid.width:  # the other pieces of the block keep their queries
+                start, stop = (
+                    (token - self.grid.first_token(work.at.block)) * self.grid.group for token in work.tokens
+                )
+                index = lax.broadcasted_iota(jnp.int32, x.shape, 0)
+                x = jnp.where((index >= start) & (index < stop), x, ref[head].astype(x.dtype))
+            ref[head] = x.astype(ref.dtype)
 
-    def _floats(self, work: _Work, head: int) -> Floats | None:
-        row, buffers, given = work.row, self.inputs.buffers, self.inputs.floats
-        if not buffers:
-            return given and Floats(given.keys[head], given.values[head], given.seen[...] != 0)
+    def _floats(self, work: _Work, head: int) -> list[Floats]:
+        layout, segment, held, band = work.row.layout, work.segment, self.inputs.held, self.inputs.band
+        groups = [] if held is None else [Floats(held.keys[head], held.values[head], held.slots[...])]
+        if band is None:
+            return groups
+        first = self.grid.first_token(work.at.block) + 1 - layout.exact.recent - segment.starts + segment.first
 
-        def tokens(i: int, part: Part) -> Array:
-            bits = (buffer.bits[i][:, head * part.dim : (head + 1) * part.dim].astype(jnp.int32) for buffer in buffers)
-            return from_bits(jnp.concatenate(list(bits)), part.format.dtype)
+        def slots(shape: tuple[int, ...], axis: int) -> Array:
+            """-1 before the segment, and for the first tokens, which are among the held ones."""
+            own = lax.broadcasted_iota(jnp.int32, shape, axis) + first
+            return jnp.where(own >= jnp.maximum(segment.first, layout.exact.first), own, -1)
 
-        def seen(shape: tuple[int, ...], axis: int) -> Array:
-            cells = lax.broadcasted_iota(jnp.int32, shape, axis)
-            slots, start = cells, 0
-            for buffer in buffers:
-                slots = jnp.where(cells >= start, buffer.slot(row, cells - start), slots)
-                start += exact.cell_count(buffer)
-            return Sight(*(ref[row.index] for ref in self.scalars.sight)).sees_copy(row.layout, slots)
-
-        keys, values = row.layout.record.join([tokens(i, part) for i, part in enumerate(row.layout.record.parts)])
-        return Floats(keys, jnp.where(seen(values.shape, 0), values, 0), seen((self.grid.queries, len(keys)), 1))
+        values = band.values[head]
+        values = jnp.where(work.sight.sees_copy(layout, slots(values.shape, 0)), values.astype(jnp.float32), 0)
+        return [*groups, Floats(band.keys[head], values.astype(band.values.dtype), slots((1, len(values)), 1))]
 
     def _softmax(self, head: Any, found: Array, seen: Array) -> tuple[Array, Array]:
         """Adds scores to the running softmax. Gives their weights, and the factor that earlier weights shrink by."""
-        sums = self.sums
+        sums = self.scratch.sums
         peak = jnp.maximum(sums.peak[head], found.max(1, keepdims=True))
         weights, decay = scores.weights_of(found, peak, seen), jnp.exp(sums.peak[head] - peak)
         sums.total[head] = sums.total[head] * decay + weights.sum(1, keepdims=True)
@@ -236,7 +318,7 @@ class Step:
 
     @property
     def _softcap(self) -> Array | None:
-        return jax.tree.map(lambda ref: ref[0], self.scalars.softcap)
+        return jax.tree.map(lambda ref: ref[0], self.scalars.options.softcap)
 
 
 def _with_levels(part: Part, x: Array, levels: Array, axis: int) -> tuple[Array, Array]:

@@ -1,50 +1,101 @@
-"""How the attention kernel's work is cut into grid steps, and shared among a chip's cores."""
+"""How the attention kernel's work is cut into grid steps, and shared among a chip's cores.
+
+The queries lie in blocks of some tokens. A **piece** is one segment's part of a block, and a step takes one piece for
+a group of heads. In a packed call, several pieces may share a block.
+"""
 
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from jkv.arrays import ceil_div, largest_divisor
-from jkv.backends.interface import CHUNK
-from jkv.backends.pallas import KERNEL_TILE, holds_exact_tokens
+from jkv.arrays import ceil_div, div, largest_divisor, run_of
+from jkv.backends.interface import Call
+from jkv.backends.pallas import KERNEL_TILE
 from jkv.backends.tpu.memory import LEAST_VMEM, attention_bytes
 from jkv.backends.tpu.tiles import SUBLANES
 from jkv.cache.layout import Layout
 from jkv.spec.placement import first_device
 
-_MOST_TILES = 16  # in a block
-_BUFFER_BYTES = 4 * 2**20  # of one of the two blocks in VMEM
+_MOST_TILES = 16  # that are fetched at once
+_BUFFER_BYTES = 4 * 2**20  # of one of the two buffers for them in VMEM
 _SHARED_BYTES = LEAST_VMEM * 3 // 4  # that heads may fill together; the rest is for spilled registers
 _SCORES = 2**17  # computed at once
 _QUERIES = 256  # of a grid step, over all its heads
 
 
-class Place(NamedTuple):
-    """A grid step's row, and which of its groups of heads and of queries it takes."""
+class Pieces(NamedTuple):
+    """Those of a packed call that have tokens. The lists have room for any call of its size."""
 
-    row: Any
-    heads: Any
-    queries: Any
+    size: Any  # [1]
+    segments: Any
+    blocks: Any
+
+    @classmethod
+    def of(cls, call: Call, tokens: int) -> "Pieces":
+        starts, counts = call.segments.starts, call.segments.counts
+        first_blocks = starts // tokens
+        firsts = jnp.pad(jnp.cumsum((ceil_div(starts + counts, tokens) - first_blocks) * (counts > 0)), (1, 0))
+        segments = run_of(firsts[:-1], blocks := ceil_div(call.size, tokens) + len(starts))
+        own = jnp.arange(blocks, dtype=jnp.int32) + (first_blocks - firsts[:-1])[segments]
+        return cls(jnp.maximum(firsts[-1:], 1), segments, jnp.minimum(own, (call.size - 1) // tokens))
+
+
+class Place(NamedTuple):
+    """Of a grid step."""
+
+    heads: Any  # which group
+    segment: Any
+    block: Any
 
 
 class Grid(NamedTuple):
-    places: Place  # how many there are of each
+    width: int  # the call's
+    blocks: int
+    tokens: int  # in a block
+    group: int  # a token's queries for each head
+    queries: int  # of a block and head, with padding
+    groups: int
     heads: int  # in a group
-    queries: int
-    tiles: int  # in a block
+    tiles: int  # that are fetched at once
     cores: int
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        """Each core takes one run of the steps, in order, so that it can fetch ahead."""
-        return self.cores, ceil_div(self.places.row * self.places.heads * self.places.queries, self.cores)
+    def steps(self, pieces: Pieces | None) -> Any:
+        """Each core takes one run of them, in order, so that it can fetch ahead."""
+        return ceil_div(self.groups * (self.blocks if pieces is None else pieces.size[0]), self.cores)
 
-    def place(self, core: Any, step: Any) -> Place:
+    def place(self, pieces: Pieces | None, core: Any, step: Any) -> Place:
         """Past the end, the last one again."""
-        rows, heads, queries = self.places
-        index = jnp.minimum(core * self.shape[1] + step, rows * heads * queries - 1)
-        return Place(lax.div(index, heads * queries), lax.rem(lax.div(index, queries), heads), lax.rem(index, queries))
+        count = self.blocks if pieces is None else pieces.size[0]
+        index = jnp.minimum(core * self.steps(pieces) + step, self.groups * count - 1)
+        heads, piece = div(index, count), lax.rem(index, jnp.int32(count))
+        if pieces is None:
+            return Place(heads, div(piece, ceil_div(self.width, self.tokens)), piece)
+        return Place(heads, pieces.segments[piece], pieces.blocks[piece])
+
+    def first_token(self, block: Any) -> Any:
+        """Unless the call is packed, each segment has blocks of its own."""
+        if not self.width:
+            return block * self.tokens
+        segment = div(block, each := ceil_div(self.width, self.tokens))
+        return segment * self.width + (block - segment * each) * self.tokens
+
+    def by_block(self, x: Array) -> Array:
+        """From `[tokens, heads, group, ...]` to `[blocks, heads, queries, ...]`."""
+        x = x.reshape(-1, self.width or len(x), *x.shape[1:])
+        x = padded(x, 1, self.tokens).reshape(self.blocks, self.tokens, *x.shape[2:]).swapaxes(1, 2)
+        return padded(lax.collapse(x, 2, 4), 2, self.queries)
+
+    def by_token(self, x: Array, size: int) -> Array:
+        """The inverse, to `[tokens, query_heads, ...]`."""
+        x = x[:, :, : self.tokens * self.group].reshape(*x.shape[:2], self.tokens, self.group, *x.shape[3:])
+        x = lax.collapse(x.swapaxes(1, 2), 2, 4)
+        return lax.collapse(x.reshape(size // (self.width or size), -1, *x.shape[2:])[:, : self.width or size], 0, 2)
+
+
+def padded(x: Array, axis: int, multiple: int, value: int = 0) -> Array:
+    widths = [(0, -size % multiple * (i == axis)) for i, size in enumerate(x.shape)]
+    return jnp.pad(x, widths, constant_values=value)
 
 
 def cores(layout: Layout) -> int:
@@ -52,24 +103,34 @@ def cores(layout: Layout) -> int:
     return getattr(first_device(layout.placement), "num_cores", None) or 1
 
 
-def grid_for(layout: Layout, batch: int, heads: int, count: int, floats: int) -> Grid:
-    """For `count` queries and `floats` unquantized tokens of each head."""
-    queries, sharers = min(ceil_div(count, SUBLANES) * SUBLANES, _QUERIES), cores(layout)
-    tiles = _block_tiles(layout, queries)
-    most = min(heads, _QUERIES // queries, heads * batch // sharers)
+def grid_for(layout: Layout, call: Call, heads: int) -> Grid:
+    group, sharers = call.q.shape[1] // heads, cores(layout)
+    tokens = min(call.most, 1 << max(_QUERIES // group, 1).bit_length() - 1)
+    queries, blocks = (
+        ceil_div(tokens * group, SUBLANES) * SUBLANES,
+        call.size // call.most * ceil_div(call.most, tokens),
+    )
+    tiles, floats = _tiles_at_once(layout, queries), _floats(layout, tokens)
+    # Cores may not share a block, so those of a packed call share the heads.
+    most = min(heads, _QUERIES // queries, heads * (blocks if call.width else 1) // sharers)
     fitting = sum(attention_bytes(layout, n + 1, queries, tiles, floats) <= _SHARED_BYTES for n in range(most))
-    group = largest_divisor(heads, fitting)
-    places = Place(batch, heads // group, ceil_div(count, queries))
-    return Grid(places, group, queries, tiles, min(sharers, batch * places.heads * places.queries))
+    together = largest_divisor(heads, fitting)
+    groups = heads // together
+    used = min(sharers, groups * blocks) if call.width else largest_divisor(groups, sharers)
+    return Grid(call.width, blocks, tokens, group, queries, groups, together, tiles, used)
 
 
 def vmem_needed(layout: Layout) -> int:
-    """By a single head, in the worst call. Its floats are the exact tokens, and a chunk both exact and decoded."""
-    floats = layout.exact_cells + CHUNK * (2 if layout.spec.exact else 1) if holds_exact_tokens(layout) else 0
+    """By a single head, in the worst call."""
     counts = range(SUBLANES, _QUERIES + 1, SUBLANES)
-    return max(attention_bytes(layout, 1, queries, _block_tiles(layout, queries), floats) for queries in counts)
+    return max(attention_bytes(layout, 1, n, _tiles_at_once(layout, n), _floats(layout, n)) for n in counts)
 
 
-def _block_tiles(layout: Layout, queries: int) -> int:
+def _floats(layout: Layout, tokens: int) -> int:
+    """A bound on those of a step: the row's exact tokens, the call's first ones, and the band."""
+    return layout.exact_cells and layout.exact_cells + layout.exact.first + layout.exact.recent + tokens + 4 * SUBLANES
+
+
+def _tiles_at_once(layout: Layout, queries: int) -> int:
     fitting = _BUFFER_BYTES // (4 * layout.record.words * KERNEL_TILE)
     return max(1, min(_MOST_TILES, layout.most_visits, fitting, _SCORES // queries // KERNEL_TILE))

@@ -30,12 +30,11 @@ def attention_bytes(layout: Layout, heads: int, queries: int, tiles: int, floats
 
     record, narrow = layout.record, lanes(1)
     key, value = sum(lanes(part.dim) for part in record.scored), lanes(record.values.dim)
-    # Each query has a sink, a total and a peak. Its range and the floats that it sees are the same for all heads.
-    of_head = tiles * record.words * KERNEL_TILE + (floats + SUBLANES) * (key + value)
-    of_head += queries * (key + value + 3 * narrow)
-    shared = queries * (2 * narrow + lanes(floats)) + 2 * (layout.spec.num_kv_heads + SUBLANES) * key
+    # Each query has a sink and a log-sum-exp. Its sight is the same for all heads, and so are the floats' slots.
+    of_head = tiles * record.words * KERNEL_TILE + floats * (key + value) + queries * (key + value + 2 * narrow)
+    shared = 3 * queries * narrow + lanes(floats) + 2 * (layout.spec.num_kv_heads + SUBLANES) * key
     shared += sum(lanes(part.dim) ** 2 for part in record.parts)  # its rotation and its order, at half a word each
-    scratch = heads * queries * (key + narrow)
+    scratch = heads * queries * (key + value + 3 * narrow) + queries * lanes(floats)
     return 4 * (2 * (heads * of_head + shared) + scratch)  # words of four bytes, all but the scratch in two buffers
 
 

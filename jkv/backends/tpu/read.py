@@ -8,14 +8,12 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jkv.backends.base import one_by_one
 from jkv.backends.tpu.tiles import as_tiles, load
 from jkv.cache.layout import Layout
 from jkv.cache.record import Parts
 from jkv.spec.format import decode
 
 
-@one_by_one
 def read(layout: Layout, codes: Array, tiles: Array) -> Parts:
     parts, heads, codes = layout.record.parts, codes.shape[-4], as_tiles(codes)
 

@@ -1,6 +1,7 @@
-"""Attention over the codes, as a running softmax over a few tiles at a time."""
+"""A chunk's attention. That over the codes is a running softmax over a few tiles at a time."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -8,9 +9,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jkv.arrays import ceil_div, largest_divisor
-from jkv.backends.interface import Partial, Queries, Sight
+from jkv.backends.floats import Queries, Unquantized, add_floats, join_floats
+from jkv.backends.interface import Partial, Sight
 from jkv.backends.scores import MASKED, Product, coded_scores, is_coded, weights_of, with_gain, with_offset
 from jkv.backends.xla.tiles import load
+from jkv.cache import exact
 from jkv.cache.record import Part
 from jkv.cache.storage import Storage
 from jkv.spec.calibration import Calibration
@@ -29,7 +32,15 @@ class _RowQueries(NamedTuple):
     sight: Sight  # of any of them
 
 
-def attend(storage: Storage, queries: Queries) -> Partial:
+def attend(storage: Storage, queries: Queries, own: Sequence[Unquantized]) -> Partial:
+    layout, sight = storage.layout, Sight(*(x[..., None] for x in queries.sight))
+    copies = (exact.read(storage.rows, buffer) for buffer in storage.buffers)
+    held = [Unquantized(tokens, sight.sees_copy(layout, slots[:, None])) for tokens, slots in copies]
+    basis = layout.record.values.basis(jax.tree.map(lambda x: x[:, :, None], storage.calibration))
+    return add_floats(_over_codes(storage, queries), queries, join_floats(layout, queries, [*held, *own]), basis)
+
+
+def _over_codes(storage: Storage, queries: Queries) -> Partial:
     """In the basis of the codes."""
     layout, (batch, heads, count, dim) = storage.layout, queries.vectors.shape
     token_bytes, index = 4 * heads * max(dim, count), jnp.arange(batch, dtype=jnp.int32)

@@ -7,10 +7,10 @@ import jax
 import pytest
 
 import jkv
-from benchmarks.chips import GPUS, HAS_CUDA, compile_for, operations, step_shapes
+from benchmarks.chips import GPUS, HAS_CUDA, calls_of, compile_for, operations, step_shapes
 from benchmarks.compilers import counts
 from tests.backends.compiled import SPEC, assert_packs_in_place, assert_scans_in_place
-from tests.support import FORMAT_NAMES, HAS_GPU_KERNELS, make_spec, needs, spec_named
+from tests.support import HAS_GPU_KERNELS, make_spec, needs
 
 pytestmark = pytest.mark.skipif(not HAS_GPU_KERNELS, reason="the GPU kernels need jax 0.11.2")
 
@@ -33,34 +33,15 @@ def kernels_in(*arguments):
     return jax.jit(step).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu")
 
 
-@pytest.mark.parametrize(
-    ("name", "dim", "dtype", "tokens"),
-    [
-        ("4bit", 80, "bfloat16", 1),
-        ("dense", 256, "float32", 8),
-        # These lower for some seconds each, which is too long for `make test`.
-        pytest.param("dense", 144, "float32", 8, marks=pytest.mark.gpu_compiler),
-        pytest.param("dense", 256, "float16", 8, marks=pytest.mark.gpu_compiler),
-        *(pytest.param(name, 64, "float16", 8, marks=pytest.mark.gpu_compiler) for name in FORMAT_NAMES),
-        *(pytest.param(name, 128, "bfloat16", 1, marks=pytest.mark.gpu_compiler) for name in ("affine4", "affine8")),
-    ],
-)
-@pytest.mark.slow
-def test_the_kernels_lower_for_cuda(name, dim, dtype, tokens):
-    shapes = step_shapes(spec_named(name, jkv.Window(1024, keep=4), dtype, heads=2, dim=dim), "gpu", tokens=tokens)
-    encodes_again = shapes[0].spec.exact is not None  # once a row has learned its calibration
-    assert kernels_in(*shapes) == (5 if tokens == 1 else 3 + encodes_again)
-
-
 def test_a_step_lowers_with_odd_numbers_of_splits_and_exact_tokens():
-    assert kernels_in(*step_shapes(make_spec(jkv.Full(7 * 512), exact=jkv.Exact(5, 3), rollback=3), "gpu", 1)) == 4
+    assert kernels_in(*step_shapes(make_spec(jkv.Full(7 * 512), exact=jkv.Exact(5, 3), rollback=3), "gpu", 1)) == 3
 
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 def test_the_kernels_lower_under_shard_map():
     spec = make_spec(jkv.Full(256), "8bit", heads=2)
     placement = jkv.Placement(jax.make_mesh((2, 2), ("data", "model")), "data", "model")
-    assert kernels_in(jkv.init(spec, 4, backend="gpu", placement=placement), *step_shapes(spec, "gpu")[1:]) == 5
+    assert kernels_in(jkv.init(spec, 4, backend="gpu", placement=placement), *step_shapes(spec, "gpu")[1:]) == 3
 
 
 @compiles
@@ -73,17 +54,17 @@ def test_the_kernels_lower_under_shard_map():
         *((chip, ["dense", "k8v4"], 128, "bfloat16") for chip in GPUS if chip != "h100"),
     ],
 )
-def test_a_step_is_five_launches_or_six_with_no_spill_and_no_conversion_in_its_loop(chip, presets, dim, dtype):
+def test_a_step_is_three_launches_with_no_spill_and_no_barrier_in_its_loop(chip, presets, dim, dtype):
     for preset, found in counts(chip, presets, dim, dtype).items():
-        assert (found["spilled bytes"], found["loop I2F"]) == (0, 0), preset
-        assert chip == "rtx5090" or found["operations"] <= 5 + (preset != "dense"), preset
+        assert (found["spilled bytes"], found["loop I2F"], found["loop barriers"]) == (0, 0, 0), preset
+        assert chip == "rtx5090" or found["operations"] <= 3, preset
         assert found["blocks planned"] <= found["blocks that fit"], preset
         if (chip, preset) == ("h100", "4bit"):
-            assert found["loop instructions"] <= 550 and found["blocks planned"] == found["blocks that fit"]
+            assert found["loop instructions"] <= 380 and found["blocks planned"] == found["blocks that fit"]
 
 
 @compiles
-@pytest.mark.parametrize(("batch", "width", "most"), [(1, 0, 5), (1, 8, 10), (256, 1024, 13)])
+@pytest.mark.parametrize(("batch", "width", "most"), [(1, 0, 3), (1, 8, 6), (256, 1024, 6)])
 def test_one_row_takes_as_many_launches_and_a_pool_adds_those_of_its_checks(batch, width, most):
     spec = make_spec(jkv.Full(128 * (width or 64)), "dense", "bfloat16", heads=8, dim=128, exact=jkv.Exact())
     cache, *tokens = step_shapes(spec, "gpu", batch)
@@ -94,6 +75,31 @@ def test_one_row_takes_as_many_launches_and_a_pool_adds_those_of_its_checks(batc
         return jkv.attend(cache, *tokens, valid=valid)
 
     assert len(operations(compile_for("h100", step, cache, jax.ShapeDtypeStruct((batch, 1), bool), *tokens))) <= most
+
+
+@compiles
+@pytest.mark.parametrize(
+    ("call", "preset", "tokens", "most"),
+    [
+        ("prefill", "4bit", 8192, 7),
+        ("packed, paged, with rows", "4bit", 2**17, 25),
+        ("packed, paged", "dense", 512, 20),
+    ],
+)
+def test_a_long_call_is_a_few_launches_in_no_loop_and_in_place(call, preset, tokens, most):
+    function, cache, *others = calls_of(SPEC.with_preset(preset), "gpu", tokens)[call]
+    compiled = compile_for("h100", function, cache, *others)
+    found = operations(compiled)
+    assert len(found) <= most and not {"while", "conditional", "copy"} & set(found), found
+
+
+@compiles
+def test_a_prefills_scratch_does_not_grow_with_the_capacity():
+    def scratch(retention):
+        shapes = step_shapes(make_spec(retention, "dense", "bfloat16", heads=8, dim=128), "gpu", 1, 2048)
+        return compile_for("h100", jkv.attend, *shapes).memory_analysis().temp_size_in_bytes
+
+    assert scratch(jkv.Full(2**20)) <= 1.01 * scratch(jkv.Window(512))
 
 
 @compiles

@@ -17,19 +17,21 @@ if jax.__version_info__ < (0, 12):
 from tests.backends.gpu.emulator.steps import Case, executed_instructions, step_of  # noqa: E402
 
 PLAIN, CALIBRATED = Case("4bit", learning=True), Case("4bit", calibrated=True)
-DRAFTS_IN_PAGES = Case("4bit", tokens=3, paged=True)
-DENSE, DENSE_WINDOW = Case("dense", read=True), Case("dense", "float32", dim=64, windowed=True)
+DENSE, DENSE_WINDOW = Case("dense", read=True), Case("dense", "float32", dim=64, group=1, windowed=True)
+DRAFTS = Case("dense", tokens=3)
 # Compiling takes most of the time, so chips share cases, and neighbours share what XLA has compiled for them.
 CASES = [
     ("h100", Case("fp8", "float16", dim=64, tokens=2, read=True)),
-    ("h100", Case("8bit", dim=192, latent=True)),
+    ("h100", Case("8bit", dim=192, group=9, latent=True)),
     ("h100", Case("k8v4", "float32", dim=64, paged=True, windowed=True)),
-    ("h100", Case("3bit", tokens=4, read=True)),
+    ("h100", Case("3bit", dim=64, read=True)),
     ("h100", Case("turbo4", dim=64)),
+    ("h100", Case("4bit", tokens=24, learning=True)),
+    ("l4", Case("4bit", dim=64, tokens=24, group=3, packed=True, paged=True, windowed=True)),
     *((chip, DENSE_WINDOW) for chip in ("l4", "b200")),
     *((chip, DENSE) for chip in ("h100", "a100", "rtx5090")),
-    *((chip, DRAFTS_IN_PAGES) for chip in ("l4", "b200")),
-    *((chip, CALIBRATED) for chip in ("rtx5090", "h100")),
+    *((chip, DRAFTS) for chip in ("a100", "b200", "rtx5090")),
+    ("h100", CALIBRATED),
     *((chip, PLAIN) for chip in ("a100", "h100")),
 ]
 
@@ -60,7 +62,8 @@ def test_a_step_has_no_hazard_and_agrees_with_xla(chip, case):
     step = step_of(case)
     (found, gpu), expected = step.on_emulator(chip, one_warp_at_a_time=chip != "h100"), step.on_xla()
     assert not gpu.hazards
-    assert gpu.executed.keys() >= {"write", "attend"} and ("read" in gpu.executed) == case.read
+    assert gpu.executed.keys() >= ({"decode", "merge"} if case.tokens == 1 else {"encode", "flash", "finish", "store"})
+    assert ("read" in gpu.executed) == case.read
     assert relative_error(found.output, expected.output) < (0.01 if case.dtype == "bfloat16" else 0.001)
     assert_close(found.output, expected.output, case.spec)
     assert_same_tokens(found.stored, expected.stored, case.spec)
@@ -69,10 +72,9 @@ def test_a_step_has_no_hazard_and_agrees_with_xla(chip, case):
         assert_same_tokens(found.read, expected.read, case.spec)
 
 
-@pytest.mark.parametrize("case", [CALIBRATED, PLAIN], ids=str)
-def test_the_write_and_the_merge_are_short(case):
-    totals = {kernel: opcodes.total() for kernel, opcodes in executed_instructions("h100", case).items()}
-    assert totals["write"] <= 3000 and totals["finish"] <= 3000, totals
+def test_no_block_of_a_usual_decode_step_is_long():
+    totals = {kernel: opcodes.total() for kernel, opcodes in executed_instructions("h100", CALIBRATED).items()}
+    assert totals["decode"] <= 4500 and totals["merge"] <= 1500, totals
 
 
 def test_a_misaligned_ldmatrix_is_found():
@@ -89,11 +91,9 @@ def test_a_misaligned_ldmatrix_is_found():
 @pytest.mark.parametrize("one_warp_at_a_time", [False, True])
 def test_missing_barriers_are_found_and_spoil_the_result_if_warps_drift_apart(one_warp_at_a_time):
     def without_barriers(ptx):
-        """All but the first, which follows the set-up of the mbarriers."""
-        before, first, after = ptx.partition("bar.sync")
-        return before + first + re.sub(r"bar\.sync[^;]*;", "", after) if "jkv_attend" in ptx else ptx
+        return re.sub(r"bar\.sync[^;]*;", "", ptx) if "jkv_decode" in ptx else ptx
 
-    step = step_of(PLAIN)
+    step = step_of(DENSE)
     found, gpu = step.on_emulator("h100", edit=without_barriers, one_warp_at_a_time=one_warp_at_a_time)
     assert any("with no barrier" in each.what for each in gpu.hazards)
     assert (relative_error(found.output, step.on_xla().output) < 0.01) != one_warp_at_a_time

@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 import jkv
-from benchmarks.chips import HAS_LIBTPU, compile_for, devices, step_shapes
-from jkv.cache.kvcache import layout_of
+from benchmarks.chips import HAS_LIBTPU, calls_of, compile_for, devices, step_shapes
 from jkv.cache.leaves import shardings_of
-from tests.backends.compiled import assert_packs_in_place, assert_scans_in_place
+from tests.backends.compiled import SPEC, assert_packs_in_place, assert_scans_in_place, launches
 from tests.support import COLLECTIVES, FORMAT_NAMES, make_spec, needs, spec_named
 
 CHIPS = ["v5e", "v6e"]
@@ -39,7 +38,15 @@ def compiles(test):
 def test_the_kernels_lower(spec, tokens):
     cache, *arrays = step_shapes(spec, "tpu", tokens=tokens)
     text = jax.jit(jkv.attend).trace(cache, *arrays[: 3 - spec.latent]).lower(lowering_platforms=("tpu",)).as_text()
-    assert text.count("@tpu_custom_call") == 2 + (layout_of(cache).sample_size > 1)  # which is written again
+    assert text.count("@tpu_custom_call") == 3
+
+
+@pytest.mark.parametrize(("call", "kernels"), [("prefill", 3), ("packed, paged, with rows", 4)])
+def test_a_long_call_is_a_few_kernels_in_no_loop(call, kernels):
+    function, *arguments = calls_of(SPEC, "tpu")[call]
+    traced = jax.jit(function).trace(*arguments)
+    assert [depth for depth, _ in launches(traced.jaxpr)] == [0] * kernels
+    assert traced.lower(lowering_platforms=("tpu",)).as_text().count("@tpu_custom_call") == kernels
 
 
 def test_fp8_takes_the_native_cast():

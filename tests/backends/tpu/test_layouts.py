@@ -17,6 +17,7 @@ from jax.experimental import pallas as pl
 
 import jkv
 from jkv.backends.tpu import flash
+from tests.backends.spread import KINDS, Case
 from tests.support import FORMAT_NAMES, make_spec, needs, pair, spec_named
 
 pytestmark = pytest.mark.layout_passes
@@ -46,9 +47,15 @@ def lowered_step(spec, tokens=1, group=4, paged=False, read=False, **options):
     heads, dim = spec.num_kv_heads, spec.head_dim
     shapes = [(heads * group, dim), (heads, dim), (heads, spec.value_dim or dim)][: 3 - spec.latent]
     qkv = (jax.ShapeDtypeStruct((3, tokens, *shape), spec.key_format.dtype) for shape in shapes)
+    modules = modules_of(jax.jit(step).trace(jax.eval_shape(empty), *qkv))
+    assert set(modules) == {"jkv_encode", "jkv_store", "jkv_attend", *["jkv_read"] * read}
+    return modules
+
+
+def modules_of(traced):
+    """What JAX embeds in a program is bytecode, of a version that the old jaxlib cannot read."""
     modules, serialize = {}, tpu_custom_call._lower_mosaic_module_to_asm
 
-    # What JAX embeds in a program is bytecode, of a version that the old jaxlib cannot read.
     def keep_text(module, **settings):
         name = module.body.operations[0].name.value
         modules[name + "_again" * (name in modules)] = module.operation.get_asm(
@@ -57,8 +64,7 @@ def lowered_step(spec, tokens=1, group=4, paged=False, read=False, **options):
         return serialize(module, **settings)
 
     with mock.patch.object(tpu_custom_call, "_lower_mosaic_module_to_asm", keep_text):
-        jax.jit(step).trace(jax.eval_shape(empty), *qkv).lower(lowering_platforms=("tpu",))
-    assert set(modules) - {"jkv_write_again"} == {"jkv_write", "jkv_attend", *["jkv_read"] * read}
+        traced.lower(lowering_platforms=("tpu",))
     return modules
 
 
@@ -91,7 +97,7 @@ CASES = {
     "narrower values": (make_spec(jkv.Chunked(256), "k8v4", "bfloat16", dim=192, value_dim=128), {}),
     "float32": (make_spec(FULL, "dense", dim=16), {"tokens": 3}),
     "five and two bits": (make_spec(WINDOW, **pair(jkv.RotatedInt(5), jkv.RotatedInt(2), "bfloat16")), {}),
-    "exact tokens left to XLA": (make_spec(WINDOW, "8bit", "bfloat16", exact=jkv.Exact(2, 130)), {}),
+    "many exact tokens": (make_spec(WINDOW, "8bit", "bfloat16", exact=jkv.Exact(2, 130)), {}),
     "drafts with sinks and a cap": (
         make_spec(jkv.Window(128), "4bit", "bfloat16", heads=2, rollback=4),
         {"tokens": 5, "sinks": np.zeros(8, np.float32), "softcap": 30.0},
@@ -103,6 +109,11 @@ CASES = {
 def test_other_shapes(case, tmp_path):
     spec, options = CASES[case]
     assert_passes(lowered_step(spec, **options), tmp_path)
+
+
+@pytest.mark.parametrize("seed", range(len(KINDS)))
+def test_every_kind_of_call(seed, tmp_path):
+    assert_passes(modules_of(Case.of(seed).traced("tpu")), tmp_path)
 
 
 def test_a_planted_fault_is_refused(tmp_path, monkeypatch):

@@ -34,7 +34,7 @@ class EmulatedGpu:
     one_warp_at_a_time: bool = False
     edit: Callable[[str], str] = str  # of each kernel's PTX
     hazards: list = dataclasses.field(default_factory=list)
-    # For each kernel, by a name such as "write": the opcodes of the busiest block of its last launch.
+    # For each kernel, by a name such as "decode": the opcodes of the busiest block of its last launch.
     executed: dict = dataclasses.field(default_factory=dict)
 
 

@@ -15,7 +15,7 @@ import jkv
 from tests.backends.gpu.emulator.launch import emulated
 from tests.support import make_spec, random_calibration, random_qkv
 
-_CAPACITY, _GROUP, _PAGE, _READ = 1024, 4, 128, 128
+_CAPACITY, _PAGE, _READ = 1024, 128, 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Case:
     dtype: str = "bfloat16"
     dim: int = 128
     tokens: int = 1
+    group: int = 4
+    packed: bool = False  # the first row gets one token, and the second the others
     paged: bool = False
     latent: bool = False
     windowed: bool = False  # with sinks and a soft cap, and the ring has wrapped
@@ -58,7 +60,7 @@ class _Step:
         lengths = np.c_[[1168 if case.windowed else 736, 16 if case.learning else 70]]
         _, *self._history = (x.astype(case.dtype) for x in random_qkv(rng, spec, 2, lengths.max(), group=0))
         self._cache = self._extended(jax.jit(self._empty)(), lengths)
-        q, *new = random_qkv(rng, spec, 2, case.tokens, _GROUP)
+        q, *new = random_qkv(rng, spec, 2, case.tokens, case.group)
         self._tokens = [x.astype(case.dtype) for x in (2 * q, *new)]
         self._options = {"softcap": 20.0, "sinks": np.float32(rng.normal(size=q.shape[2]))} if case.windowed else {}
         self._step = jax.jit(self._attend_and_read)
@@ -72,7 +74,11 @@ class _Step:
         return self._result(*found), gpu
 
     def _attend_and_read(self, cache, *tokens):
-        output, cache = jkv.attend(cache, *tokens, **self._options)
+        if self._case.packed:
+            q, k, v = (x[0] for x in tokens)
+            output, cache = jkv.attend_packed(cache, q, k, v, np.int32([0, 1, len(q)]), **self._options)
+        else:
+            output, cache = jkv.attend(cache, *tokens, **self._options)
         return output, cache, jkv.read(cache, size=_READ) if self._case.read else None
 
     def _result(self, output, cache, read):
@@ -101,7 +107,7 @@ step_of = functools.cache(_Step)  # so that tests share what it has compiled
 
 
 def executed_instructions(chip, case):
-    """For each kernel of the step, such as "write", a `Counter` of the opcodes that its busiest block executes."""
+    """For each kernel of the step, such as "decode", a `Counter` of the opcodes that its busiest block executes."""
     return step_of(case).on_emulator(chip)[1].executed
 
 

@@ -1,0 +1,67 @@
+"""Queries and levels as the tensor cores take them: in bfloat16, and for a wider cache as sums of two such terms."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jkv.backends.gpu import compat, registers
+from jkv.backends.gpu.matrices import MATRIX, join
+from jkv.backends.gpu.tiles import HalfTile
+from jkv.backends.gpu.work import Work
+from jkv.backends.pallas import terms
+from jkv.cache.record import Part, Record
+
+
+def factor_terms(part: Part) -> int:
+    """Of a query or a weight."""
+    return 1 if part.format.dtype == jnp.bfloat16 else 2
+
+
+def pairs(left: list[Any], right: list[Any]) -> list[tuple[Any, Any]]:
+    """The products of terms that matter."""
+    return [(a, b) for i, a in enumerate(left) for j, b in enumerate(right) if i + j < 2]
+
+
+def levels(tile: HalfTile, part: Part, layout: Any = MATRIX, *, is_cleared: bool = False) -> list[Array]:
+    """The terms of `[tokens, dim]`. Values must be cleared, since a stale NaN would survive a weight of zero."""
+    if (found := tile.bfloat16_levels(part, layout, is_cleared)) is not None:
+        return [found]
+    encoding = part.format.encoding
+    own = terms(tile.levels(part, is_cleared), 1 if encoding.levels_fit_bfloat16 else factor_terms(part))
+    return list(map(registers.in_pairs, own)) if layout is registers.PAIRS else own
+
+
+class Queries(NamedTuple):
+    """In shared memory, in the basis of the codes."""
+
+    terms: list[list[Any]]  # for each part of a key
+    sums: list[Any]  # of those
+    bias: Any
+
+    @classmethod
+    def buffers(cls, record: Record, count: int, width: Callable[[Part], int]) -> "Queries":
+        numbers = plgpu.SMEM((count,), jnp.float32)
+        own = [[plgpu.SMEM((count, width(part)), jnp.bfloat16)] * factor_terms(part) for part in record.scored]
+        return cls(own, [numbers] * len(own), numbers)
+
+    def stage(self, work: Work, first: Any, place: Any) -> None:
+        """As many as the work has vectors, from the query `first` on."""
+        vectors, own, biases = work.vectors, pl.ds(place, work.vectors.count), []
+        for part, staged, sums in zip(work.layout.record.scored, self.terms, self.sums):
+            x, bias = work.basis(part).query(work.queries(first, part))
+            missing = staged[0].shape[1] - part.dim
+            factors = terms(join([x, vectors.zeros(missing)]) if missing else x, len(staged))
+            for ref, term in zip(staged, factors):
+                compat.store(ref.at[own], term)
+            compat.store(sums.at[own], functools.reduce(jnp.add, (term.astype(x.dtype) for term in factors)).sum(1))
+            biases.append(bias)
+        compat.store(self.bias.at[own], sum(biases, vectors.zeros()))
+
+    def load(self, numbers: Callable[[Any], Array]) -> "Queries":
+        """With the sums and the bias in registers."""
+        return Queries(self.terms, list(map(numbers, self.sums)), numbers(self.bias))
