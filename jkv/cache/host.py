@@ -54,10 +54,13 @@ class Cells:
         return statistics(self._cache._calibration)[name]
 
     def saved_statistic(self, name: str) -> np.ndarray:
-        """The same, with zeros for what may tell of tokens that a row has let go. The level of noise stays."""
+        """The same, without what may tell of tokens that a row has let go. The level of noise stays."""
         own, watch = self.statistic(name), self._cache._watch
-        if name not in Watch._fields or watch is None:
+        if watch is None:
             return own
+        if name not in Watch._fields:
+            calibration = saved_calibration(self._cache._calibration, watch, self._rows.layout, self._cache.lengths)
+            return statistics(calibration)[name]
         columns = np.arange(own.shape[-1])
         if name == "noise":
             is_stale = (watch.policy[:, None] & Policy.HAS_LET_GO.value != 0) & (columns < columns[-1])
@@ -68,6 +71,15 @@ class Cells:
     @property
     def _first(self) -> int:
         return self._rows.layout.exact.first
+
+
+def saved_calibration(calibration: Any, watch: Any, layout: Layout, lengths: Any) -> Any:
+    """Each row's, but neutral for one that was trimmed to nothing and will learn another."""
+    if calibration is None or not layout.sample_size:
+        return calibration
+    is_stale = ((lengths == 0) & (watch.policy & Policy.LEARNS.value != 0))[:, None, None]
+    cleared = jax.tree.map(lambda x: np.where(is_stale, 0, x), calibration)
+    return dataclasses.replace(cleared, key_scale=cleared.key_scale + is_stale)
 
 
 def held_by(cache: KVCache, place: tuple[int, ...], name: str) -> Counters:

@@ -11,8 +11,8 @@ import numpy as np
 from jkv.arrays import on_host
 from jkv.cache import host as cache_host
 from jkv.cache.faults import raise_faults
-from jkv.cache.host import Cells, gaps_of, held_by
-from jkv.cache.kvcache import KVCache, Policy, calibrations_of, is_cache, watch_of
+from jkv.cache.host import Cells, gaps_of, held_by, saved_calibration
+from jkv.cache.kvcache import KVCache, Policy, calibrations_of, is_cache, layout_of, watch_of
 from jkv.cache.layout import Layout
 from jkv.cache.leaves import shardings_of
 from jkv.cache.trees import tree_of
@@ -90,6 +90,7 @@ def _saved_layer(spot: Spot) -> Layer:
     calibration, watch = jax.tree.map(
         lambda x: on_host(x)[spot.place], (calibrations_of(spot.node), watch_of(spot.node))
     )
+    calibration = saved_calibration(calibration, watch, layout_of(spot.node), held.lengths)
     axes = QUERY_AXES if calibration and np.any(calibration.query_axes) else 0
     differs = any((x != x[0]).any() for x in jax.tree.leaves(calibration))
     counters = (x.tolist() for x in (held.ends, held.oldest, held.oldest_exact))

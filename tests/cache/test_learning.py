@@ -90,6 +90,12 @@ def test_a_reset_row_is_a_fresh_one_and_a_trimmed_one_learns_again(whole):
     assert_close(out, whole[0][::-1], SPEC)
 
 
+def test_the_file_of_a_row_that_was_trimmed_to_nothing_has_none_of_what_it_learned(whole):
+    restored, _ = jkv.restore(jkv.to_payload(jkv.trim(jkv.take(whole[1], [0, 0]), [0, 32])))
+    assert_same(calibration_of(restored, 0), calibration_of(whole[1], 0))
+    assert_same(calibration_of(restored, 1), jkv.init(SPEC, 1).calibration)
+
+
 def test_a_trim_past_the_exact_copies_keeps_the_calibration(whole):
     out, cache = jkv.attend(jkv.trim(whole[1], 22), *TOKENS, valid=first(32, 32, start=10))
     assert error(out[:, 10:], EXACT[:, 10:]) < 0.15
