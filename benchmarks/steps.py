@@ -85,7 +85,7 @@ class Problem:
         """Checks the last query of the last row, at its first KV head."""
         tokens, group = (x[-1:, : self.lengths[-1], :1] for x in (self.k, self.v)), self.shape.group
         attention = jax.jit(functools.partial(reference.attention, spec, learns=learns))
-        expected = np.float32(attention(self.q[-1:, -1:, :group], *tokens))
+        expected = np.float32(attention(self.q[-1:, :, :group], *tokens))[:, -1]  # a prefill learns from its queries
         actual = peers.last_query(out, self.q, group)
         if not (error := np.linalg.norm(actual - expected) / np.linalg.norm(expected)) < 0.03:
             raise AssertionError(f"{spec} is wrong at {self.shape}: relative error {error}")
