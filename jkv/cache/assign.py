@@ -237,10 +237,9 @@ def _holding(view: KVCache, lines: _Lines, editions: Array, applies: Array) -> t
         was_used = settled(lambda: ((own >= 0) & (facts_of(cache, own).uses > 0)).any(), index[0])
         starts = columns * layout.page_size
         low, high = (jnp.clip(x[index], starts, jnp.maximum(starts, length[index])) for x in lines.next[:2])
-        own = own + (was_used & (own < -1))  # nothing, but XLA then records after it has read
-        return pages.record(
-            cache, own, low=low, high=high, uses=0, edition=listed(editions, index, columns)
-        ), takes_any | was_used
+        own += was_used & (own < -1)  # adds nothing, but XLA then reads first, and so records in place
+        cache = pages.record(cache, own, low=low, high=high, uses=0, edition=listed(editions, index, columns))
+        return cache, takes_any | was_used
 
     def hold(cache: KVCache, _: None, index: Array, columns: Array) -> tuple[KVCache, None]:
         own = jnp.where(listed(editions, index, columns) >= 0, listed(ids, index, columns), -1)

@@ -44,7 +44,7 @@ TOLERANCE = 0.02
 # The first row goes round a ring that is longer than a TPU's block of 2,048 tokens, and the second ends within a tile.
 # The third completes its sample of 17 tokens in the first decode step, and then reads a code.
 _WINDOW, _LENGTHS, _STEPS = Window(2400, keep=2), (2600, 330, 16), 2
-_PACKED = (3, 1, 40)  # tokens of each row
+_PACKED = (1, 40, 3)  # tokens of each row
 _TIMEOUT = 300  # seconds, nearly all for compiling
 _ONE_PROCESS_PLATFORMS = ("tpu",)
 _CHILD = "import pickle, sys; pickle.load(sys.stdin.buffer)()"
@@ -225,7 +225,7 @@ def _results(layout: Layout) -> list[np.ndarray]:
         tokens = [rng.standard_normal((*valid.shape, *each), np.float32) for each in dims]
         out, cache = jax.jit(attend)(cache, *tokens, valid=valid)
         results.append(np.asarray(out))  # at once, since an interpreter can block beside other work
-    starts = np.cumsum([0, *_PACKED], dtype=np.int32)
+    starts = np.cumsum([0, *_PACKED[: len(_LENGTHS)]], dtype=np.int32)
     q, k, *v = (rng.standard_normal((starts[-1], *each), np.float32) for each in dims)
     out, cache = jax.jit(attend_packed)(cache, q, k, v[0] if v else None, starts)
     results.append(np.split(np.asarray(out), starts[1:-1]))

@@ -89,10 +89,8 @@ def _range_faults(layout: Layout, call: Call) -> Array | None:
     ]
     if not found:
         return None
-    faults, count = (
-        on_any_head(layout, functools.reduce(jnp.maximum, found)) * (call.offsets >= 0),
-        len(call.segments.sizes),
-    )
-    return (
-        call.by_segment(faults).max(1) if call.width else largest_at(faults, call.per_token(jnp.arange(count)), count)
-    )
+    faults = on_any_head(layout, functools.reduce(jnp.maximum, found)) * (call.offsets >= 0)
+    if call.width:
+        return call.by_segment(faults).max(1)
+    count = len(call.segments.sizes)
+    return largest_at(faults, call.per_token(jnp.arange(count, dtype=jnp.int32)), count)

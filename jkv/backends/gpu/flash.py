@@ -192,7 +192,7 @@ class _Pass:
         weights = jnp.where(tokens.seen, with_gain(weights, tokens.gain(values)), 0.0)
         factors, levels = terms(weights, operands.factor_terms(values)), tokens.levels(values, True)
         if values.format.encoding.offset and tokens.are_coded:
-            scaled += weights.sum(1)
+            scaled += operands.sum_of(factors).sum(1)
         weighted = [
             matmul(operands.pairs(factors, self._staged(levels, dim)), x * across(decay, size))
             for dim, x in zip(self.dims, so_far.weighted)

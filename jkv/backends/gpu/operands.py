@@ -22,6 +22,11 @@ def factor_terms(part: Part) -> int:
     return 1 if part.format.dtype == jnp.bfloat16 else 2
 
 
+def sum_of(factors: list[Array]) -> Array:
+    """An offset must meet the same rounded factors as the levels, or a large one would not cancel against them."""
+    return functools.reduce(jnp.add, (term.astype(jnp.float32) for term in factors))
+
+
 def pairs(left: list[Any], right: list[Any]) -> list[tuple[Any, Any]]:
     """The products of terms that matter."""
     return [(a, b) for i, a in enumerate(left) for j, b in enumerate(right) if i + j < 2]
@@ -58,7 +63,7 @@ class Queries(NamedTuple):
             factors = terms(join([x, vectors.zeros(missing)]) if missing else x, len(staged))
             for ref, term in zip(staged, factors):
                 compat.store(ref.at[own], term)
-            compat.store(sums.at[own], functools.reduce(jnp.add, (term.astype(x.dtype) for term in factors)).sum(1))
+            compat.store(sums.at[own], sum_of(factors).sum(1))
             biases.append(bias)
         compat.store(self.bias.at[own], sum(biases, vectors.zeros()))
 

@@ -128,7 +128,7 @@ def _accumulate(work: Work, queries: operands.Queries, tiles: list[HalfTile], so
         weights = jnp.where(is_seen, with_gain(weights, gain(tile, values)), 0.0)
         factors = terms(weights, operands.factor_terms(values))
         if values.format.encoding.offset:
-            scaled += weights
+            scaled += operands.sum_of(factors)
         levels = operands.levels(tile, values, registers.PAIRS, is_cleared=True)
         for left, right in operands.pairs(levels, list(map(registers.in_pairs, factors)))[::-1]:  # small terms first
             weighted = [
