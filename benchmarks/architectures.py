@@ -1,9 +1,8 @@
-"""What latents, stacks of layers and the watch over a quantized cache cost."""
+"""What latents, stacks of layers and a cache that calibrates itself cost."""
 
 import functools
 import time
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,6 @@ import jkv
 from benchmarks.chips import HAS_CUDA, HAS_LIBTPU, backend_for, compile_for, scanned, step_shapes
 from benchmarks.report import in_turn, report
 from benchmarks.steps import Donated, Problem, Shape, random, reference_shape
-from jkv.backends.base import Backend
 
 BATCH, TOKENS, LAYERS = 4, 8192, 32
 
@@ -58,28 +56,25 @@ def scan(chip: str | None = None) -> dict[str, Any]:
     return {f"{chip or 'here'}, {name}": float(x) for name, x in figures.items()}
 
 
-def watching() -> dict[str, Any]:
-    """A decode step with and without its learning and its estimate of noise, which one step in 32 updates."""
+def learning() -> dict[str, Any]:
+    """A usual decode step, those that do rare work, and one with `calibration=False`."""
     figures = {}
     for shape in (reference_shape(), Shape(1, 1024)):
         problem = Problem(shape)
-        runs = {"usual": _step_below(problem, 1), "updating": _step_below(problem, 31)}
-        jax.clear_caches()
-        with mock.patch.object(Backend, "watch", lambda _, storage, call: storage):
-            runs["left out"] = _step_below(problem, 1)
-        jax.clear_caches()
-        figures |= {f"watching at {shape}, {name}, ms": 1e3 * taken for name, taken in in_turn(runs, 1001).items()}
+        places = {"usual": 126, "rating noise": 127, "completing a sample": 7}  # of the new token in its run
+        runs = {name: _step_at(problem, place) for name, place in places.items()}
+        runs["calibration=False"] = _step_at(problem, 126, calibration=False)
+        figures |= {f"a step at {shape}, {name}, ms": 1e3 * taken for name, taken in in_turn(runs, 1001).items()}
     return figures
 
 
-def _step_below(problem: Problem, short_by: int) -> Donated:
-    """A step at so many tokens below the shape's."""
-    problem.lengths = np.full_like(problem.lengths, problem.shape.tokens - short_by)
-    return problem.preset("4bit")
+def _step_at(problem: Problem, place: int, calibration: Any = None) -> Donated:
+    problem.lengths = np.full_like(problem.lengths, problem.shape.tokens - 127 + place)
+    return problem.step(jkv.init(problem.shape.spec("4bit"), problem.shape.batch, calibration=calibration))
 
 
 def main() -> None:
-    figures = latent() | watching()
+    figures = latent() | learning()
     for chip in [None] + ["v5e"] * HAS_LIBTPU + ["h100"] * HAS_CUDA:
         figures |= scan(chip)
     report("architectures", [{"what": name, "figure": x} for name, x in figures.items()])

@@ -1,6 +1,7 @@
 """KL from float32 across model families: the presets, `jkv.fit`, and the peers' own quantizers (needs gguf and mlx)."""
 
 import argparse
+import dataclasses
 import functools
 import json
 import time
@@ -17,15 +18,17 @@ from jax import Array
 import jkv
 from benchmarks import families
 from benchmarks.report import MODEL, RESULTS, report
-from jkv import models
-from jkv.cache import watch
+from jkv import models, rope
+from jkv.cache.kvcache import calibration_state, lenient
+from jkv.calibration.state import levels_of
 from jkv.fitting.fidelity import Reference, bits_per_element, summarize
 from jkv.models.calibration import builtin_text
 
 CONTEXT, WINDOWS = 1024, 2
 MODELS = (MODEL, "openai-community/gpt2", "EleutherAI/pythia-160m")
 PRESETS = [name for name in jkv.PRESETS if name != "dense"]
-_PARTS = ("presets", "bfloat16", "peers", "learned")  # the last changes the text
+_PARTS = ("presets", "bfloat16", "peers", "learned", "far")  # the last two change the text
+_FAR, _LAST = dict(zip(MODELS, (8192, 1024, 2048))), 512  # each model's context, and how many tokens are scored
 Roundtrip = Callable[[np.ndarray], np.ndarray]
 
 
@@ -75,7 +78,7 @@ class Judge:
     def __init__(self, name: str, text: str) -> None:
         self.model, encode = families.load(name), models.Tokenizer(name).encode
         self.sample = jnp.array([encode(builtin_text())[:CONTEXT]])
-        self.dense = self.caches("dense")
+        self.dense, self.long_text = self.caches("dense"), np.array([encode(text[:100_000])[: _FAR.get(name, CONTEXT)]])
         self.score_on(np.reshape(encode(text[: 20 * WINDOWS * CONTEXT])[: WINDOWS * CONTEXT], (WINDOWS, 1, CONTEXT)))
 
     def score_on(self, windows: np.ndarray) -> None:
@@ -93,13 +96,13 @@ class Judge:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for tokens, reference in zip(self.windows, self.references):
-                logits, filled = self.model.forward(tokens, list(map(watch.lenient, caches)), attend)
+                logits, filled = self.model.forward(tokens, list(map(lenient, caches)), attend)
                 jkv.check(filled)
                 scores.append(reference.scores(logits))
         result = summarize(scores, bits or bits_per_element(caches))
         figures = {"bits": result.bits_per_element, "KL": result.kl, "+-": result.kl_standard_error}
         warns = any("jkv.fit" in str(each.message) for each in caught)
-        levels = [watch.levels(x).max() for x in map(watch.estimate_of, filled) if x is not None]
+        levels = [levels_of(x.noise).max() for x in map(calibration_state, filled) if x.noise is not None]
         return figures | {
             "top token": result.top_token_agreement,
             "noise": float(max(levels, default=0)),
@@ -132,6 +135,24 @@ class Judge:
             caches = self.caches("4bit", [own] * len(self.dense))
             yield {"scheme": f"4bit{label}, after 128 copies of a token", **self.score(caches)}
 
+    def far(self) -> Iterator[dict[str, Any]]:
+        """The last tokens of the model's whole context, all of which went through the cache."""
+        length, model = self.long_text.shape[1], self.model
+        self.model = model = dataclasses.replace(model, logits=lambda x, head=model.logits: head(x[:, -_LAST:]))
+        specs = [spec.with_preset("4bit") for spec in model.specs(length)]
+        pages = np.arange(length // 128)[None]
+        pools = [jkv.set_pages(jkv.init_paged(spec, 1, num_pages=pages.size), pages) for spec in specs]
+        default, plain = ([jkv.init(spec, 1, calibration=own) for spec in specs] for own in (None, False))
+        odd = np.where(np.arange(length) < 20, 0, self.long_text)
+        for tokens, cases in (
+            (self.long_text, {"": default, ", in a pool": pools, ", calibration=False": plain}),
+            (odd, {", after 20 copies of a token": default}),
+        ):
+            logits, _ = model.forward(tokens, [jkv.init(spec, 1) for spec in model.specs(length)])
+            self.windows, self.references = [tokens], [Reference(logits, np.ones((1, _LAST), bool))]
+            for label, caches in cases.items():
+                yield {"scheme": f"4bit, the last {_LAST} of {length}{label}", **self.score(caches)}
+
     def fitted(self, bits: float) -> dict[str, Any]:
         start = time.perf_counter()
         fitted = jkv.fit(functools.partial(self.model.forward, self.sample), self.dense, bits=bits, progress=False)
@@ -150,6 +171,24 @@ class Judge:
 
                 more = 32 * (exact.first + exact.recent) / CONTEXT
                 yield {"scheme": name + ", exact tokens" * bool(more), **self.score(self.dense, attend, bits + more)}
+
+
+def biased_keys(length: int = 30_000) -> Iterator[dict[str, Any]]:
+    """The relative error of the last outputs, for normal tokens whose keys get a bias before RoPE, as Qwen2.5's do."""
+    rng, dim = np.random.default_rng(0), 128
+    q, k, v = (rng.standard_normal((1, length, heads, dim), np.float32) for heads in (4, 2, 2))
+    slow = np.arange(dim) % (dim // 2) >= 44  # such a bias is largest where RoPE turns least
+    k += np.float32(rng.standard_normal((2, dim)) * np.where(slow, 12, 1))
+    q, k = (rope.rotate(x, np.arange(length), rope.frequencies(dim, 1e6)) for x in (q, k))
+    for retention in (jkv.Full(length), jkv.Window(4096)):
+        spec = jkv.CacheSpec(num_kv_heads=2, head_dim=dim, retention=retention)
+        exact = jkv.attend(jkv.init(spec, 1), q, k, v)[0][:, -_LAST:]
+        for label, own in (("", None), (", calibration=False", False)):
+            out = jkv.attend(lenient(jkv.init(spec.with_preset("4bit"), 1, calibration=own)), q, k, v)[0][:, -_LAST:]
+            yield {
+                "scheme": f"4bit, {retention}{label}",
+                "error": float(np.linalg.norm(out - exact) / np.linalg.norm(exact)),
+            }
 
 
 def plot() -> None:
@@ -188,6 +227,8 @@ def main() -> None:
         rows = list(map(judge.fitted, options.bits))
         rows += [row for part in options.parts for row in getattr(judge, part)()]
         report(f"fidelity-{name.split('/')[-1]}", rows)
+    if "far" in options.parts:
+        report("fidelity-biased-keys", list(biased_keys()))
     if (options.models, options.parts) == (MODELS, _PARTS):
         plot()
 

@@ -16,7 +16,7 @@ import jkv
 from benchmarks import peers
 from benchmarks.report import RESULTS, in_turn, machine, report
 from jkv import reference
-from jkv.cache.kvcache import table_of
+from jkv.cache.kvcache import layout_of
 
 ROUNDS = 31
 _SAMPLED_STEPS = 32  # a row's first, which all update its noise; `architectures` times such a step
@@ -99,7 +99,7 @@ class Problem:
 
     def step(self, empty: jkv.KVCache) -> Donated:
         step = Donated(jkv.attend, *self.filled(empty))
-        self.assert_right(step(), empty.spec, learns=table_of(empty) is None)
+        self.assert_right(step(), empty.spec, learns=layout_of(empty).sample_size > 0)
         for _ in range(_SAMPLED_STEPS if self.count == 1 else 0):
             step()
         return step

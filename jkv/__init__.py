@@ -4,6 +4,8 @@ import lazy_loader
 
 from jkv.cache.faults import check
 from jkv.cache.kvcache import KVCache
+from jkv.calibration.basis import roundtrip
+from jkv.calibration.given import Calibration, calibrate
 from jkv.create.empty import init
 from jkv.edit.convert import convert, maybe_quantize
 from jkv.edit.evict import evict, importance
@@ -20,20 +22,17 @@ from jkv.paging.store import PageStore
 from jkv.paging.tables import copy_pages, init_paged, set_pages
 from jkv.planning import MemoryPlan, kv_bytes_for, plan
 from jkv.saving.checkpoints import load_sharded, save_sharded
+from jkv.saving.container import Limits
 from jkv.saving.files import load, restore, save, to_payload
 from jkv.saving.flax_state import register_with_flax
-from jkv.saving.limits import Limits
 from jkv.saving.registry import register_encoding
-from jkv.spec.basis import roundtrip
-from jkv.spec.calibration import Calibration, calibrate
 from jkv.spec.format import Format
 from jkv.spec.layer import PRESETS, CacheSpec, Exact
 from jkv.spec.placement import Placement
 from jkv.spec.retention import Chunked, Full, Window
-from jkv.step.attend import attend
+from jkv.step.attend import attend, next_positions, update
 from jkv.step.packed import attend_packed
 from jkv.step.read import read
-from jkv.step.update import next_positions, update
 
 __all__ = [
     "PRESETS",

@@ -58,6 +58,12 @@ def where_rows(rows: Array, chosen: ArrayLike, other: Array) -> Array:
     return jnp.where(rows.reshape(rows.shape + (1,) * (other.ndim - rows.ndim)), chosen, other)
 
 
+def replicated(x: Array) -> Array:
+    """Over any explicit mesh axes, which cannot be indexed."""
+    sharding = jax.typeof(x).sharding
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
+
+
 def only_if(condition: Array, change: Callable[[Result], Result], state: Result) -> Result:
     """As a loop of one turn or none, since XLA would copy the arrays that pass through a `cond`."""
     return lax.while_loop(lambda x: x[0], lambda x: (jnp.bool_(False), change(x[1])), (condition, state))[1]

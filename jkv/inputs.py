@@ -52,9 +52,8 @@ def floating(field: str, value: Numbers, shape: Shape | None = None) -> Array:
 def real(field: str, value: Numbers, shape: Shape) -> Array:
     """Floats or integers, as float32."""
     array = _array(field, float(value) if isinstance(value, int) else value, shape)
-    return floating(field, array.astype(np.float32) if jnp.issubdtype(array.dtype, jnp.integer) else array).astype(
-        "float32"
-    )
+    array = array.astype(np.float32) if jnp.issubdtype(array.dtype, jnp.integer) else array
+    return floating(field, array).astype(np.float32)
 
 
 def integers(field: str, value: Numbers, shape: Shape | None = None) -> Array:

@@ -62,10 +62,8 @@ class _Layer:
         tokens = self.pages * layout.page_size or self.batch * (layout.keep + layout.spec.retention.span)
         vectors = tokens * layout.spec.num_kv_heads
         stored = [kv_bytes_for(part.format, (vectors, part.dim)) for part in record.parts]
-        keys, logical = (
-            sum(stored[: len(record.scored)]),
-            (part.dim * part.format.dtype.itemsize for part in record.parts),
-        )
+        keys = sum(stored[: len(record.scored)])
+        logical = (part.dim * part.format.dtype.itemsize for part in record.parts)
         return keys, sum(stored) - keys, self.nbytes(), vectors * sum(logical)
 
     def labels(self) -> list[str]:
@@ -146,9 +144,8 @@ class MemoryPlan:
 
     def _largest(self, budget: int | str, most: int, resize: Callable[[Any, int], Any]) -> int:
         budget = parse_bytes(budget) if isinstance(budget, str) else budget
-        budget = integer(
-            "budget", int(budget) if isinstance(budget, float) and 0 <= budget < 2**63 else budget, 0, 2**63
-        )
+        budget = int(budget) if isinstance(budget, float) and 0 <= budget < 2**63 else budget
+        budget = integer("budget", budget, 0, 2**63)
         kinds = collections.Counter(self._layers)
 
         def nbytes(n: int) -> int:
@@ -223,11 +220,11 @@ def _of_cache(cache: Any, batch_size: int | None, backend: str, placement: Place
     stack, layout, (pages, row_pages) = stack_shape(cache), layout_of(cache), page_counts(cache)
     if backend != "auto" or placement is not None:
         chosen = layout.asked_for if backend == "auto" else backend
-        layout = choose_layout(cache.spec, chosen, placement or cache.placement, layout.page_size)
+        other = choose_layout(cache.spec, chosen, placement or cache.placement, layout.page_size)
+        layout = other.calibrating(layout.calibrates)
     batch = divisible("batch_size", cache.lengths.shape[-1] if batch_size is None else batch_size, layout.placement)
-    return [_Layer(layout, batch, pages and divisible("num_pages", pages, layout.placement), row_pages)] * math.prod(
-        stack
-    )
+    layer = _Layer(layout, batch, pages and divisible("num_pages", pages, layout.placement), row_pages)
+    return [layer] * math.prod(stack)
 
 
 def _of_state(array: Any, caches: list[KVCache], batch_size: int | None) -> _State:

@@ -4,12 +4,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkv.arrays import pick, standard_promotion, where_rows
-from jkv.spec.basis import roundtrip
-from jkv.spec.calibration import Calibration
+from jkv.arrays import pick, standard_promotion
+from jkv.calibration.basis import Basis, roundtrip, straight_through
+from jkv.calibration.given import neutral
+from jkv.calibration.learning import RUN, hint_count, sample_size, sampled
+from jkv.encodings.floats import round_to
 from jkv.spec.format import rounded
 from jkv.spec.layer import CacheSpec
-from jkv.spec.learning import from_first_tokens, sampled_queries
 from jkv.spec.reach import Reach
 
 
@@ -28,7 +29,7 @@ def attention(
 ) -> Array:
     """What `attend` gives on an empty cache, but differentiable. With fewer queries than keys, they are the last.
 
-    Without `learns`, the cache has no calibration. With it, each row has its own, which gets no gradient.
+    Without `learns`, the cache has `calibration=False`. What it learns gets no gradient.
     """
     valid = jnp.ones(k.shape[:2], bool) if valid is None else valid
     asking = valid[:, -q.shape[1] :]
@@ -41,8 +42,8 @@ def attention(
     def scores(keys: Array) -> Array:
         return _product("bphgd,bthd->bhgpt", grouped, keys) * q.shape[3] ** -0.5
 
-    learned = _learned(spec, grouped, k, v, valid) if learns and Reach(spec).sample_size else None
-    coded_keys = jax.vmap(lambda row, own: roundtrip(row, spec.key_format, calibration=own))(k, learned)
+    learns = learns and sample_size(Reach(spec)) > 0
+    coded_keys = _as_learned(spec, grouped, k, valid) if learns else roundtrip(k, spec.key_format)
     logits, coded_values = scores(coded_keys), roundtrip(v, spec.value_format)
     if spec.exact:
         is_exact = Reach(spec).is_exact(p[..., None], t[:, None])[:, None, None]
@@ -54,12 +55,19 @@ def attention(
     return out.reshape(*q.shape[:3], -1).astype(q.dtype)
 
 
-def _learned(spec: CacheSpec, groups: Array, k: Array, v: Array, valid: Array) -> Calibration:
-    size, start = Reach(spec).sample_size, k.shape[1] - groups.shape[1]
-    first = pick(jnp.argsort(~valid, 1), jnp.broadcast_to(jnp.arange(size), (len(k), size)))
-    queries = sampled_queries(where_rows(first < start, 0, pick(groups, first - start)), k.shape[3] ** -0.5)
-    tokens = rounded(pick(k, first), spec.key_format), rounded(pick(v, first), spec.value_format)
-    return from_first_tokens(*lax.stop_gradient((*tokens, queries)), valid.sum(1))
+def _as_learned(spec: CacheSpec, groups: Array, k: Array, valid: Array) -> Array:
+    """The keys from their codes, in a cache that calibrates itself."""
+    reach, order, slots = Reach(spec), jnp.argsort(~valid, 1), jnp.arange(k.shape[1])
+    groups = jnp.pad(groups, [(0, 0), (k.shape[1] - groups.shape[1], 0), *[(0, 0)] * 3])
+    keys, groups = lax.stop_gradient((rounded(pick(k, order), spec.key_format), pick(groups, order)))
+    queries = round_to(groups[:, slots, :, slots % groups.shape[3]].swapaxes(0, 1).astype(jnp.float32), jnp.bfloat16)
+    hints = [jnp.roll(queries, age, 1) * (slots % RUN >= age)[:, None, None] for age in range(hint_count(reach))]
+    low, high = sampled(size := sample_size(reach), slots[::RUN], valid.sum(1, keepdims=True))
+    index, basis = slots[::RUN] + jnp.arange(size)[:, None, None], Basis(spec.key_format, neutral(*k.shape[2:]))
+    means = basis.mean_of(keys[:, index[:, 0]].swapaxes(0, 1), (index >= low) & (index < high))
+    learned = {"mean": means[:, slots // RUN], "hints": tuple(hints)}
+    learned = jax.tree.map(lambda x: pick(x, positions_of(valid)), learned)
+    return straight_through(k, spec.key_format, basis.calibration, **learned)
 
 
 def _product(pattern: str, a: Array, b: Array) -> Array:

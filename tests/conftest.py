@@ -56,11 +56,11 @@ def backend(request):
 
 
 @pytest.fixture
-def unwatched(monkeypatch):
-    """For a test of caches that learn nothing. The watch takes as long to compile as all the rest of a step."""
-    monkeypatch.setattr("jkv.backends.watch.watch", lambda storage, *_: storage)
+def unrated(monkeypatch):
+    """For a test that needs no estimate of noise, which takes long to compile."""
+    monkeypatch.setattr("jkv.backends.learn.observe", lambda storage, *_: storage)
     if HAS_GPU_KERNELS:
-        monkeypatch.setattr("jkv.backends.gpu.watch.watch", lambda *_: None)
+        monkeypatch.setattr("jkv.backends.gpu.encode.observe", lambda *_: None)
     with jax.threefry_partitionable(False):  # any setting that keeps these traces from other tests
         yield
 

@@ -5,6 +5,8 @@ Only the codec is borrowed, through `jkv.roundtrip`; encodings/test_codecs.py ch
 
 import copy
 import dataclasses
+import functools
+import hashlib
 
 import jax
 import numpy as np
@@ -28,58 +30,59 @@ def nothing(sinks=None, **_):
     return 0, -np.inf if sinks is None else np.asarray(sinks)
 
 
-def geometric_mean(x):
-    return np.exp(np.log(x[x > 0]).mean()) if x.any() else 1.0
+def documented_rotation(dim):
+    power = dim & -dim
+    odd, i = dim // power, np.arange(power)
+    hadamard = (-1.0) ** np.bitwise_count(i[:, None] & i) / power**0.5
+    signs = 1 - 2.0 * (np.frombuffer(hashlib.shake_128(b"jkv").digest(dim), np.uint8) & 1)
+    return signs[:, None] * np.kron(hadamard, 2 / odd - np.eye(odd))
 
 
-def learn_from_one(key, queries):
-    """For one head: a mean, a scale, a mean query and three axes. The queries are scaled."""
-    squares = np.square(queries).mean(0)
-    size = (squares.sum() or np.mean(key**2)) * np.mean(key**2)
-    trust, scale = size / (size + 64), (squares / geometric_mean(squares) + 1) ** -0.5
-    return key * trust, (scale / geometric_mean(scale)) ** trust, *np.zeros((4, len(key)))
+def in_bfloat16(x):
+    return x.astype(jax.numpy.bfloat16).astype(np.float64)
 
 
-def learn_from_many(keys, values, queries):
-    def deviation(x):
-        return np.maximum(x.std(0), 0.1 * x.std(0).mean() + 1e-6)
+def run_mean(keys):
+    """Of calibrated keys `[tokens, heads, dim]`. It is rounded in the rotated basis."""
+    mean, rotation = keys.mean(0), documented_rotation(keys.shape[-1])
+    with np.errstate(all="ignore"):
+        kept = np.maximum(1 - 2 * keys.var(0) / len(keys) / mean**2, 0) if len(keys) > 1 else abs(mean) > 6
+        return in_bfloat16(np.where((abs(mean) < 1e15) & (kept > 0), mean * kept, 0) @ rotation) @ rotation.T
 
-    queries = queries[queries.any(1)] if queries.any(1).sum() > 3 else 0 * queries
-    logs = np.log(deviation(keys) / deviation(queries)) / 2
-    logs -= logs.mean()
-    variety = 1 - np.mean(values.mean(0) ** 2 / (np.mean(values**2, 0) + 1e-30))
-    scale = np.exp(min(variety / 0.4, 1) * np.sign(logs) * np.maximum(abs(logs) - 0.3, 0))
-    centred, axes = (queries - queries.mean(0)) * scale, np.zeros((3, len(scale)))
-    covariance = centred.T @ centred / len(centred)
-    negligible = (covariance.trace() / len(scale) / 100) ** 2 + 1e-30
-    for i in [0, 1, 2] * 3:
-        others = np.delete(axes, i, 0)
-        apart = np.eye(len(scale)) - others.T @ (others / (np.square(others).sum(1, keepdims=True) + negligible))
-        guess = apart @ (axes[i] if axes[i].any() else queries.std(0))
-        axes[i] = apart @ covariance @ guess / np.sqrt(guess @ guess + 1e-30)
-    along, overall = np.linalg.norm(axes, axis=1, keepdims=True), covariance.trace() / len(scale)
-    rest = max(covariance.trace() - along.sum(), 0) / max(len(scale) - 3, 1)
-    axes *= np.sqrt(np.maximum(along - rest, 0) / (rest + 0.3 * overall + 1e-12)) / (along + 1e-30)
-    mean, spread = keys.mean(0), np.sqrt(overall + 1e-4 * np.mean((queries.mean(0) * scale) ** 2) + 1e-30)
-    return mean**3 / (mean**2 + 2 * keys.var(0) + 1e-30), scale, queries.mean(0) / spread, *axes / scale
+
+def hint_weight(queries):
+    """For one head's calibrated queries, the newest first."""
+    gram = queries @ queries.T / queries.shape[1]
+    rest = 1.025 - np.linalg.norm(gram) / gram.trace() if queries[1:].any() else 0.5
+    return np.sqrt(0.5 / (rest * gram.trace()))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def roundtrip_each(x, format, calibrations):
+    return jax.vmap(lambda x, own: jkv.roundtrip(x, format, calibration=own))(x, calibrations)
 
 
 @dataclasses.dataclass
 class Row:
-    calibration: jkv.Calibration | None
-    tokens: list = dataclasses.field(default_factory=list)  # (key, value, decoded key, decoded value, scaled queries)
+    tokens: list = dataclasses.field(default_factory=list)  # (key, value, decoded key, decoded value, query)
+    means: dict = dataclasses.field(default_factory=dict)  # by run
     exact_from: int = 0
 
 
 class Model:
-    def __init__(self, spec, batch_size, calibration=None):
-        """A pool, which learns nothing, has the `calibration` False."""
-        self.spec, self.calibration, self.exact = spec, calibration, spec.exact or jkv.Exact(0, 0)
-        self.rows = [Row(calibration or None) for _ in range(batch_size)]
+    def __init__(self, spec, batch_size, calibration=None, page_size=0, takes_hints=True):
+        self.spec, self.exact, self.rows = spec, spec.exact or jkv.Exact(0, 0), [Row() for _ in range(batch_size)]
         span = spec.retention.span + spec.rollback * (type(spec.retention) is not jkv.Full)
-        size = min(17, self.exact.first + self.exact.recent, span)
-        learns = calibration is None and type(spec.key_format.encoding) is jkv.RotatedInt
-        self.sample_size = (size if size > 2 else 1) * learns
+        self.learns = (
+            calibration is not False and type(spec.key_format.encoding) is jkv.RotatedInt and page_size % 128 == 0
+        )
+        self.sample_size, self.hints = (min(most, self.exact.recent, span) for most in (8, 4))
+        self.takes_hints = takes_hints  # a KV head whose queries lie on several devices does not
+        self.given = np.zeros((6, spec.num_kv_heads, spec.head_dim))  # a mean, a scale, a mean query and three axes
+        given = jax.tree.leaves(calibration) if calibration else [0 * self.given[0], 1 + self.given[0]]
+        self.given[: len(given)] = given
+        size = (spec.value_dim or spec.head_dim) if spec.latent else spec.head_dim
+        self.pieces = [slice(size), slice(size, None)][: 1 + (size < spec.head_dim)]
 
     @property
     def lengths(self):
@@ -105,64 +108,75 @@ class Model:
     def update(self, k, v=None, valid=None):
         self.rows = self.written(None, k, v, valid)
 
-    def written(self, q, k, v, valid, scale=None):
+    def written(self, q, k, v, valid):
         """The rows as they would be with their valid tokens."""
         spec, rows = self.spec, []
         k = np.asarray(k).astype(spec.key_format.dtype)
         v = k[..., : spec.value_dim] if spec.latent else np.asarray(v).astype(spec.value_format.dtype)
-        q = np.zeros(k.shape) if q is None else np.asarray(q).astype(np.float64)
-        q = q.reshape(*k.shape[:3], -1, k.shape[3])
+        q = in_bfloat16(np.zeros(k.shape) if q is None or not self.takes_hints else np.asarray(q)).reshape(
+            *k.shape[:3], -1, k.shape[3]
+        )
         for b, old in enumerate(self.rows):
-            row, start = dataclasses.replace(old, tokens=list(old.tokens)), len(old.tokens)
-            row.tokens += [[*map(np.float64, (k[b, i], v[b, i])), None, None, q[b, i]] for i in indices(k, valid, b)]
-            if start < self.sample_size <= len(row.tokens) and row.exact_from <= self.exact.first:
-                row.calibration, start = self.learned(row.tokens[: self.sample_size], scale), 0
-            row.tokens[start:] = self.encoded(row.tokens[start:], row.calibration)
+            row, start = Row(list(old.tokens), dict(old.means), old.exact_from), len(old.tokens)
+            for t, i in enumerate(indices(k, valid, b), start):  # the heads of a group take turns
+                row.tokens.append([*map(np.float64, (k[b, i], v[b, i])), None, None, q[b, i, :, t % q.shape[3]]])
+            start = self.learn(row, start) if self.learns else start
+            row.tokens[start:] = self.encoded(row, start)
             if spec.exact:
                 row.exact_from = max(row.exact_from, len(row.tokens) - spec.exact.recent - spec.rollback)
             rows.append(row)
         return rows
 
-    def learned(self, tokens, scale):
-        keys, values = (np.stack([token[i] for token in tokens], 1) for i in (0, 1))
-        if len(tokens) == 1:
-            heads = map(learn_from_one, keys[:, 0], tokens[0][4] * (scale or self.spec.head_dim**-0.5))
-        else:  # the heads of a group take turns
-            queries = np.stack([token[4][:, t % token[4].shape[1]] for t, token in enumerate(tokens)], 1)
-            queries = queries.astype(jax.numpy.bfloat16).astype(np.float64)
-            heads = map(learn_from_many, keys[:, 1:], values[:, 1:], queries[:, 1:])
-        arrays = np.float32(list(heads)).swapaxes(0, 1)
-        mean, scale, query, *axes = np.where(
-            np.isfinite(arrays).all((0, 2), keepdims=True), arrays, np.c_[[0, 1, 0, 0, 0, 0]][..., None]
-        )
-        return jkv.Calibration(mean, scale, query, tuple(axes))
+    def learn(self, row, start):
+        """Gives the first token that must be encoded."""
+        size, end = self.sample_size, len(row.tokens)
+        if size > 2 and row.exact_from <= start // 128 * 128 and start < start // 128 * 128 + size <= end:
+            start -= start % 128
+        for first in range(start + -start % 128, end, 128):
+            sample = range(max(first, 1), first + size) if size > 2 and first + size <= end else [first]
+            keys = (np.array([row.tokens[t][0] for t in sample]) - self.given[0]) / self.given[1]
+            row.means[first // 128] = np.concatenate([run_mean(keys[..., piece]) for piece in self.pieces], -1)
+        return start
 
-    def encoded(self, tokens, calibration):
-        """With what their codes give. They are padded, so that few shapes are compiled."""
-        if not tokens:
+    def calibration(self, row, t, piece):
+        """That with which `roundtrip` encodes a piece of a key as the cache does."""
+        own = self.given[..., piece].copy()
+        if not self.learns:
+            return own
+        own[0] += row.means[t // 128][:, piece] * own[1]
+        queries = np.zeros_like(own[2:])
+        for age in range(min(max(self.hints, 1), t % 128 + 1, t + 1 - row.exact_from)):
+            queries[age] = np.where(np.isfinite(q := row.tokens[t - age][4][:, piece]).all(1, keepdims=True), q, 0)
+        for head in np.flatnonzero(queries[0].any(1)):
+            own[2:, head] = queries[:, head] * hint_weight(queries[:, head] * own[1, head])
+        return own
+
+    def encoded(self, row, start):
+        """The tokens from there on, with what their codes give. They are padded, so that few shapes are compiled."""
+        spec, slots = self.spec, range(start, len(row.tokens))
+        if not slots:
             return []
-        spec, padded = self.spec, tokens + tokens[:1] * (-len(tokens) % 32)
-        k, v = (np.float32([token[i] for token in padded]) for i in (0, 1))
 
-        def decoded(x, format, piece=None):
-            own = piece and jax.tree.map(lambda x: np.float32(x)[:, piece], calibration)
-            runs = [
-                jkv.roundtrip(run[..., piece or slice(None)], format, calibration=own)
-                for run in np.split(x, len(x) // 32)
-            ]
-            return np.concatenate(runs).astype(np.float64)
+        def decoded(side, format, piece=None):
+            results = []
+            for some in np.resize(slots, (-(-len(slots) // 32), 32)):
+                x, own = np.float32([row.tokens[t][side][:, piece or slice(None)] for t in some]), None
+                if piece and format.encoding.rotated:
+                    mean, scale, query, *axes = np.float32([self.calibration(row, t, piece) for t in some]).swapaxes(
+                        0, 1
+                    )
+                    own = jkv.Calibration(mean, scale, query, tuple(axes))
+                results.append(roundtrip_each(x, format, own))
+            return np.concatenate(results).astype(np.float64)
 
-        size = v.shape[-1] if spec.latent else spec.head_dim
-        pieces = [
-            decoded(k, spec.key_format, piece) for piece in (slice(size), slice(size, None)) if k[..., piece].size
-        ]
-        pairs = zip(np.concatenate(pieces, -1), pieces[0] if spec.latent else decoded(v, spec.value_format))
-        return [[*token[:2], *pair, token[4]] for token, pair in zip(tokens, pairs)]
+        pieces = [decoded(0, spec.key_format, piece) for piece in self.pieces]
+        pairs = zip(np.concatenate(pieces, -1), pieces[0] if spec.latent else decoded(1, spec.value_format))
+        return [[*token[:2], *pair, token[4]] for token, pair in zip(row.tokens[start:], pairs)]
 
     def attend(self, q, k=None, v=None, valid=None, *, mask=None, depths=None, causal=True, write=True, **options):
         """Gives the output, and leaves the log of each softmax's denominator in `self.lse`."""
         q, rows = np.asarray(q).astype(np.float64), self.rows
-        after = rows if k is None else self.written(q, k, v, valid, options.get("scale"))
+        after = rows if k is None else self.written(q, k, v, valid)
         out = np.zeros((*q.shape[:3], self.spec.value_dim or self.spec.head_dim))
         self.lse = np.full(q.shape[:3], -np.inf)
         for b, row in enumerate(rows):
@@ -197,4 +211,4 @@ class Model:
         self.rows = [copy.deepcopy(self.rows[b]) for b in rows]
 
     def reset(self, mask):
-        self.rows = [Row(self.calibration or None) if emptied else row for row, emptied in zip(self.rows, mask)]
+        self.rows = [Row() if emptied else row for row, emptied in zip(self.rows, mask)]

@@ -59,7 +59,7 @@ def test_a_plan_says_what_fits_a_budget():
 
 def test_a_plan_prints_as_a_table():
     plan = jkv.plan([make_spec(jkv.Full(4096), "8bit", "bfloat16", dim=128)] * 2, 1)
-    assert " ".join(str(plan).splitlines()[-1].split()) == "2 in all 1.0 MiB 1.0 MiB 11.1 KiB 2.0 MiB 0.511"
+    assert " ".join(str(plan).splitlines()[-1].split()) == "2 in all 1.0 MiB 1.0 MiB 31.1 KiB 2.1 MiB 0.515"
     assert "<th>overhead</th>" in plan._repr_html_()
 
 

@@ -68,7 +68,7 @@ def test_only_the_caches_own_folder_touches_its_fields():
     "code",
     [
         "cache._codes",
-        "getattr(cache, '_watch')",
+        "getattr(cache, '_means')",
         "dataclasses.replace(cache, lengths=n)",
         "from jkv.cache.planted import with_codes",
         "planted.with_codes(cache, codes)",

@@ -4,19 +4,18 @@ import abc
 import dataclasses
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jkv.arrays import where_rows, zero_after
-from jkv.backends import masks, watch
+from jkv.arrays import pick, where_rows, zero_after
+from jkv.backends import floats, learn
 from jkv.backends.floats import Own
-from jkv.backends.interface import Attended, Call
+from jkv.backends.interface import Attended, Call, flat
 from jkv.cache.layout import Layout
 from jkv.cache.record import Parts
 from jkv.cache.storage import Storage
-from jkv.cache.watch import is_ruined
-from jkv.encodings import Encoded
-from jkv.spec.format import DTYPES, decode
+from jkv.spec.format import DTYPES
 from jkv.spec.reach import Reach
 
 
@@ -47,25 +46,19 @@ class Backend(abc.ABC):
         """Padding gets zeros, and a row with a fault NaN. A call that writes nothing still rates the noise."""
         if call.is_usual:
             return self.attend_and_write(storage, call)
-        if not call.writes:
-            rehearsed, early = watch.rehearsed(storage, call, self.decoded)
-            storage = storage._replace(watch=rehearsed.watch)
-            return marked(self._attend_only(rehearsed, call, early), storage, call), storage
-        storage = self.watch(storage, call)
         if call.q is None:
             return None, self.write(storage, call)
-        attended = self._attend_only(storage, call)
-        after = zero_after(call.by_segment(attended.out))  # the write then waits for those reads, and is in place
-        later = call.having(first=call.segments.first + after)
-        return marked(attended, storage, call), self.write(storage, later.without_queries())
-
-    def watch(self, storage: Storage, call: Call) -> Storage:
-        """Learns from a call's tokens and rates their noise, before they are written."""
-        return storage if storage.watch is None else watch.watch(storage, call, self.write)
+        attended, own = self._attend_only(storage, call)
+        if call.writes:
+            after = zero_after(call.by_segment(attended.out))  # the write then waits for those reads, and is in place
+            storage = self.write(storage, call.having(first=call.segments.first + after))
+        else:
+            storage = learn.observe(storage, call, (lambda: flat(own.decoded)) if own and own.decoded else None)
+        return marked(attended, storage, call), storage
 
     @abc.abstractmethod
     def write(self, storage: Storage, call: Call) -> Storage:
-        """Rounds the tokens, writes their codes and exact copies, and counts them."""
+        """Learns from the tokens and any queries, writes the codes and the exact copies, and counts them."""
 
     @abc.abstractmethod
     def attend(self, storage: Storage, call: Call) -> Attended:
@@ -75,36 +68,40 @@ class Backend(abc.ABC):
     def attend_and_write(self, storage: Storage, call: Call) -> tuple[Attended, Storage]:
         """The whole of the usual step. No token is overwritten before it is read, so a ring needs no spare room."""
 
-    def encode(self, storage: Storage, tokens: Parts) -> list[Encoded]:
-        """The codes that `write` would give to rounded tokens `[batch, tokens, heads, dim]`."""
-        return [basis.encode(x) for basis, x in zip(storage.bases, tokens)]
-
-    def decoded(self, storage: Storage, tokens: Parts) -> Parts:
-        """What those codes would give."""
-        each = zip(storage.bases, self.encode(storage, tokens))
-        return tuple(basis.leave(decode(basis.format, encoded)) for basis, encoded in each)
+    def decoded(self, storage: Storage, call: Call) -> Parts:
+        """What the codes that `write` would make give back, for a call that completes no stored token's sample."""
+        each = zip(learn.learn(storage, call).bases, storage.layout.record.rounded(call.tokens))
+        return tuple(basis.decode(basis.encode(x)) for basis, x in each)
 
     def attend_with_own(self, storage: Storage, call: Call, own: Own, early: Own | None) -> Attended:
         """`attend`, and the call's own tokens under its mask. Any `early` tokens come before those, unmasked."""
         bare = dataclasses.replace(call, q=call.q.astype(jnp.float32), tokens=None, mask=None, wants_lse=True)
-        return masks.with_own_tokens(storage.layout, call, self.attend(storage, bare), own, early)
+        return floats.with_own_tokens(storage.layout, call, self.attend(storage, bare), own, early)
 
-    def _attend_only(self, storage: Storage, call: Call, early: Own | None = None) -> Attended:
-        """A row that has `early` tokens meets those in place of what it has stored."""
+    def _attend_only(self, storage: Storage, call: Call) -> tuple[Attended, Own | None]:
+        """Stored tokens that the write would encode again are met as they would then be."""
         if call.tokens is None:
-            return self.attend(storage, call)
-        own = Own.of(storage, call.by_segment(call.tokens), call.slots, self.decoded)
-        return self.attend_with_own(
-            storage if early is None else storage.emptied(early.slots[:, 0] >= 0), call, own, early
-        )
+            return self.attend(storage, call), None
+        layout, stored = storage.layout, max(storage.layout.sample_size - 1, 0)
+        own, early = Own(layout.record.rounded(call.by_segment(call.tokens)), None, call.slots), None
+        if stored and call.width + stored > layout.exact.recent:
+            longer, back = learn.from_sample_start(storage, call, call.width + stored)
+            whole = Own(*longer.by_segment((longer.tokens, self.decoded(storage, longer))), longer.slots)
+            index, early = jnp.arange(call.width) + back[:, None], jax.tree.map(lambda x: x[:, :stored], whole)
+            own = own._replace(decoded=jax.tree.map(lambda x: pick(x, index), whole.decoded))
+            early = early._replace(slots=jnp.where(jnp.arange(stored) < back[:, None], early.slots, -1))
+            storage = storage.shortened(back)
+        elif Own.shows_codes(layout, call.width):
+            own = own._replace(decoded=call.by_segment(self.decoded(storage, call)))
+        return self.attend_with_own(storage, call, own, early), own
 
 
 def marked(attended: Attended, storage: Storage, call: Call) -> Attended:
     """With zeros for padding, and NaN for the rows that have a fault."""
     segments = call.segments
     has_failed = segments.faults != 0
-    if storage.watch is not None:
-        has_failed |= segments.of_rows(is_ruined(storage.watch))
+    if storage.layout.can_be_ruined:
+        has_failed |= segments.of_rows(storage.calibration.is_ruined)
 
     def mark(x: Array, padding: float) -> Array:
         return where_rows(call.offsets < 0, padding, where_rows(call.per_token(has_failed), jnp.nan, x))

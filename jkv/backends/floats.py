@@ -8,14 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jkv.arrays import ceil_div, largest_divisor
-from jkv.backends.interface import Attended, Options, Partial, Sight
-from jkv.backends.scores import final_scores, weights_of
+from jkv.backends.interface import Attended, Call, Options, Partial, Sight, flat
+from jkv.backends.scores import MASKED, final_scores, weights_of
 from jkv.cache.layout import Layout
 from jkv.cache.record import Parts
-from jkv.cache.storage import Storage
+from jkv.calibration.basis import Basis
+from jkv.calibration.given import Calibration
 from jkv.errors import MAX_LENGTH
-from jkv.spec.basis import Basis
-from jkv.spec.calibration import Calibration
 
 Carry = TypeVar("Carry")
 
@@ -108,11 +107,9 @@ class Own(NamedTuple):
     decoded: Parts | None  # what their codes will give; None where no query can tell the two apart
     slots: Array
 
-    @classmethod
-    def of(cls, storage: Storage, tokens: Parts, slots: Array, decode: Callable[[Storage, Parts], Parts]) -> "Own":
-        layout, tokens = storage.layout, storage.layout.record.rounded(tokens)
-        are_exact = not layout.is_lossy or slots.shape[1] <= layout.exact.recent
-        return cls(tokens, None if are_exact else decode(storage, tokens), slots)
+    @staticmethod
+    def shows_codes(layout: Layout, width: int) -> bool:
+        return layout.is_lossy and width > layout.exact.recent
 
     def as_seen(self, layout: Layout, seen: Array, is_exact: Array) -> list[Unquantized]:
         """Both masks are `[batch, query tokens, tokens]`."""
@@ -164,3 +161,38 @@ def add_floats(so_far: Partial, queries: Queries, floats: Floats, basis: Basis |
         return jax.tree.map(lambda old, new: lax.dynamic_update_slice_in_dim(old, new, i * size, 0), so_far, done)
 
     return jax.vmap(add)(so_far, *others) if size == batch else lax.fori_loop(0, batch // size, turn, so_far)
+
+
+def with_own_tokens(layout: Layout, call: Call, stored: Attended, own: Own, early: Own | None) -> Attended:
+    """For a call with a mask, or that writes nothing: joins them to the float32 attention over the `stored` ones."""
+    (q, stored), heads = call.by_segment((call.q, stored)), call.tokens[0].shape[1]
+
+    def run_chunk(result: Attended, offset: Array) -> Attended:
+        own_q, slots, mask, (out, lse) = chunk_at((q, own.slots, call.mask, stored), offset)
+        queries = Queries.of(own_q, heads, Sight.of(layout, slots, 0), call.options._replace(sinks=None))
+
+        def add(so_far: Partial, groups: list[Unquantized]) -> Partial:
+            return add_floats(so_far, queries, join_floats(layout, queries, groups))
+
+        def add_chunk(so_far: Partial, offset: Array) -> Partial:
+            groups = as_seen(layout, slots, chunk_at(own, offset), chunk_at(mask, offset, 2))
+            if call.width <= CHUNK:
+                return add(so_far, groups)
+            return lax.cond(jnp.stack([x.seen for x in groups]).any(), lambda: add(so_far, groups), lambda: so_far)
+
+        out, lse = by_head(out, heads), by_head(lse, heads)
+        whole = Partial(out, jnp.float32(lse != -jnp.inf), jnp.maximum(lse, MASKED))
+        whole = whole if early is None else add(whole, as_seen(layout, slots, early, None))
+        return with_chunk(result, normalized(each_chunk(add_chunk, whole, own.slots), own_q), offset)
+
+    return flat(each_chunk(run_chunk, Attended.blank(layout, q), own.slots))
+
+
+def as_seen(layout: Layout, slots: Array, own: Own, mask: Array | None) -> list[Unquantized]:
+    """Those tokens, as queries at those slots see them. No mask is causal."""
+    queries, tokens = slots[:, :, None], own.slots[:, None]
+    if mask is None:
+        seen = layout.sees(queries, tokens)
+    else:
+        seen = mask & (queries >= 0) & layout.in_range(tokens, layout.first_visible(queries), 2**31 - 1)
+    return own.as_seen(layout, seen & (tokens >= 0), layout.is_exact(queries, tokens))

@@ -51,10 +51,6 @@ class Segments(NamedTuple):
         """The slot of the last of those; -1 if there is none."""
         return jnp.where(self.counts > 0, self.first + self.sizes - 1, -1)
 
-    @property
-    def row_numbers(self) -> Array:
-        return jnp.arange(len(self.sizes), dtype=jnp.int32) if self.rows is None else self.rows
-
     def at(self, index: Any) -> "Segments":
         own = jax.tree.map(lambda x: x[index], self)
         return own._replace(rows=index) if self.rows is None else own
@@ -100,9 +96,6 @@ class Call:
     def having(self, **fields: Any) -> "Call":
         """With those fields of its segments."""
         return dataclasses.replace(self, segments=self.segments._replace(**fields))
-
-    def without_queries(self) -> "Call":
-        return dataclasses.replace(self, q=None, options=None, mask=None)
 
     def only(self, members: Array) -> "Call":
         """Those segments, as a packed call. An index past the last gives an empty one, of no row."""

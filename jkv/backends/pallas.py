@@ -56,9 +56,9 @@ class Blocks(NamedTuple):
         return cls._of(block, jnp.maximum(start, layout.exact.first), layout.keep, low, high, shift)
 
     @classmethod
-    def of_copies(cls, layout: Layout, block: int, start: Any, high: Any, end: Any, shift: Any) -> "Blocks":
+    def of_copies(cls, layout: Layout, block: int, start: Any, high: Any, end: Any) -> "Blocks":
         """For the slots below `end` that are among the exact first, or at least `high`."""
-        return cls._of(block, start, layout.exact.first, high, end, shift)
+        return cls._of(block, start, layout.exact.first, high, end, 0)
 
     @classmethod
     def _of(cls, block: int, start: Any, kept: int, low: Any, high: Any, shift: Any) -> "Blocks":

@@ -3,25 +3,16 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jkv.arrays import ceil_div, div, where
+from jkv.arrays import div, where
 from jkv.cache.kvcache import KVCache, counters_of, table_of
 from jkv.cache.layout import Layout
 from jkv.cache.pages import entries
-
-
-class Visits(NamedTuple):
-    """The tiles that some queries need: the row's kept tiles, then those from `skip` tiles further on."""
-
-    tiles: Array  # how many
-    skip: Array
-    low: Array  # the range that any of the queries sees as codes
-    high: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +20,7 @@ class Row:
     """One row, as scalars in a kernel, or all rows, as columns `[batch, 1]`. Its rules are elementwise."""
 
     layout: Layout
-    run: int  # the tiles of an owner
+    tiles: int  # of an owner
     index: Any
     owner: Any  # its flat index in the axes before the tiles
     end: Any  # the next slot
@@ -43,7 +34,18 @@ class Row:
             own = self.page(div(logical, layout.page_tiles)) * layout.page_tiles + logical % layout.page_tiles
         else:
             own = layout.tile_in_row(logical)
-        return where((own >= 0) & (own < self.run), self.owner * self.run + own, -1)
+        return where((own >= 0) & (own < self.tiles), self.owner * self.tiles + own, -1)
+
+    @property
+    def runs(self) -> "Row":
+        """With runs for tiles."""
+        runs = self.layout.runs
+        count = self.tiles * self.layout.tile // runs.tile if runs.page_size else runs.row_tiles
+        return dataclasses.replace(self, layout=runs, tiles=count)
+
+    def run(self, slot: Array) -> Array:
+        """The flat index in the means of a slot's run; -1 if the row has none."""
+        return self.runs.tile(div(slot, self.runs.layout.tile))
 
     def target(self, slot: Array, last: Array) -> Array:
         """The tile for one of some new tokens that end at `last`; -1 if it is padding, or has no room."""
@@ -53,13 +55,8 @@ class Row:
             has_cell &= (slot < layout.keep_tiles * layout.tile) | (slot > last - layout.ring_cells)
         return jnp.where(has_cell, self.tile(div(slot, layout.tile)), -1)
 
-    def visits(self, low: Array, high: Array) -> Visits:
-        """For the slots below `high` that are kept or at least `low`."""
-        skip = self.layout.skipped_tiles(jnp.minimum(low, high))
-        return Visits(ceil_div(high, self.layout.tile) - skip, skip, low, high)
-
     def visited(self, visit: Any, skip: Array) -> Array:
-        """The tile of a visit; -1 if the row has none."""
+        """The row's kept tiles, and then those from `skip` tiles further on; -1 if the row has none."""
         return self.tile(visit + jnp.where(visit < self.layout.keep_tiles, 0, skip))
 
 
@@ -69,7 +66,7 @@ class Rows:
     """The few leaves of a cache that say where its tokens are. Inside a kernel they are references."""
 
     layout: Layout = dataclasses.field(metadata={"static": True})
-    run: int = dataclasses.field(metadata={"static": True})
+    tiles: int = dataclasses.field(metadata={"static": True})
     counters: Any  # a kernel that writes gets them apart
     owners: Any  # None unless the cache is a view
     table: Any
@@ -90,7 +87,7 @@ class Rows:
         owner = own(self.owners) if self.owners is not None else 0 * index if self.layout.page_size else index
         counters = jax.tree.map(own, self.counters)
         end, oldest_exact = (counters.ends, counters.oldest_exact) if counters else (None, None)
-        return Row(self.layout, self.run, index, owner, end, oldest_exact, page)
+        return Row(self.layout, self.tiles, index, owner, end, oldest_exact, page)
 
 
 def rows_of(cache: KVCache) -> Rows:

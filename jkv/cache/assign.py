@@ -69,9 +69,8 @@ def assign_pages(cache: KVCache, table: Any, lengths: Array | None, rows: Array 
         return lines, found, applies, is_own, oldest, editions, *_exact_tokens(cache, view, lines, named, is_own)
 
     def assign(view: KVCache) -> tuple[Any, KVCache]:
-        lines, found, applies, is_own, oldest, editions, donors, exact = settled(
-            lambda: inspect(view), cache.lengths[0]
-        )
+        inspected = settled(lambda: inspect(view), cache.lengths[0])
+        lines, found, applies, is_own, oldest, editions, donors, exact = inspected
         terms, source = lines.terms, jnp.where(applies & lines.is_cut, lines.newest, -1)
         target = _at(lines.ids, terms.length // view._layout.page_size)
         moves = Moves(
@@ -147,10 +146,8 @@ def _survey(view: KVCache, lines: _Lines) -> tuple[Array, Array, Array]:
         is_taken = _is_taken(view, lines, index, columns)
         holds = ((starts < length) & (high > starts)) | is_taken
         editions = jnp.where(holds, facts_of(view, ids).edition + is_taken, -1)
-        return (
-            found[0].at[index].max(jnp.where((ids >= 0) & (starts < ends), oldest, 0)),
-            found[1].at[index, columns].set(editions, mode="drop", wrap_negative_indices=False),
-        )
+        editions = found[1].at[index, columns].set(editions, mode="drop", wrap_negative_indices=False)
+        return found[0].at[index].max(jnp.where((ids >= 0) & (starts < ends), oldest, 0)), editions
 
     nothing = jnp.zeros_like(lines.terms.length), jnp.full_like(lines.ids, -1)
     oldest, editions = each_entry(layout, lines.ids, lines.reach, add, nothing)
@@ -160,9 +157,8 @@ def _survey(view: KVCache, lines: _Lines) -> tuple[Array, Array, Array]:
 def _is_taken(view: KVCache, lines: _Lines, index: Array, columns: Array) -> Array:
     """For some entries, whether a pool has reserved slots in their pages."""
     ids, size = listed(lines.ids, index, columns), view._layout.page_size
-    is_reserved = jnp.maximum(columns * size, lines.terms.length[index]) < jnp.minimum(
-        (columns + 1) * size, lines.reach[index]
-    )
+    low, high = columns * size, (columns + 1) * size
+    is_reserved = jnp.maximum(low, lines.terms.length[index]) < jnp.minimum(high, lines.reach[index])
     return is_reserved & (ids >= 0) & (ids < page_counts(view)[0])
 
 
@@ -175,7 +171,7 @@ def _refusal(view: KVCache, lines: _Lines, is_whole: Array, lengths: Any, shard:
     else:
         was_trimmed = (length > 0) & (facts_of(view, lines.newest).trimmed == terms.text)
         faults = Fault.UNWRITTEN_PAGE.where(~is_whole)
-        faults = Fault.UNHEARD.where(was_trimmed, faults)
+        faults = Fault.POOL_NOT_TRIMMED.where(was_trimmed, faults)
         faults = Fault.BAD_PAGE.where((terms.shard != shard) & (terms.text != 0), faults)
         faults = Fault.STALE_TABLE.where((own.serial != 0) & (terms.serial - own.serial < 0), faults) * ~is_repeat
         if lengths is not None:

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jkv.arrays import where_rows
-from jkv.cache import pages, watch
+from jkv.cache import pages
 from jkv.cache.kvcache import KVCache, ends_of
 from jkv.cache.layout import Layout
+from jkv.calibration.given import Calibration, is_usable
 from jkv.errors import Fault
-from jkv.spec.calibration import Calibration, is_usable
 
 
 def faults_of(cache: KVCache) -> Array:
@@ -24,7 +24,7 @@ def is_flagged(cache: KVCache) -> Array:
 
 
 def gives_nan(cache: KVCache) -> Array:
-    return is_flagged(cache) | (cache._watch is not None and watch.is_ruined(cache._watch))
+    return is_flagged(cache) | (cache._layout.can_be_ruined and cache._calibration.is_ruined)
 
 
 def flag(cache: KVCache, faults: Array) -> KVCache:
@@ -50,7 +50,8 @@ def trim(cache: KVCache, n: Array) -> KVCache:
     """For an `n` that `trim_fault` allows. What has left a ring does not come back."""
     ends = ends_of(cache) - n
     return dataclasses.replace(
-        watch.let_go(pages.trim(cache, n), n > 0),
+        pages.trim(cache, n),
+        _calibration=cache._calibration.after_removal(n > 0, (n > 0) & (ends == 0)),
         lengths=cache.lengths - n,
         _oldest=jnp.minimum(cache._oldest, ends),
         _oldest_exact=jnp.minimum(cache._oldest_exact, ends),
@@ -59,9 +60,10 @@ def trim(cache: KVCache, n: Array) -> KVCache:
 
 def reset(cache: KVCache, rows: Array) -> KVCache:
     """Where `rows` is true, a row forgets all but its pages, and any calibration that it was given."""
-    cache = watch.forget(trim(cache, jnp.where(rows, ends_of(cache), 0)), rows)
+    cache = trim(cache, jnp.where(rows, ends_of(cache), 0))
+    cache = dataclasses.replace(cache, _calibration=cache._calibration.after_removal(rows, rows))
     forgotten = {name: getattr(cache, name) for name in ("lengths", "_dropped", "_gapless")}
-    faults = jnp.where(rows, calibration_fault(cache._calibration), cache._faults)
+    faults = jnp.where(rows, calibration_fault(cache._calibration.given), cache._faults)
     return dataclasses.replace(cache, _faults=faults, **jax.tree.map(lambda x: where_rows(rows, 0, x), forgotten))
 
 

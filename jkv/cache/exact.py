@@ -14,7 +14,7 @@ from jkv.arrays import pick, unraveled, where, where_rows
 from jkv.cache.addressing import Row, Rows
 from jkv.cache.kvcache import KVCache
 from jkv.cache.layout import Layout
-from jkv.cache.record import Parts
+from jkv.cache.record import Part, Parts
 
 
 class First(NamedTuple):
@@ -24,7 +24,7 @@ class First(NamedTuple):
         """The row's flat index in the leading axes. A row without its first page neither sees nor writes these."""
         if not row.layout.page_size:
             return row.index
-        return row.owner * (row.run // row.layout.page_tiles) + row.page(0 * row.index).clip(0)
+        return row.owner * (row.tiles // row.layout.page_tiles) + row.page(0 * row.index).clip(0)
 
     def cell(self, row: Row, slot: Array, last: Array) -> Array:
         """For one of some slots that end at `last`; -1 if it has none here."""
@@ -90,6 +90,10 @@ def to_bits(layout: Layout, tokens: Parts) -> Parts:
     return tuple(x.view(f"uint{8 * x.dtype.itemsize}").reshape(*x.shape[:2], -1) for x in narrow)
 
 
+def from_bits(part: Part, bits: Array) -> Array:
+    return bits.view(part.format.dtype).reshape(*bits.shape[:2], -1, part.dim).astype(jnp.float32)
+
+
 def write(rows: Rows, buffer: Buffer, tokens: Parts, slots: Array) -> Buffer:
     """Copies what must stay exact of some rounded new tokens. Each touches its own cell and no other."""
     row, last = rows.all(), slots.max(1, keepdims=True)
@@ -101,8 +105,8 @@ def write(rows: Rows, buffer: Buffer, tokens: Parts, slots: Array) -> Buffer:
 def read(rows: Rows, buffer: Buffer) -> tuple[Parts, Array]:
     """The tokens in float32 `[batch, cells, heads, dim]`, the stale ones too, and their slots or -1."""
     bits = zip(by_row(rows, buffer).bits, rows.layout.record.parts)
-    tokens = (x.view(part.format.dtype).reshape(*x.shape[:2], -1, part.dim).astype(jnp.float32) for x, part in bits)
-    return tuple(tokens), buffer.slot(rows.all(), jnp.arange(cell_count(buffer), dtype=jnp.int32))
+    slots = buffer.slot(rows.all(), jnp.arange(cell_count(buffer), dtype=jnp.int32))
+    return tuple(from_bits(part, x) for x, part in bits), slots
 
 
 def overlay(rows: Rows, buffers: Sequence[Buffer], decoded: Parts, slots: Array, *, slack: bool = False) -> Parts:

@@ -8,9 +8,10 @@ import numpy as np
 from jax import Array
 
 from jkv.arrays import is_traced, on_host
-from jkv.cache import noise, watch
-from jkv.cache.kvcache import KVCache, Policy
+from jkv.cache.kvcache import KVCache
 from jkv.cache.trees import tree_of
+from jkv.calibration import noise
+from jkv.calibration.state import levels_of
 from jkv.errors import NOISE_REMEDY, Fault, KVCacheError
 from jkv.spec.layer import CacheSpec
 
@@ -33,8 +34,8 @@ def raise_if_concrete(caches: dict[str, KVCache], faults: Iterable[Array | np.nd
 def report_step(before: KVCache, faults: Array, estimate: Array | None) -> None:
     """Raises or warns of what a step has newly met, unless it is being traced. `estimate` is its noise afterwards."""
     raise_if_concrete({"0": before}, [faults])
-    if estimate is not None and not is_traced(estimate) and (levels := watch.levels(estimate)).max() > noise.LIMIT:
-        levels *= watch.levels(watch.estimate_of(before)) <= noise.RUIN
+    if estimate is not None and not is_traced(estimate) and (levels := levels_of(estimate)).max() > noise.LIMIT:
+        levels *= levels_of(before._calibration.noise) <= noise.RUIN
         raise_if_concrete({"0": before}, [_ruin(before, levels)])
         _warn("0", before, levels)
 
@@ -52,7 +53,7 @@ def check(caches: object) -> None:
     """
     raise_faults(layers := tree_of(caches).caches)
     for name, cache in layers.items():
-        if cache._watch is not None and _warn(name, cache, watch.levels(cache._watch.noise)):
+        if cache._layout.is_lossy and _warn(name, cache, levels_of(cache._calibration.noise)):
             _warned_of.update(each.spec for each in layers.values())
 
 
@@ -67,21 +68,16 @@ def raise_faults(layers: dict[str, KVCache]) -> None:
         raise KVCacheError("check needs concrete caches; call it outside jit", "caches")
     raise_if_concrete(layers, faults)
     for name, cache in layers.items():
-        if cache._watch is not None:
-            raise_if_concrete({name: cache}, [_ruin(cache, watch.levels(cache._watch.noise))])
-
-
-def _lacks(cache: KVCache, bit: Policy) -> np.ndarray:
-    assert cache._watch is not None
-    return on_host(cache._watch.policy) & bit.value == 0
+        if cache._layout.is_lossy:
+            raise_if_concrete({name: cache}, [_ruin(cache, levels_of(cache._calibration.noise))])
 
 
 def _ruin(cache: KVCache, levels: np.ndarray) -> np.ndarray:
-    return ((levels > noise.RUIN) & _lacks(cache, Policy.ONLY_WARNS)) * Fault.RUIN.value
+    return (levels > noise.RUIN) * cache._layout.is_strict * Fault.RUIN.value
 
 
 def _warn(name: str, cache: KVCache, levels: np.ndarray) -> bool:
-    is_loud = (levels > noise.LIMIT) & _lacks(cache, Policy.IS_SILENT)
+    is_loud = levels > noise.LIMIT
     if cache.spec in _warned_of or not is_loud.any():
         return False
     _warned_of.add(cache.spec)

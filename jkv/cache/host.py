@@ -10,11 +10,12 @@ import numpy as np
 from jkv.arrays import ceil_div, on_host
 from jkv.cache import exact, pages
 from jkv.cache.addressing import rows_of
-from jkv.cache.kvcache import Counters, KVCache, Pages, Policy, Watch, counters_of
+from jkv.cache.kvcache import Counters, KVCache, Pages, counters_of, means_of
 from jkv.cache.layout import Layout
 from jkv.cache.leaves import Leaf, blueprint, page_counts
+from jkv.calibration.given import statistics
+from jkv.calibration.state import saved_noise
 from jkv.errors import MAX_LENGTH, Fault
-from jkv.spec.calibration import statistics
 from jkv.spec.placement import batch_shards
 
 
@@ -45,41 +46,28 @@ class Cells:
                 bits, cells = buffer.bits[part][buffer.owner(own)], buffer.cell(own, np.array(slots, int), own.end - 1)  # type: ignore[arg-type]
                 yield from (bits[cell] for cell in cells.tolist())
 
-    def statistic(self, name: str) -> np.ndarray:
-        """Of the calibration or the `Watch`, `[rows, heads, ...]`."""
-        if name in Watch._fields:
-            own = getattr(self._cache._watch, name)
-            return np.zeros(0) if own is None else own  # a pool has no use for queries
-        assert self._cache._calibration is not None
-        return statistics(self._cache._calibration)[name]
+    def means(self, row: int, runs: Sequence[int], part: int) -> Iterator[np.ndarray]:
+        """The bits `[heads, dim]` of one part of each run's mean."""
+        bits: Any = means_of(self._cache)[part]
+        ids = self._rows.at(np.int64(row)).runs.tile(np.array(runs, int))  # type: ignore[arg-type]
+        return (bits.reshape(-1, *bits.shape[-3:])[i, :, 0] for i in ids.tolist())
 
-    def saved_statistic(self, name: str) -> np.ndarray:
-        """The same, without what may tell of tokens that a row has let go. The level of noise stays."""
-        own, watch = self.statistic(name), self._cache._watch
-        if watch is None:
-            return own
-        if name not in Watch._fields:
-            calibration = saved_calibration(self._cache._calibration, watch, self._rows.layout, self._cache.lengths)
-            return statistics(calibration)[name]
-        columns = np.arange(own.shape[-1])
-        if name == "noise":
-            is_stale = (watch.policy[:, None] & Policy.HAS_LET_GO.value != 0) & (columns < columns[-1])
-        else:
-            is_stale = columns // self._cache.spec.head_dim + 1 >= self._rows.counters.ends[:, None]
-        return np.where(is_stale[:, None], 0, own)
+    def queries(self, row: int, slots: range) -> Iterator[np.ndarray]:
+        """The bits `[heads, dim]` of each recent token's, if the cache remembers any."""
+        layout, ring = self._rows.layout, self._cache._calibration.queries
+        cells = () if ring is None else map(layout.recent_cell, slots)
+        return (ring[row, cell].reshape(-1, layout.spec.head_dim) for cell in cells)
+
+    def statistic(self, name: str, *, to_save: bool = False) -> np.ndarray:
+        """Of the given calibration, or the noise, `[rows, heads, ...]`."""
+        state = self._cache._calibration
+        if name != "noise":
+            return statistics(state.given)[name]
+        return saved_noise(state.noise, self._rows.counters.oldest) if to_save else state.noise
 
     @property
     def _first(self) -> int:
         return self._rows.layout.exact.first
-
-
-def saved_calibration(calibration: Any, watch: Any, layout: Layout, lengths: Any) -> Any:
-    """Each row's, but neutral for one that was trimmed to nothing and will learn another."""
-    if calibration is None or not layout.sample_size:
-        return calibration
-    is_stale = ((lengths == 0) & (watch.policy & Policy.LEARNS.value != 0))[:, None, None]
-    cleared = jax.tree.map(lambda x: np.where(is_stale, 0, x), calibration)
-    return dataclasses.replace(cleared, key_scale=cleared.key_scale + is_stale)
 
 
 def held_by(cache: KVCache, place: tuple[int, ...], name: str) -> Counters:
@@ -117,19 +105,19 @@ def blank(
 ) -> KVCache:
     """A cache with counters but no tokens yet, for a restore to fill through `Cells`.
 
-    `counters` are the rows' next, oldest and oldest exact slots, their policies, and their two `gaps_of`. With
-    `heads`, it is a shard with that many. A paged one needs a `pool`: its table, and its number of pages.
+    `counters` are the rows' next, oldest and oldest exact slots, whether each owns its calibration, and their two
+    `gaps_of`. With `heads`, it is a shard with that many. A paged one needs a `pool`: its table, and how many pages.
     """
     own = dataclasses.replace(layout, spec=dataclasses.replace(layout.spec, num_kv_heads=heads)) if heads else layout
-    ends, oldest, oldest_exact, policies, dropped, gapless = np.array(counters, np.int32)
+    ends, oldest, oldest_exact, is_own, dropped, gapless = np.array(counters, np.int32)
     if pool is not None and dropped.any():
         raise Fault.HAS_GAPS.error()
     sizes = () if pool is None else (pool[1], pool[0].shape[1])
     cache = jax.tree.map(_aligned_zeros, blueprint(own, len(ends), *sizes))
     cache = dataclasses.replace(cache, _layout=layout, lengths=ends + dropped, _dropped=dropped, _gapless=gapless)
     cache = dataclasses.replace(cache, _oldest=oldest, _oldest_exact=oldest_exact)
-    if cache._watch is not None:
-        cache._watch.policy[:] = policies
+    if cache._calibration.is_own is not None:
+        cache._calibration.is_own[:] = is_own
     return cache if pool is None else _on_pages(cache, pool[0])
 
 
@@ -158,14 +146,6 @@ def _on_pages(cache: KVCache, table: np.ndarray) -> KVCache:
     np.add.at(own.uses, ids[is_held], 1)
     editions, parked = is_held.astype(np.int32) - 1, np.full_like(pages.pages_of(cache).parked, -1)
     missing = pages.missing_at(cache._layout, pages.starts_of(cache._layout, table), cache.lengths[:, None], is_held)
-    leaves = (
-        table,
-        editions,
-        missing.max(1).astype(np.int32),
-        facts[None],
-        zeros + MAX_LENGTH,
-        zeros,
-        zeros.copy(),
-        parked,
-    )
+    terms = zeros + MAX_LENGTH, zeros, zeros.copy()
+    leaves = table, editions, missing.max(1).astype(np.int32), facts[None], *terms, parked
     return dataclasses.replace(cache, _pages=Pages._make(leaves))

@@ -1,7 +1,6 @@
 """The pytree of one layer."""
 
 import dataclasses
-import enum
 import math
 from typing import Any, NamedTuple, TypeGuard
 
@@ -12,8 +11,9 @@ from jax import Array
 from jkv.arrays import is_traced, on_host, standard_promotion
 from jkv.cache.layout import Layout
 from jkv.cache.record import Parts
+from jkv.calibration.given import Calibration, neutral
+from jkv.calibration.state import CalibrationState
 from jkv.errors import KVCacheError
-from jkv.spec.calibration import Calibration, neutral_like
 from jkv.spec.format import Format, vector_bytes
 from jkv.spec.layer import CacheSpec
 from jkv.spec.placement import Placement
@@ -34,23 +34,6 @@ class Pages(NamedTuple):
     parked: Array  # int32 [batch, 4]: the text whose exact tokens the row has, as `assign.py` names it, and the oldest
 
 
-class Policy(enum.IntEnum):
-    """The bits of `Watch.policy`. With none set, a row keeps the calibration that it has, and ruin is a fault."""
-
-    LEARNS = 1
-    ONLY_WARNS = 2
-    IS_SILENT = 4  # only in the trials of `fit`
-    HAS_LET_GO = 8  # of some tokens, which its noise may have sampled, and which no file must hold
-
-
-class Watch(NamedTuple):
-    """What a quantized cache makes of its tokens. See `watch.py`."""
-
-    policy: Array  # int32 [batch]
-    noise: Array  # float32 [batch, heads, ...]: a `Noise`
-    queries: Array | None  # [batch, heads, tokens * dim]: the bfloat16 bits of one query a token, to learn from
-
-
 class Counters(NamedTuple):
     """Of each row. This is the one place where positions meet slots."""
 
@@ -67,11 +50,9 @@ class Counters(NamedTuple):
     def after(self, layout: Layout, last: Array) -> "Counters":
         """Once a row has written up to the slot `last`, over the oldest of its rings. -1 is none."""
         ends = jnp.maximum(self.ends, last + 1)
-        return self._replace(
-            lengths=ends + self.dropped,
-            oldest=jnp.maximum(self.oldest, layout.oldest_held(ends)),
-            oldest_exact=jnp.maximum(self.oldest_exact, layout.oldest_exact_held(ends)),
-        )
+        oldest_exact = jnp.maximum(self.oldest_exact, layout.oldest_exact_held(ends))
+        oldest = jnp.maximum(self.oldest, layout.oldest_held(ends))
+        return Counters(ends + self.dropped, self.dropped, oldest, oldest_exact)
 
 
 @jax.tree_util.register_dataclass
@@ -100,8 +81,8 @@ class KVCache:
     # patterns, since XLA on CPU cannot update bfloat16 in place.
     _first: Parts | None  # of each row, or of each page, so that a shared prefix has them
     _recent: Parts | None  # slot t lies in cell t % cells
-    _calibration: Calibration | None  # [batch, heads, dim]: each row has its own
-    _watch: Watch | None  # unless all is dense
+    _means: Parts | None  # see `means.py`
+    _calibration: CalibrationState
     _pages: Pages | None
     _owners: Array | None = None  # only in a view: see `views.py`
     _probe: Any = None  # only during `fit`: see `probes.py`
@@ -120,14 +101,14 @@ class KVCache:
 
     @property
     def calibration(self) -> Calibration | None:
-        """Arrays `[kv_heads, head_dim]`. None if the keys' encoding has no use for one.
+        """That which it was given, in arrays `[kv_heads, head_dim]`. None if the keys' encoding has no use for one.
 
-        It is neutral if none was given or learned, and if the rows have learned different ones: `take` a row for
-        its own. If they were given different ones it raises, or under a trace is NaN.
+        It is neutral if none was given, and if rows have brought different ones along: `take` a row for its own.
+        If they were given different ones it raises, or under a trace is NaN.
         """
         if isinstance(self.lengths, jax.ShapeDtypeStruct):
-            return jax.eval_shape(_common, self._calibration, self._watch)[0]
-        calibration, differs = _common(self._calibration, self._watch)
+            return jax.eval_shape(_common, self._calibration)[0]
+        calibration, differs = _common(self._calibration)
         if calibration is None or is_traced(calibration):
             return jax.tree.map(lambda x: jnp.where(differs, jnp.full_like(x, jnp.nan), x), calibration)
         if on_host(differs):
@@ -176,15 +157,15 @@ class KVCache:
 
 @jax.jit
 @standard_promotion
-def _common(calibration: Calibration | None, watch: Watch | None) -> tuple[Calibration | None, Array]:
+def _common(state: CalibrationState) -> tuple[Calibration | None, Array]:
     """The first row's, and whether another was given another. A sum, since an explicit axis cannot be indexed."""
-    if calibration is None or watch is None:
+    if (calibration := state.given) is None:
         return None, jnp.bool_(False)
     first = jax.tree.map(lambda x: jnp.where(jnp.arange(x.shape[-3])[:, None, None] == 0, x, 0).sum(-3), calibration)
     pairs = zip(jax.tree.leaves(calibration), jax.tree.leaves(first))
     differs = jnp.array([(abs(each - x[..., None, :, :]) > 0).any() for each, x in pairs], bool).any()
-    is_learned = differs & (watch.policy & Policy.LEARNS.value != 0).all()
-    return jax.tree.map(lambda x, y: jnp.where(is_learned, x, y), neutral_like(first), first), differs & ~is_learned
+    is_own = differs & ~state.is_fixed.any()
+    return jax.tree.map(lambda x, y: jnp.where(is_own, x, y), neutral(), first), differs & ~is_own
 
 
 def layout_of(cache: KVCache) -> Layout:
@@ -200,13 +181,17 @@ def ends_of(cache: KVCache) -> Array:
     return counters_of(cache).ends
 
 
-def calibrations_of(cache: KVCache) -> Calibration | None:
-    """Each row's."""
+def calibration_state(cache: KVCache) -> CalibrationState:
     return cache._calibration
 
 
-def watch_of(cache: KVCache) -> Watch | None:
-    return cache._watch
+def means_of(cache: KVCache) -> Parts:
+    return cache._means or ()
+
+
+def lenient(cache: KVCache) -> KVCache:
+    """For measuring a format, however bad it is."""
+    return dataclasses.replace(cache, _layout=dataclasses.replace(cache._layout, is_strict=not cache._layout.is_lossy))
 
 
 def table_of(cache: KVCache) -> Any:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jkv.arrays import is_traced, only_if
-from jkv.cache import pages, watch
+from jkv.cache import pages
 from jkv.cache.assign import Moves, assign_pages
 from jkv.cache.contents import copy_contents
 from jkv.cache.kvcache import KVCache
@@ -23,7 +23,7 @@ from jkv.cache.table import Table
 from jkv.cache.views import each_layer, on_rows
 
 _RECORDS = ("lengths", "_oldest", "_oldest_exact", "_faults", "_pages")
-_CONTENTS = ("_codes", "_first", "_recent", "_watch")
+_CONTENTS = ("_codes", "_first", "_recent", "_means", "_calibration")
 _MOST_COMPARED = 2**21  # numbers of a layer. Only tiny pages need more, and then a check of a few lines is the cheaper.
 
 
@@ -90,13 +90,15 @@ def _once_if_equal(function: Any, layers: list[dict[str, Any]]) -> list[Any]:
 def _moved(cache: KVCache, moves: Moves, copies: bool) -> KVCache:
     def run(one: KVCache, moves: Moves) -> KVCache:
         def forget(view: KVCache) -> tuple[None, KVCache]:
-            return None, watch.forget(watch.let_go(view, moves.loses_tokens), moves.is_fresh)
+            state = view._calibration.after_removal(moves.loses_tokens, moves.is_fresh)
+            return None, dataclasses.replace(view, _calibration=state)
 
         def move(x: Array) -> Array:
             return x.at[moves.rows].set(x.at[moves.donors].get(mode="clip"), mode="drop")
 
-        recent = jax.tree.map(move, one._recent)
-        return dataclasses.replace(on_rows(one, moves.rows, forget)[1], _recent=recent)
+        one = on_rows(one, moves.rows, forget)[1]
+        recent, queries = jax.tree.map(move, (one._recent, one._calibration.queries))
+        return dataclasses.replace(one, _recent=recent, _calibration=one._calibration._replace(queries=queries))
 
     cache = each_layer(cache, run, moves)
     return copy_contents(cache, moves.sources, moves.targets) if copies else cache

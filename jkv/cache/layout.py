@@ -18,6 +18,7 @@ from jax import Array
 
 from jkv.arrays import ceil_div, div
 from jkv.cache.record import Record, record_of
+from jkv.calibration import learning
 from jkv.spec.placement import Placement
 from jkv.spec.reach import Reach
 from jkv.spec.retention import Integers, at_least
@@ -32,6 +33,8 @@ class Layout(Reach):
     placement: Placement | None = None
     page_size: int = 0
     is_auto: bool = False  # whether "auto" chose Pallas kernels for it, which XLA may then stand in for
+    calibrates: bool = True  # false for a quantized cache with `calibration=False`
+    is_strict: bool = True  # whether noise that wrecks attention is a fault, or only a warning
 
     @property
     def asked_for(self) -> str:
@@ -44,8 +47,21 @@ class Layout(Reach):
 
     @property
     def sample_size(self) -> int:
-        """A pool learns nothing, since a page must mean the same to every request."""
-        return 0 if self.page_size else super().sample_size
+        """0 if it learns nothing. A page must hold whole runs, so that it can be read alone."""
+        return learning.sample_size(self) if self.calibrates and self.page_size % learning.RUN == 0 else 0
+
+    @property
+    def can_be_ruined(self) -> bool:
+        return self.is_lossy and self.is_strict
+
+    @property
+    def runs(self) -> "Layout":
+        """With runs for tiles, which finds their means."""
+        return _Runs(self.spec, self.backend, learning.RUN, page_size=self.page_size)
+
+    def calibrating(self, calibrates: bool) -> "Layout":
+        calibrates = calibrates or not self.is_lossy
+        return dataclasses.replace(self, calibrates=calibrates, is_strict=calibrates)
 
     @property
     def keep_tiles(self) -> int:
@@ -92,3 +108,10 @@ class Layout(Reach):
         """The slot of each cell, counted through visited tiles. `-skip` maps slots to cells."""
         moved = cells + skip * self.tile
         return jnp.where(cells < self.keep_tiles * self.tile, cells, moved) if self.keep else moved
+
+
+class _Runs(Layout):
+    @property
+    def span(self) -> int:
+        """A ring's tokens may begin mid-run, and two runs cannot share a mean as they share a tile."""
+        return super().span + (self.tile - 1) * self.is_ring

@@ -10,15 +10,16 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jkv.cache.counters import calibration_fault, flag
-from jkv.cache.kvcache import KVCache, Pages, Watch
+from jkv.cache.kvcache import KVCache, Pages
 from jkv.cache.layout import Layout
-from jkv.cache.noise import Noise
 from jkv.cache.pages import Facts
+from jkv.calibration.given import QUERY_AXES, Calibration
+from jkv.calibration.noise import Noise
+from jkv.calibration.state import CalibrationState
 from jkv.errors import MAX_LENGTH, KVCacheError
-from jkv.spec.calibration import QUERY_AXES, Calibration
 from jkv.spec.placement import sharding
 
-_INT = np.dtype("int32")
+_INT, _FLOAT, _BITS = map(np.dtype, ("int32", "float32", "uint16"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,25 +38,26 @@ def blueprint(layout: Layout, batch: int, num_pages: int = 0, row_pages: int = 0
     spec, heads, paged = layout.spec, layout.spec.num_kv_heads, bool(layout.page_size)
 
     def exact(lead: tuple[int, ...], axes: str, cells: int) -> Any:
-        leaves = (
-            Leaf((*lead, cells, heads * part.dim), np.dtype(f"u{part.format.dtype.itemsize}"), f"{axes}.h")
-            for part in layout.record.parts
-        )
-        return tuple(leaves) if cells else None
+        parts = ((heads * x.dim, np.dtype(f"u{x.format.dtype.itemsize}")) for x in layout.record.parts)
+        return tuple(Leaf((*lead, cells, size), bits, f"{axes}.h") for size, bits in parts) if cells else None
 
     # A pool leads with an axis of 1, so a `tree.map` over rows always shows in its shape.
     tiles, axes = ((1, num_pages * layout.page_tiles), ".b") if paged else ((batch, layout.row_tiles), "b.")
     codes: Any = Leaf((*tiles, heads, layout.record.words, 1, layout.tile), _INT, f"{axes}h...")
     counter: Any = Leaf((batch,), _INT, "b")
-    zeros, ones = (Leaf((batch, heads, spec.head_dim), np.dtype("float32"), "bh.", fill) for fill in (0, 1))
+    zeros, ones = (Leaf((batch, heads, spec.head_dim), _FLOAT, "bh.", fill) for fill in (0, 1))
     neutral: Any = (zeros, ones, zeros, (zeros,) * QUERY_AXES)
-    watch: Any = (
-        counter,
-        Leaf((batch, heads, Noise.places(spec).level.stop), np.dtype("float32"), "bh."),
-        Leaf((batch, heads, (layout.sample_size - 1) * spec.head_dim), np.dtype("uint16"), "bh.")
-        if layout.sample_size > 1
-        else None,
+    is_rotated, learns, cells = spec.key_format.encoding.rotated, layout.sample_size > 0, layout.recent_cells
+    state = CalibrationState(
+        # Present even when neutral, so that caches share a trace whether or not they were given one.
+        given=Calibration(*neutral) if is_rotated else None,
+        is_own=counter if is_rotated else None,
+        queries=Leaf((batch, cells, heads * spec.head_dim), _BITS, "b.h") if learns and cells else None,
+        noise=Leaf((batch, heads, Noise.places(spec).level.stop), _FLOAT, "bh.") if layout.is_lossy else None,
     )
+    # A TPU would pad a row of 16-bit numbers to 32 bits, or copy them all for a kernel.
+    runs, bits = num_pages * layout.runs.page_tiles or layout.runs.row_tiles, _INT if layout.backend == "tpu" else _BITS
+    means: Any = tuple(Leaf((tiles[0], runs, heads, 1, part.dim), bits, f"{axes}h..") for part in layout.record.scored)
     table = Leaf((batch, row_pages), _INT, "b.", -1)
     facts, limit = Leaf((1, len(Facts._fields), num_pages), _INT, "..b"), Leaf((batch,), _INT, "b", MAX_LENGTH)
     pages = (table, table, counter, facts, limit, counter, counter, Leaf((batch, 4), _INT, "b.", -1))
@@ -69,10 +71,9 @@ def blueprint(layout: Layout, batch: int, num_pages: int = 0, row_pages: int = 0
         _faults=counter,
         _codes=codes,
         _first=exact((1, num_pages) if paged else (batch,), axes if paged else "b", layout.exact.first),
-        _recent=exact((batch,), "b", layout.recent_cells),
-        # Present even when neutral, so that calibrated and uncalibrated caches share a trace.
-        _calibration=Calibration(*neutral) if spec.key_format.encoding.rotated else None,
-        _watch=Watch(*watch) if layout.is_lossy else None,
+        _recent=exact((batch,), "b", cells),
+        _means=means if learns else None,
+        _calibration=state,
         _pages=Pages._make(pages) if paged else None,
     )
 
@@ -119,12 +120,11 @@ def shardings_of(cache: KVCache) -> KVCache:
     return jax.tree.map(of_axes, axes_of(cache))
 
 
-def allocate(leaves: KVCache, calibration: Calibration | None, policy: Any) -> KVCache:
+def allocate(leaves: KVCache, calibration: Calibration | None) -> KVCache:
     """An empty cache from its blueprint. Each row gets the calibration, and a flag if that is not usable."""
     cache = jax.tree.map(lambda leaf: jnp.full(leaf.shape, leaf.fill, leaf.dtype), leaves)
-    if cache._watch is not None:
-        cache = dataclasses.replace(cache, _watch=cache._watch._replace(policy=cache._watch.policy + policy))
     if calibration is None:
         return cache
-    copies = jax.tree.map(lambda x, own: jnp.broadcast_to(x, own.shape), calibration, cache._calibration)
-    return flag(dataclasses.replace(cache, _calibration=copies), calibration_fault(calibration))
+    copies = jax.tree.map(lambda x, own: jnp.broadcast_to(x, own.shape), calibration, cache._calibration.given)
+    cache = dataclasses.replace(cache, _calibration=cache._calibration._replace(given=copies))
+    return flag(cache, calibration_fault(calibration))

@@ -53,9 +53,8 @@ def _at(cache: KVCache, names: tuple[str, ...], ids: Array) -> Any:
 
 def facts_of(cache: KVCache, ids: Array) -> Facts:
     """Those of -1 mean nothing."""
-    return Facts._make(
-        _at(cache, (name,), ids).get(mode="clip", wrap_negative_indices=False)[0] for name in Facts._fields
-    )
+    places = (_at(cache, (name,), ids) for name in Facts._fields)
+    return Facts._make(x.get(mode="clip", wrap_negative_indices=False)[0] for x in places)
 
 
 def record(cache: KVCache, ids: Array, **facts: Any) -> KVCache:

@@ -6,44 +6,53 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jkv.arrays import ceil_div, where_rows
-from jkv.cache import counters, exact, noise, pages, watch
-from jkv.cache.kvcache import KVCache, Policy, ends_of
+from jkv.arrays import ceil_div, pick, where_rows
+from jkv.cache import counters, exact, means, pages
+from jkv.cache.kvcache import KVCache, ends_of, means_of
 from jkv.cache.layout import Layout
 from jkv.cache.leaves import allocate, blueprint, page_counts
 from jkv.cache.record import Parts
 from jkv.cache.storage import storage_of
-from jkv.cache.transfer import tiles_at
+from jkv.cache.transfer import means_in, tiles_at
 from jkv.cache.views import rows_view
+from jkv.calibration import learning, noise
+from jkv.calibration.basis import Basis
+from jkv.calibration.given import Calibration
+from jkv.calibration.learning import RUN
 from jkv.errors import MAX_LENGTH, Fault
-from jkv.spec.calibration import Calibration
-from jkv.spec.format import decode, overflows, rounded
-from jkv.spec.learning import from_first_tokens
+from jkv.spec.format import overflows, rounded
 
 
-def recode(source: KVCache, layout: Layout, calibration: Calibration | None, policy: Any) -> tuple[KVCache, Array]:
-    """The converted cache, and why each row could not be. A part whose format and calibration stay keeps its codes.
+def recode(
+    source: KVCache, layout: Layout, rebased: Array | None = None, given: Calibration | None = None
+) -> tuple[KVCache, Array]:
+    """The converted cache, and why each row could not be. A part whose format stays keeps its codes.
 
-    With a `policy`, the rows get that and the `calibration`, or a neutral one. With None they keep their own.
+    The keys of the `rebased` rows are encoded again all the same. With `given`, all rows get that calibration.
     """
     source, ends = pages.without_lost(source), ends_of(source)
     oldest = jnp.where(source._oldest > source._layout.keep, source._oldest, 0)
-    watched, is_rebased = _watched(source, layout, calibration, policy)
     target = dataclasses.replace(
-        watched,
-        _layout=layout,
+        relabelled(source, layout, given),
         _oldest=jnp.maximum(oldest, layout.oldest_held(jnp.minimum(ends, layout.max_length))),
         _oldest_exact=layout.oldest_exact_held(ends),
     )
     target, rows, slots = _moved(source, target)
     faults = jnp.zeros_like(ends)
-    if not _has_formats_of(source, layout) or is_rebased is not None:
-        recode_tile = functools.partial(_recode_tile, source, target, is_rebased)
-        tiles, too_large = lax.map(lambda tile: recode_tile(*tile), (lax.collapse(target._codes, 0, 2), rows, slots))
+    if source.key_format != layout.spec.key_format:
+        rebased = jnp.ones_like(ends, bool)
+    if rebased is not None and target._means is not None:
+        target = dataclasses.replace(target, _means=_new_means(source, target, rebased))
+    if rebased is not None or source.value_format != layout.spec.value_format:
+        recode_tile = functools.partial(_recode_tile, source, target, rebased)
+        each = (jnp.arange(len(rows), dtype=jnp.int32), lax.collapse(target._codes, 0, 2), rows, slots)
+        tiles, too_large = lax.map(lambda tile: recode_tile(*tile), each)
         codes = tiles.reshape(len(target._codes), -1, *tiles.shape[1:])
-        target, faults = dataclasses.replace(target, _codes=codes), faults.at[rows].max(too_large)
+        target = _with_samples(dataclasses.replace(target, _codes=codes), source)
+        faults = faults.at[rows].max(too_large)
     target = _with_exact_tokens(target, source)
 
     keeps_more = jnp.minimum(ends, layout.keep) > source._layout.keep
@@ -56,50 +65,76 @@ def recode(source: KVCache, layout: Layout, calibration: Calibration | None, pol
     return counters.trim(target, jnp.maximum(ends - layout.max_length, 0)), faults
 
 
-def _has_formats_of(cache: KVCache, layout: Layout) -> bool:
-    return (cache.key_format, cache.value_format) == (layout.spec.key_format, layout.spec.value_format)
+def relabelled(source: KVCache, layout: Layout, given: Calibration | None = None) -> KVCache:
+    """With the means and the state of calibration that `layout` has, as far as they carry over. The codes stay."""
+    old, own, ends, heads = source._layout, source._calibration, ends_of(source), source._codes.shape[2]
+    local = dataclasses.replace(layout, spec=dataclasses.replace(layout.spec, num_kv_heads=heads))
+    empty = allocate(blueprint(local, len(ends), *page_counts(source)), given)
+    state, bits = empty._calibration, empty._means
+    if state.given is not None and own.given is not None and given is None:
+        state = state._replace(given=own.given, is_own=own.is_own)
+    if state.noise is not None and own.noise is not None:
+        state = state._replace(noise=own.noise)
+    if state.queries is not None and own.queries is not None:
+        slots = exact.newest_in_cell(layout, ends[:, None], jnp.arange(layout.recent_cells, dtype=jnp.int32))
+        queries = pick(own.queries, old.recent_cell(slots))
+        state = state._replace(queries=where_rows(slots < source._oldest_exact[:, None], 0, queries))
+    if bits is not None and source._means is not None:
+        kept = source._means if layout.page_size else means_in(source, layout)
+        bits = tuple(x.astype(like.dtype) for x, like in zip(kept, bits))
+    return dataclasses.replace(source, _layout=layout, _calibration=state, _means=bits)
 
 
-def _watched(source: KVCache, layout: Layout, given: Calibration | None, policy: Any) -> tuple[KVCache, Array | None]:
-    """With the calibration and the `Watch` that the new layout needs, and the rows whose keys then have another basis.
-
-    What a row cannot carry over it makes anew, from the tokens that it holds.
-    """
-    old, batch, heads = source._layout, len(source.lengths), source._codes.shape[2]
-    empty = allocate(blueprint(layout, batch), None, 0)
-    calibration, new = jax.tree.map(lambda x: x[:, :heads] if x.ndim > 1 else x, (empty._calibration, empty._watch))
-    if new is None:
-        return dataclasses.replace(source, _calibration=None, _watch=None), None
-    is_rebased = None if policy is None or calibration is None else jnp.ones(batch, bool)
-    if calibration is not None and (own := source._calibration if policy is None else given) is not None:
-        calibration = jax.tree.map(lambda x, like: jnp.broadcast_to(x, like.shape), own, calibration)
-    kept = watch.policy_of(source)
-    new = new._replace(policy=kept if policy is None else kept & Policy.HAS_LET_GO.value | policy)
-    if policy is None and source._watch is not None and old.sample_size == layout.sample_size:
-        new = new._replace(queries=source._watch.queries)
-
-    ends, oldest = ends_of(source), jnp.where(source._oldest > old.keep, source._oldest, 0)[:, None]
-    if (size := layout.sample_size) and (policy is not None or not 0 < old.sample_size <= size):
-        is_unlearned = new.policy & Policy.LEARNS.value != 0
-        if policy is None and old.sample_size:
-            is_unlearned &= watch.is_learning(old, new.policy, ends, source._oldest_exact)
-        keys, values = layout.record.join(_tokens_at(source, oldest + jnp.arange(size, dtype=jnp.int32), layout))
-        learned = from_first_tokens(keys, values, jnp.zeros_like(keys[:, size > 1 :]), ends - oldest[:, 0])
-        calibration = jax.tree.map(functools.partial(where_rows, is_unlearned & (ends >= size)), learned, calibration)
-        is_rebased = is_unlearned if is_rebased is None else is_rebased
-    if source._watch is not None:  # the samples hold for any format, and the level does not
-        is_same = _has_formats_of(source, layout) and is_rebased is None
-        new = new._replace(noise=source._watch.noise if is_same else source._watch.noise.at[..., -1].set(0))
+def _new_means(source: KVCache, target: KVCache, rebased: Array) -> Parts:
+    """From the first keys that each run still has, as a step learns them."""
+    layout, ends, size = target._layout, ends_of(source)[:, None, None], target._layout.sample_size
+    steps, given = jnp.arange(size, dtype=jnp.int32), target._calibration.given
+    if layout.page_size:  # as one row, since a page may be listed by none
+        facts = pages.facts_of(source, jnp.arange(page_counts(source)[0], dtype=jnp.int32)[:, None])
+        firsts = (facts.high - 1) // layout.page_size * layout.page_size + np.arange(0, layout.page_size, RUN)
+        firsts, oldest, ends = (jnp.broadcast_to(x, firsts.shape).reshape(1, -1, 1) for x in (firsts, *facts[:2]))
+        whole, source = _whole_pages(source), rows_view(source, jnp.zeros(1, jnp.int32))
+        tiles = lax.collapse(jnp.moveaxis(whole.reshape(*whole.shape[:-1], -1, RUN)[..., :size], 0, -3), 3)[None]
+        runs = np.arange(firsts.size).repeat(size)[None]
+        tokens = _decoded(source, tiles[..., None, :], None if source._means is None else runs)
+        given, rebased = jax.tree.map(lambda x: x[:1], (given, rebased))
     else:
-        slots = oldest + noise.sampled(ends - oldest[:, 0])
-        new = new._replace(
-            noise=noise.with_tokens(layout, new.noise, _tokens_at(source, slots, layout), slots > oldest)
-        )
-    return dataclasses.replace(source, _calibration=calibration, _watch=new), is_rebased
+        oldest, starts = source._oldest[:, None, None], layout.runs.slots_in_cells(ends_of(source))[:, ::RUN, None]
+        firsts = jnp.where(starts < layout.keep, starts, jnp.maximum(starts, oldest))
+        tokens = _tokens_at(source, lax.collapse(firsts + steps, 1))
+    (low, high), slots = learning.sampled(size, firsts, ends), firsts + steps
+    is_sampled = jnp.moveaxis((slots >= low) & source._layout.in_range(slots, oldest, jnp.minimum(high, ends)), 2, 0)
+    keys = (jnp.moveaxis(x.reshape(*slots.shape, *x.shape[2:]), 2, 0) for x in layout.record.rounded(tokens))
+    given = jax.tree.map(lambda x: x[:, None], given)
+    new = means.to_bits([part.basis(given).mean_of(x, is_sampled) for part, x in zip(layout.record.scored, keys)])
+    return tuple(where_rows(rebased, x.astype(old.dtype), old) for x, old in zip(new, means_of(target)))
 
 
-def _tokens_at(source: KVCache, slots: Array, layout: Layout) -> Parts:
-    return layout.record.rounded(_best_known(source, tiles_at(source, slots, slots.shape[1])[:, 0], slots))
+def _with_samples(target: KVCache, source: KVCache) -> KVCache:
+    """New codes have new errors, so the estimate of noise starts again, from a few tokens of each row."""
+    if (estimate := target._calibration.noise) is None:
+        return target
+    layout, oldest = target._layout, jnp.where(target._oldest > target._layout.keep, target._oldest, 0)[:, None]
+    slots = oldest + noise.pick(ends_of(source)[:, None] - oldest, jnp.arange(noise.KEYS, dtype=jnp.int32))
+    keys, values = layout.record.join(layout.record.rounded(_tokens_at(source, slots)))
+    decoded = _decoded(target, tiles_at(target, slots, noise.KEYS)[:, 0], storage_of(target).runs_at(slots))
+    errors = layout.record.join(decoded)[0] - keys
+    estimate = noise.with_samples(layout.spec, jnp.zeros_like(estimate), slots > oldest, keys, errors, values)
+    return dataclasses.replace(target, _calibration=target._calibration._replace(noise=estimate))
+
+
+def hinted_bases(cache: KVCache, runs: Array | None) -> list[Basis]:
+    """`Storage.bases` with each row's newest queries for hints, to encode its older keys again."""
+    storage, layout = storage_of(cache), cache._layout
+    if (bits := cache._calibration.queries) is None or layout.page_size:  # a page belongs to no row
+        return storage.bases(runs)
+    slots = storage.ends[:, None] - 1 - np.arange(learning.hint_count(layout), dtype=np.int32)
+    bits = where_rows(slots < cache._oldest_exact[:, None], 0, pick(bits, layout.recent_cell(slots)))
+    queries = bits.view(jnp.bfloat16).astype(jnp.float32).reshape(len(bits), -1, 1, storage.heads, layout.spec.head_dim)
+    return [
+        basis if part.start is None else dataclasses.replace(basis, hints=tuple(part.of_key(queries).swapaxes(0, 1)))
+        for part, basis in zip(layout.record.parts, storage.bases(runs))
+    ]
 
 
 def _moved(source: KVCache, target: KVCache) -> tuple[KVCache, Array, Array]:
@@ -129,68 +164,72 @@ def _whole_pages(cache: KVCache) -> Array:
     return jnp.concatenate(list(codes.reshape(page_counts(cache)[0], -1, *codes.shape[1:]).swapaxes(0, 1)), -1)
 
 
-def _best_known(source: KVCache, tiles: Array, slots: Array, *, slack: bool = False) -> Parts:
-    """One tile a row as floats `[batch, tile, heads, dim]`, exact where the source has that."""
-    storage, decoded = storage_of(source), []
-    for part, basis in zip(source._layout.record.parts, storage.bases):
-        vectors = jnp.moveaxis(decode(part.format, part.unpack(tiles[..., 0, :]), -2), -1, 1)
-        decoded.append(rounded(basis.leave(vectors), part.format))
-    return exact.overlay(storage.rows, storage.buffers, tuple(decoded), slots, slack=slack)
+def _decoded(cache: KVCache, tiles: Array, runs: Any) -> Parts:
+    """One tile a row as floats `[batch, tile, heads, dim]`."""
+    each = zip(cache._layout.record.parts, storage_of(cache).bases(runs))
+    return tuple(rounded(basis.decode(part.unpack_vectors(tiles)), part.format) for part, basis in each)
+
+
+def _best_known(source: KVCache, tiles: Array, slots: Array, runs: Any, *, slack: bool = False) -> Parts:
+    """The same, but exact where the source has that."""
+    storage = storage_of(source)
+    return exact.overlay(storage.rows, storage.buffers, _decoded(source, tiles, runs), slots, slack=slack)
+
+
+def _tokens_at(source: KVCache, slots: Array, *, slack: bool = False) -> Parts:
+    tiles = tiles_at(source, slots, slots.shape[1])[:, 0]
+    return _best_known(source, tiles, slots, storage_of(source).runs_at(slots), slack=slack)
 
 
 def _recode_tile(
-    source: KVCache, target: KVCache, is_rebased: Array | None, tile: Array, row: Array, slots: Array
+    source: KVCache, target: KVCache, rebased: Array | None, index: Array, tile: Array, row: Array, slots: Array
 ) -> tuple[Array, Array]:
     """The tile in the target's formats, and a fault if a token that the row holds overflows them."""
-    source, new_bases = rows_view(source, row[None]), storage_of(rows_view(target, row[None])).bases
-    tokens = _best_known(source, tile[None], slots[None])
+
+    def runs(cache: KVCache) -> Array | None:
+        if cache._means is None or not cache._layout.page_size:
+            return storage_of(cache).runs_at(slots[None])
+        return (index * len(slots) + jnp.arange(len(slots), dtype=jnp.int32)[None]) // RUN
+
+    source, target = (rows_view(cache, row[None]) for cache in (source, target))
+    tokens = _best_known(source, tile[None], slots[None], runs(source))
     held = source._layout.in_range(slots, source._oldest, ends_of(source))[:, None, None]
     encoded, fault = [], jnp.int32(0)
-    parts = zip(source._layout.record.parts, target._layout.record.parts, new_bases, tokens)
+    parts = zip(source._layout.record.parts, target._layout.record.parts, hinted_bases(target, runs(target)), tokens)
     for old, new, basis, x in parts:
-        kept = jax.tree.map(lambda y: jnp.moveaxis(y, -1, 0), old.unpack(tile[:, :, 0]))
-        if old.format == new.format and (is_rebased is None or new.start is None):
-            encoded.append(kept)
+        encoded.append(kept := old.unpack_vectors(tile[None]))
+        if old.format == new.format and (rebased is None or new.start is None):
             continue
         if (too_large := overflows(x, new.format)) is not None:
             fault = new.range_fault.where((too_large & held).any(), fault)
-        encoded.append(jax.tree.map(lambda y: y[0], basis.encode(rounded(x, new.format))))
-        if old.format == new.format and is_rebased is not None:
-            encoded[-1] = jax.tree.map(functools.partial(jnp.where, is_rebased[row]), encoded[-1], kept)
-    return jnp.moveaxis(target._layout.record.pack(encoded), 0, -1)[:, :, None], fault
+        encoded[-1] = basis.encode(rounded(x, new.format))
+        if old.format == new.format and rebased is not None:
+            encoded[-1] = jax.tree.map(functools.partial(jnp.where, rebased[row]), encoded[-1], kept)
+    return target._layout.record.as_tiles(encoded)[0], fault
 
 
 def _with_exact_tokens(target: KVCache, source: KVCache) -> KVCache:
     layout, batch = target._layout, len(target.lengths)
 
-    def bits(source: KVCache, tiles: Array, slots: Array) -> Parts:
-        tokens = _best_known(source, tiles, slots, slack=True)
+    def bits(tokens: Parts) -> Parts:
         return exact.to_bits(layout, layout.record.rounded(tokens))
 
     first = recent = None
     if layout.recent_cells:
         slots = exact.newest_in_cell(layout, ends_of(target)[:, None], jnp.arange(layout.recent_cells, dtype=jnp.int32))
-        recent = bits(source, tiles_at(source, slots, layout.recent_cells)[:, 0], slots)
-    if count := layout.exact.first:
-        slots = jnp.arange(count, dtype=jnp.int32)[None]
-        if source._pages is None:
-            first = bits(source, tiles_at(source, slots.repeat(batch, 0), count)[:, 0], slots.repeat(batch, 0))
-        else:
-            each_page, tiles = _pages_as_rows(source, count)
-            first = tuple(x[None] for x in bits(each_page, tiles, slots.repeat(len(tiles), 0)))
+        recent = bits(_tokens_at(source, slots, slack=True))
+    if (count := layout.exact.first) and source._pages is None:
+        first = bits(_tokens_at(source, jnp.arange(count, dtype=jnp.int32)[None].repeat(batch, 0), slack=True))
+    elif count:
+        first = tuple(x[None] for x in bits(_first_of_pages(source, count)))
     return dataclasses.replace(target, _first=first, _recent=recent)
 
 
-def _pages_as_rows(cache: KVCache, length: int) -> tuple[KVCache, Array]:
-    """Each page as a row of `length` tokens, and its tile. Any may be some prefix's first, listed now or not."""
-    num_pages, tiles = page_counts(cache)[0], _whole_pages(cache)[..., :length]
-    rows = dataclasses.replace(
-        cache,
-        lengths=jnp.full(num_pages, length, jnp.int32),
-        _dropped=jnp.zeros(num_pages, jnp.int32),
-        _first=jax.tree.map(lambda x: x[0], cache._first),
-        _recent=None,
-        _calibration=jax.tree.map(lambda x: x[:1], cache._calibration),
-        _pages=None,
-    )
-    return rows, tiles
+def _first_of_pages(cache: KVCache, count: int) -> Parts:
+    """The first tokens of each page. Any may be some prefix's first, listed now or not."""
+    cells = np.arange(page_counts(cache)[0])[:, None] * cache._layout.page_size + np.arange(count)
+    one_row, runs = rows_view(cache, jnp.zeros(1, jnp.int32)), None if cache._means is None else cells // RUN
+    tokens = _decoded(one_row, _whole_pages(cache)[..., :count], runs)
+    copies = zip(tokens, cache._first or (), cache._layout.record.parts)
+    exact_ones = [x.at[:, : bits.shape[2]].set(exact.from_bits(part, bits[0, :, :count])) for x, bits, part in copies]
+    return tuple(exact_ones) or tokens

@@ -18,10 +18,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jkv.arrays import ceil_div
+from jkv.calibration.basis import Basis
+from jkv.calibration.given import Calibration
 from jkv.encodings.base import Encoded
 from jkv.errors import Fault
-from jkv.spec.basis import Basis
-from jkv.spec.calibration import Calibration
 from jkv.spec.format import WORD_BITS, Format, field_widths, field_words, rounded
 from jkv.spec.layer import CacheSpec, value_dim_of
 
@@ -117,6 +117,10 @@ class Part:
         """From `[..., record words, tokens]`; the codes are `[..., dim, tokens]`."""
         return self.load(lambda field: field.unpack(tiles[..., field.rows, :]), lambda i: tiles[..., i, :])
 
+    def unpack_vectors(self, tiles: Array) -> Encoded:
+        """From one tile a row, with codes `[batch, tokens, heads, dim]`."""
+        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 1), self.unpack(tiles[..., 0, :]))
+
 
 @dataclasses.dataclass(frozen=True)
 class Record:
@@ -159,6 +163,10 @@ class Record:
         """From each part's codes `[..., dim]` to records `[..., words]`."""
         codes = [field.pack(codes) for field, codes in self.fields(encoded)]
         return jnp.concatenate(codes + [word[..., None] for _, word in self.scale_words(encoded)], -1)
+
+    def as_tiles(self, encoded: Sequence[Encoded]) -> Array:
+        """The inverse of `unpack_vectors`, for all the parts."""
+        return jnp.moveaxis(self.pack(encoded), 1, -1)[..., None, :]
 
 
 @functools.cache

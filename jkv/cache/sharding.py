@@ -103,6 +103,5 @@ class QueryHeads:
         """A whole result, sharded as `q` is as far as the types know."""
         if not (self._placement and self._placement.mesh.explicit_axes):
             return x
-        return jax.sharding.reshard(
-            x, NamedSharding(self._placement.mesh, jax.P(*jax.typeof(q).sharding.spec[: x.ndim]))
-        )
+        spec = jax.P(*jax.typeof(q).sharding.spec[: x.ndim])
+        return jax.sharding.reshard(x, NamedSharding(self._placement.mesh, spec))

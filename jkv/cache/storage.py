@@ -1,21 +1,21 @@
 """What a back end gets of a cache, and the one way in which a step changes one."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jkv.arrays import put_rows, take_rows
-from jkv.cache import exact
+from jkv.cache import exact, means
 from jkv.cache.addressing import Rows, rows_of
 from jkv.cache.kvcache import Counters, KVCache
 from jkv.cache.layout import Layout
 from jkv.cache.record import Parts
-from jkv.spec.basis import Basis
-from jkv.spec.calibration import Calibration
+from jkv.calibration.basis import Basis
+from jkv.calibration.state import CalibrationState
 
 Result = TypeVar("Result")
 
@@ -26,8 +26,8 @@ class Storage(NamedTuple):
     rows: Rows
     codes: Any
     buffers: list[exact.Buffer]
-    calibration: Calibration | None  # [batch, heads, dim]
-    watch: Any  # None if all is dense
+    means: Any  # None unless it learns
+    calibration: CalibrationState
 
     @property
     def layout(self) -> Layout:
@@ -41,14 +41,15 @@ class Storage(NamedTuple):
     def heads(self) -> int:
         return self.codes.shape[-4]
 
-    @property
-    def token_calibration(self) -> Calibration | None:
-        """For vectors `[batch, tokens, heads, dim]`."""
-        return jax.tree.map(lambda x: x[:, None], self.calibration)
+    def bases(self, runs: Array | None) -> list[Basis]:
+        """For vectors `[batch, tokens, heads, dim]`, which lie in the runs that `runs_at` gives."""
+        given, record = jax.tree.map(lambda x: x[:, None], self.calibration.given), self.layout.record
+        found = () if runs is None else means.read(self.means, runs)
+        pairs = itertools.zip_longest(record.parts, found)
+        return [dataclasses.replace(part.basis(given), mean=mean) for part, mean in pairs]
 
-    @property
-    def bases(self) -> list[Basis]:
-        return [part.basis(self.token_calibration) for part in self.layout.record.parts]
+    def runs_at(self, slots: Array) -> Array | None:
+        return None if self.means is None else self.rows.all().run(slots)
 
     def after_write(self, codes: Array, buffers: list[exact.Buffer], counters: Counters) -> "Storage":
         return self._replace(rows=dataclasses.replace(self.rows, counters=counters), codes=codes, buffers=buffers)
@@ -58,16 +59,16 @@ class Storage(NamedTuple):
         buffers = [exact.write(self.rows, buffer, tokens, slots) for buffer in self.buffers]
         return self.after_write(codes, buffers, self.rows.counters.after(self.layout, slots.max(1)))
 
-    def emptied(self, rows: Array) -> "Storage":
-        """As if the rows where `rows` is true held no token."""
-        counters = jax.tree.map(lambda x: jnp.where(rows, 0, x), self.rows.counters)
-        return self.after_write(self.codes, self.buffers, counters)
+    def shortened(self, n: Array) -> "Storage":
+        """As if each row held so many tokens fewer."""
+        counters = self.rows.counters
+        return self.after_write(self.codes, self.buffers, counters._replace(lengths=counters.lengths - n))
 
     def of_rows(self, rows: Array | None) -> "Storage":
-        """Some rows, or with None all. The codes stay whole, and so do a pool's first tokens."""
+        """Some rows, or with None all. The codes and means stay whole, and so do a pool's first tokens."""
         if rows is None:
             return self
-        pooled = [self.codes, *(x for each in self.buffers if exact.is_pooled(self.rows, each) for x in each.bits)]
+        pooled = jax.tree.leaves((self.codes, self.means, [x for x in self.buffers if exact.is_pooled(self.rows, x)]))
         return jax.tree.map(lambda x: x if any(x is each for each in pooled) else take_rows(x, rows), self._owned())
 
     def on_rows(self, rows: Array | None, run: Callable[["Storage"], tuple[Result, "Storage"]]) -> tuple[Result, Any]:
@@ -87,7 +88,7 @@ class Storage(NamedTuple):
 
 
 def storage_of(cache: KVCache) -> Storage:
-    return Storage(rows_of(cache), cache._codes, exact.buffers_of(cache), cache._calibration, cache._watch)
+    return Storage(rows_of(cache), cache._codes, exact.buffers_of(cache), cache._means, cache._calibration)
 
 
 def append(cache: KVCache, write: Callable[[Storage], tuple[Result, Storage]]) -> tuple[Result, KVCache]:
@@ -105,6 +106,11 @@ def append(cache: KVCache, write: Callable[[Storage], tuple[Result, Storage]]) -
         _codes=new.codes,
         _first=bits.get(exact.First),
         _recent=bits.get(exact.Recent),
-        _calibration=new.calibration if cache._layout.sample_size else cache._calibration,
-        _watch=cache._watch and new.watch._replace(policy=cache._watch.policy),
+        _means=new.means,
+        _calibration=cache._calibration._replace(queries=new.calibration.queries, noise=new.calibration.noise),
     )
+
+
+def record_noise(cache: KVCache, rated: Storage) -> KVCache:
+    """After a call that has stored nothing."""
+    return dataclasses.replace(cache, _calibration=cache._calibration.with_level_above_limit(rated.calibration))

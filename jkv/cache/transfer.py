@@ -1,47 +1,45 @@
 """Copies rows, still encoded, between caches that differ in capacity, retention, tile or paging."""
 
 import dataclasses
-import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jkv.arrays import ceil_div, pick, unraveled, where_rows
-from jkv.cache import exact, pages, watch
+from jkv.cache import exact, means, pages
 from jkv.cache.addressing import rows_of, visited_tiles
 from jkv.cache.counters import oldest_of
-from jkv.cache.kvcache import KVCache, Policy, ends_of
+from jkv.cache.kvcache import KVCache, ends_of, means_of
 from jkv.cache.layout import Layout
 from jkv.cache.record import Parts
 from jkv.cache.views import rows_view
 
 
-def get_runs(pool: Array, ids: Array, size: int = 1, owner_axes: int = 1) -> Array:
-    """`[ids, size, ...]`: runs of entries of `[owners, entries, ...]`, by their flat index in units of `size`.
+def get_slices(pool: Array, ids: Array, size: int = 1, owner_axes: int = 1) -> Array:
+    """`[ids, size, ...]`: slices of `[owners, entries, ...]`, by their flat index in units of `size`.
 
-    In slices: around a gather or a scatter, the TPU compiler copies the whole pool.
+    One by one: around a gather or a scatter, the TPU compiler copies the whole pool.
     """
-    run = (size, *pool.shape[owner_axes + 1 :])
+    shape = (size, *pool.shape[owner_axes + 1 :])
 
     def get(i: Array) -> Array:
-        return lax.dynamic_slice(pool, _corner(pool, i * size, owner_axes), (1,) * owner_axes + run).reshape(run)
+        return lax.dynamic_slice(pool, _corner(pool, i * size, owner_axes), (1,) * owner_axes + shape).reshape(shape)
 
     return get(jnp.maximum(ids[0], 0))[None] if len(ids) == 1 else lax.map(get, jnp.maximum(ids, 0))
 
 
-def put_run(pool: Array, index: Array, run: Array) -> Array:
-    """The inverse of `get_runs`, for one."""
-    owner_axes = pool.ndim - run.ndim
-    corner = _corner(pool, index * len(run), owner_axes)
-    return lax.dynamic_update_slice(pool, lax.expand_dims(run, range(owner_axes)), corner)
+def put_slice(pool: Array, index: Array, piece: Array) -> Array:
+    """The inverse of `get_slices`, for one."""
+    owner_axes = pool.ndim - piece.ndim
+    corner = _corner(pool, index * len(piece), owner_axes)
+    return lax.dynamic_update_slice(pool, lax.expand_dims(piece, range(owner_axes)), corner)
 
 
-def put_runs(pool: Array, ids: Array, runs: Array) -> Array:
+def put_slices(pool: Array, ids: Array, pieces: Array) -> Array:
     """The same for many, leaving out those whose id is negative."""
     order = jnp.argsort(ids < 0)
-    return lax.fori_loop(0, (ids >= 0).sum(), lambda i, pool: put_run(pool, ids[order[i]], runs[order[i]]), pool)
+    return lax.fori_loop(0, (ids >= 0).sum(), lambda i, pool: put_slice(pool, ids[order[i]], pieces[order[i]]), pool)
 
 
 def _corner(pool: Array, index: Array, owner_axes: int) -> list[Array]:
@@ -53,7 +51,7 @@ def tiles_at(cache: KVCache, slots: Array, tile: int) -> Array:
     layout, batch, codes = cache._layout, len(cache.lengths), cache._codes
     # Whole tiles are gathered first: a gather of single records would make XLA transpose a whole pool.
     tiles, skip = visited_tiles(rows_of(cache), cache._oldest, layout.most_visits)
-    own = get_runs(codes, tiles.ravel()).reshape(*tiles.shape, *codes.shape[2:])
+    own = get_slices(codes, tiles.ravel()).reshape(*tiles.shape, *codes.shape[2:])
     records = jnp.moveaxis(own, -1, 2).reshape(batch, -1, *own.shape[2:-1])
     index = layout.visited_slots(slots, -skip[:, None])
     return jnp.moveaxis(pick(records, index).reshape(batch, -1, tile, *records.shape[2:]), 2, -1)
@@ -69,16 +67,16 @@ def copy_rows(cache: KVCache, rows: Array, layout: Layout) -> KVCache:
         _layout=layout,
         _codes=tiles_at(view, layout.slots_in_cells(ends_of(view)), layout.tile),
         _first=view._first and _first_of_rows(view),
-        _watch=view._watch and view._watch._replace(queries=_no_queries(view, layout)),
+        _means=means_in(view, layout) if view._means and layout.sample_size else None,
         _pages=None,
         _owners=None,
     )
 
 
-def _no_queries(cache: KVCache, layout: Layout) -> Array | None:
-    """Those that these rows would have in another layout, before they have met any."""
-    shape = (len(cache.lengths), cache._codes.shape[-4], (layout.sample_size - 1) * layout.spec.head_dim)
-    return jnp.zeros(shape, jnp.uint16) if layout.sample_size > 1 else None
+def means_in(cache: KVCache, layout: Layout) -> Parts:
+    """The rows' means, each where a contiguous row of `layout` has it."""
+    starts = layout.runs.slots_in_cells(ends_of(cache))[:, :: layout.runs.tile]
+    return means.bits_at(means_of(cache), rows_of(cache).all().run(starts))
 
 
 def fork_rows(cache: KVCache, rows: Array) -> KVCache:
@@ -98,35 +96,28 @@ def put_row(cache: KVCache, chosen: Array, other: KVCache) -> KVCache:
         slots = layout.visited_slots(cells, layout.skipped_tiles(other._oldest))[None]
     starts = slots[0, :: layout.tile]
     logical = jnp.broadcast_to(starts // layout.tile, (len(chosen), len(starts)))
-    targets = jnp.where(
-        chosen.any() & (starts < ends_of(other)), rows_of(cache).all().tile(logical)[jnp.argmax(chosen)], -1
-    )
-    codes = put_runs(cache._codes, targets, tiles_at(other, slots, layout.tile)[0, :, None])
+    tiles = rows_of(cache).all().tile(logical)[jnp.argmax(chosen)]
+    targets = jnp.where(chosen.any() & (starts < ends_of(other)), tiles, -1)
+    codes = put_slices(cache._codes, targets, tiles_at(other, slots, layout.tile)[0, :, None])
     cache = dataclasses.replace(cache, _codes=codes)
 
     if cache._first is not None:
         holds_first = (ends_of(other) > 0) & ((other._oldest < layout.exact.first) | (layout.keep > 0))
         cache = _put_first(cache, _first_of_rows(other), chosen & holds_first)
+    if cache._means is not None and other._means is not None:
+        runs = other._layout.runs
+        cells = jnp.arange(runs.row_tiles, dtype=jnp.int32) * runs.tile
+        starts = runs.visited_slots(cells, runs.skipped_tiles(other._oldest))
+        own = rows_of(cache).at(jnp.argmax(chosen)).run(starts)
+        bits = means.bits_at(other._means, rows_of(other).at(jnp.int32(0)).run(starts))
+        new = means.write(cache._means, jnp.where(chosen.any() & (starts < ends_of(other)), own, -1), bits)
+        cache = dataclasses.replace(cache, _means=new)
     per_row = {
         name: jax.tree.map(lambda new, old: where_rows(chosen, new, old), getattr(other, name), getattr(cache, name))
         for name in ("lengths", "_dropped", "_gapless", "_oldest", "_oldest_exact", "_faults", "_recent")
     }
-    if cache._watch is not None:
-        per_row |= _adopted(cache, chosen, other)
-    cache = watch.let_go(dataclasses.replace(cache, **per_row), chosen & watch.follows(other, Policy.HAS_LET_GO))
+    cache = dataclasses.replace(cache, **per_row, _calibration=cache._calibration.adopting(chosen, other._calibration))
     return pages.record_refill(cache, chosen)
-
-
-def _adopted(cache: KVCache, chosen: Array, other: KVCache) -> dict[str, Any]:
-    """A row keeps its policy. It takes over the other's noise and, if it would learn one, its calibration."""
-    assert cache._watch is not None and other._watch is not None
-    own, theirs = cache._watch, other._watch
-    is_alike = other._layout.sample_size == cache._layout.sample_size
-    new = (theirs.noise, theirs.queries if is_alike else _no_queries(other, cache._layout))
-    noise, queries = jax.tree.map(functools.partial(where_rows, chosen), new, (own.noise, own.queries))
-    put = functools.partial(where_rows, chosen & watch.owns_calibration(cache))
-    calibration = jax.tree.map(put, other._calibration, cache._calibration)
-    return {"_watch": own._replace(noise=noise, queries=queries), "_calibration": calibration}
 
 
 def _without_lost_pages(cache: KVCache) -> KVCache:

@@ -100,6 +100,7 @@ def _owners(cache: KVCache) -> Array:
 def _map(pooled: Callable[..., Array], per_row: Callable[..., Array], *caches: KVCache) -> KVCache:
     bare = [dataclasses.replace(cache, _owners=None) for cache in caches]
     functions: Any = dataclasses.replace(jax.tree.map(lambda _: per_row, bare[0]), _codes=pooled)  # type: ignore[arg-type]
+    functions = dataclasses.replace(functions, _means=jax.tree.map(lambda _: pooled, functions._means))
     if functions._pages is not None:
         first = jax.tree.map(lambda _: pooled, functions._first)
         functions = dataclasses.replace(functions, _first=first, _pages=functions._pages._replace(facts=pooled))

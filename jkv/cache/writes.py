@@ -96,9 +96,8 @@ def with_clashes(faults: Array, writes: Writes) -> Array:
     if (entries := writes.entries) is None:
         return faults
     if entries.rows is not None:
-        return jnp.where(
-            faults == 0, entries.worst(Fault.SHARED_PAGE.where(repeated(entries.ids)), len(faults)), faults
-        )
+        clashes = entries.worst(Fault.SHARED_PAGE.where(repeated(entries.ids)), len(faults))
+        return jnp.where(faults == 0, clashes, faults)
     own = faults.repeat(entries.ids.shape[1])
     return repeated(entries.ids.ravel(), Fault.SHARED_PAGE.where(own == 0, own), own).reshape(len(faults), -1).max(1)
 

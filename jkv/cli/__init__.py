@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from jkv.cli import evaluate, generate, inspect, plan, process, selftest
-from jkv.cli.terminal import say
+from jkv.cli.common import say
 from jkv.errors import KVCacheError
 
 _COMMANDS = {"generate": generate, "eval": evaluate, "plan": plan, "inspect": inspect, "selftest": selftest}

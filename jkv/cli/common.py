@@ -1,9 +1,14 @@
-"""Arguments and reporting that several subcommands share."""
+"""What several subcommands share: arguments, files, and messages with nothing in them that a terminal would obey."""
 
 import argparse
 import contextlib
+import itertools
 import math
-from collections.abc import Callable
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,6 +19,8 @@ from jkv.errors import KVCacheError, integer
 from jkv.units import parse_count
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_PIECE = 2**16
 
 
 def argument(parse: Callable[[str], Any]) -> Callable[[str], Any]:
@@ -81,3 +88,46 @@ def progress_bar(description: str, total: int) -> Any:
     from tqdm import tqdm
 
     return tqdm(desc=description, total=total, unit="token", leave=False, mininterval=0.5)
+
+
+def printable(text: str) -> str:
+    """With every character that does not print written as its escape."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def say(message: str) -> None:
+    """One line on stderr."""
+    print(printable(re.sub(r"\s*\n\s*", " ", message.strip())), file=sys.stderr, flush=True)
+
+
+def write_generated(text: str) -> None:
+    """A pipe or a file gets a model's text exactly. A terminal gets its control characters as escapes."""
+    if sys.stdout and sys.stdout.isatty():
+        text = _CONTROLS.sub(lambda match: printable(match[0]), text)
+    print(text, end="", flush=True)
+
+
+def read_text(path: Path, most: int) -> str:
+    """Up to `most` characters of a UTF-8 file."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            # In pieces, since one read allocates all that it is asked for.
+            text = "".join(itertools.islice(iter(lambda: file.read(_PIECE), ""), most // _PIECE + 1))[:most]
+    except UnicodeDecodeError as error:
+        raise KVCacheError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8", "text") from None
+    if "\0" in text:
+        raise KVCacheError(f"{path} holds NUL bytes, so it is not UTF-8 text; save it as UTF-8", "text")
+    return text
+
+
+def check_output(flag: str, path: Path, inputs: Iterable[Path | None]) -> None:
+    """Refuses, before any long work, a file that cannot be written or that is one of the inputs by any name."""
+    if not path.parent.is_dir():
+        raise KVCacheError(f"{flag}: there is no folder {path.parent}", "path")
+    if not path.exists():
+        return
+    if not path.is_file():
+        raise KVCacheError(f"{flag}: {path} exists and is no regular file", "path")
+    for source in inputs:
+        if source and os.path.exists(source) and path.samefile(source):
+            raise KVCacheError(f"{flag} would overwrite the input {source}", "path")

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from jkv.cli import common, paths
+from jkv.cli import common
+from jkv.cli.common import printable, say
 from jkv.cli.fitted import fitted_for, with_formats
-from jkv.cli.terminal import printable, say
 from jkv.errors import KVCacheError, integer
 from jkv.saving.container import replacing
 from jkv.spec.format import DTYPES
@@ -46,14 +46,14 @@ def run(options: argparse.Namespace) -> None:
     checkpoint, tokenizer = Checkpoint(options.model), models.Tokenizer(options.model)
     context = min(options.context, checkpoint.config.max_positions)
     most = context * options.windows * _CHARACTERS_PER_TOKEN
-    tokens = tokenizer.encode(paths.read_text(options.text, most) if options.text else held_out_text()[:most])
+    tokens = tokenizer.encode(common.read_text(options.text, most) if options.text else held_out_text()[:most])
     if (length := min(context, len(tokens))) < _LEAST_TOKENS:
         raise KVCacheError(f"a window needs at least {_LEAST_TOKENS} tokens, got {length}", "text")
     texts = np.reshape(tokens[: min(options.windows, len(tokens) // length) * length], (-1, length))
     if options.keep and integer("--keep", options.keep, LEAST_KEEP) + ROOM + _LEAST_TOKENS > length:
         raise KVCacheError(f"--keep {options.keep} drops next to nothing from a window of {length} tokens", "keep")
     if options.plot:
-        paths.check_output("--plot", options.plot, [options.text, *checkpoint.paths()])
+        common.check_output("--plot", options.plot, [options.text, *checkpoint.paths()])
 
     model = checkpoint.load()
     fitted = options.fit and fitted_for(model, tokenizer, checkpoint.fingerprint, options.fit, length, options.dtype)

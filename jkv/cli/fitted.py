@@ -7,7 +7,7 @@ import numpy as np
 
 import jkv
 from jkv.cache.trees import tree_of
-from jkv.cli.terminal import say
+from jkv.cli.common import say
 from jkv.folders import cache_folder
 
 if TYPE_CHECKING:

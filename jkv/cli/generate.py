@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import jkv
 from jkv.cache.trees import tree_of
-from jkv.cli import common, paths, prompt_cache
+from jkv.cli import common, prompt_cache
+from jkv.cli.common import say, write_generated
 from jkv.cli.fitted import fitted_for, with_formats
-from jkv.cli.terminal import say, write_generated
 from jkv.errors import KVCacheError, integer
 from jkv.spec.format import DTYPES
 from jkv.units import parse_count, size_text
@@ -56,7 +56,7 @@ def run(options: argparse.Namespace) -> None:
     from jkv.models.checkpoint import Checkpoint
 
     _check(options)
-    text = paths.read_text(options.prompt_file, _PROMPT_CHARACTERS + 1) if options.prompt_file else options.prompt
+    text = common.read_text(options.prompt_file, _PROMPT_CHARACTERS + 1) if options.prompt_file else options.prompt
     _check_prompt(text)
     checkpoint, tokenizer = Checkpoint(options.model), models.Tokenizer(options.model)
     with common.execution_mode(options):
@@ -73,7 +73,9 @@ def _answer_once(options: argparse.Namespace, checkpoint: "Checkpoint", tokenize
     needed = _needed(options, len(tokens), context)
     if options.save_prompt_cache:
         # Not among the inputs: --prompt-cache, which this brings up to date.
-        paths.check_output("--save-prompt-cache", options.save_prompt_cache, [options.prompt_file, *checkpoint.paths()])
+        common.check_output(
+            "--save-prompt-cache", options.save_prompt_cache, [options.prompt_file, *checkpoint.paths()]
+        )
     model, capacity = checkpoint.load(options.dtype), min(needed + -needed % _CAPACITY_STEP, context)
     if options.prompt_cache:
         caches, done = prompt_cache.load(options, checkpoint, model, tokens, capacity)
@@ -197,9 +199,8 @@ def _empty_caches(
     options: argparse.Namespace, checkpoint: "Checkpoint", model: "Decoder", tokenizer: "Tokenizer", capacity: int
 ) -> list:
     rollback = prompt_cache.ROLLBACK if options.save_prompt_cache else 0
-    empty = functools.partial(
-        model.init_caches, 1, capacity, rollback=rollback, backend=options.backend, keep=options.keep
-    )
+    settings: Any = {"rollback": rollback, "backend": options.backend, "keep": options.keep}
+    empty = functools.partial(model.init_caches, 1, capacity, **settings)
     if options.fit:
         context, dtype = min(_FIT_CAPACITY, checkpoint.config.max_positions), model.norm.weight.dtype.name
         return with_formats(fitted_for(model, tokenizer, checkpoint.fingerprint, options.fit, context, dtype), empty())

@@ -4,12 +4,11 @@ import argparse
 import json
 from pathlib import Path
 
-from jkv.cli.terminal import printable
+from jkv.cli.common import printable
 from jkv.mlx import layouts, reading
 from jkv.saving import files
-from jkv.saving.container import Reader
+from jkv.saving.container import Limits, Reader
 from jkv.saving.description import Layer, State
-from jkv.saving.limits import Limits
 from jkv.spec.layer import value_dim_of
 from jkv.units import size_text, table_text
 

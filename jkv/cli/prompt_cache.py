@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jkv
-from jkv.cli.terminal import say
+from jkv.cli.common import say
 from jkv.errors import KVCacheError
 
 if TYPE_CHECKING:

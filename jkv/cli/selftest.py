@@ -21,7 +21,6 @@ from jkv.backends.cpu import library
 from jkv.cli import common
 from jkv.create.first_use import TOLERANCE
 from jkv.errors import KVCacheError
-from jkv.spec.reach import Reach
 
 _PACKAGES = ("jkv", "jax", "jaxlib", "libtpu", "jax-cuda12-plugin", "jax-cuda13-plugin")
 _PREFILL = 136
@@ -36,9 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     common.add_presets(parser)
     common.add_backend(parser)
     parser.add_argument("--dim", type=common.positive, nargs="+", default=[64, 128])
-    parser.add_argument(
-        "--tokens", type=int, help=f"a row holds, over {_TOO_FEW} (default: 1000, or 300 with --interpret)"
-    )
+    parser.add_argument("--tokens", type=int, help="that a row holds (default: 1000, or 300 with --interpret)")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -52,9 +49,8 @@ def run(options: argparse.Namespace) -> int:
             versions.append(f"{package} {importlib.metadata.version(package)}")
     print(f"{', '.join(versions)}, Python {platform.python_version()}, {platform.system()} {platform.machine()}")
     mode = "; interpreted, so the times mean nothing" if options.interpret else ""
-    print(
-        f"{jax.device_count()} x {jax.devices()[0].device_kind}; batch 2, 2 KV heads, {tokens} tokens, bfloat16{mode}\n"
-    )
+    devices = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
+    print(f"{devices}; batch 2, 2 KV heads, {tokens} tokens, bfloat16{mode}\n")
     if jax.default_backend() == "cpu":
         print(f"{library.status()}\n")
     print(_LINE.format("backend", "preset", "dim", "kernel", "error", "ms", "result"))
@@ -109,23 +105,13 @@ def _checks(empty: jkv.KVCache) -> Iterator[tuple[str, Callable[[], Any], Any]]:
         yield kernel, lambda c=cache, x=newest: jkv.attend(c, *x)[0], expected[:, -count:]  # type: ignore[misc]
 
     def paged_window() -> Any:
+        """It learns, and a step completes the sample of a run that a later one sees as codes."""
         pages = ceil_div(tokens, 128)
         cache = jkv.init_paged(windowed, 2, num_pages=2 * pages, backend=empty.backend)
         cache = jkv.set_pages(cache, np.random.default_rng(0).permutation(2 * pages).reshape(2, pages))
-        cache = jkv.update(cache, k[:, :-1], v[:, :-1], valid=valid[:, :-1])
-        return jkv.attend(cache, q[:, -1:], k[:, -1:], v[:, -1:])[0]
-
-    windowed = dataclasses.replace(spec, retention=jkv.Window(100, keep=4))
-    yield "paged", paged_window, _reference(windowed, q[:, -1:], k, v, valid, learns=False)
-
-    def learning() -> Any:
-        """The first of two steps completes a row's sample, and the second reads a code."""
-        cache = jkv.update(
-            jkv.init(spec, 2, backend=empty.backend), k, v, valid=np.tile(np.arange(tokens) < 16, (2, 1))
-        )
-        for i in (16, 17):
-            out, cache = jkv.attend(cache, q[:, i, None], k[:, i, None], v[:, i, None])
+        for piece in (slice(_PREFILL - 1), slice(_PREFILL - 1, _PREFILL), slice(_PREFILL, None)):
+            out, cache = jkv.attend(cache, q[:, piece], k[:, piece], v[:, piece], valid=valid[:, piece])
         return out
 
-    if Reach(spec).sample_size:
-        yield "learn", learning, _reference(spec, q[:, 16:18], k[:, :18], v[:, :18])[:, 1:]
+    windowed = dataclasses.replace(spec, retention=jkv.Window(100, keep=4))
+    yield "paged", paged_window, _reference(windowed, q, k, v, valid)[:, _PREFILL:]

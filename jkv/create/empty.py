@@ -1,5 +1,6 @@
 """Empty caches."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +13,10 @@ from jkv.cache.faults import warn_again_of
 from jkv.cache.kvcache import KVCache
 from jkv.cache.layout import Layout
 from jkv.cache.leaves import allocate, blueprint, shardings_of
-from jkv.cache.watch import Wanted, policy_for
+from jkv.calibration.given import check_calibration
+from jkv.calibration.state import Wanted
 from jkv.create.first_use import is_trusted
 from jkv.errors import KVCacheError, expect_type, integer
-from jkv.spec.calibration import check_calibration
 from jkv.spec.layer import CacheSpec
 from jkv.spec.placement import Placement, batch_shards
 
@@ -35,8 +36,8 @@ def init(
         batch_size: The number of rows.
         backend: `"xla"`, `"cpu"`, `"tpu"` or `"gpu"`. `"auto"` takes the device's kernels where they can run the cache,
             and XLA otherwise.
-        calibration: By default each row with `RotatedInt` keys learns its own, from its first tokens. One from
-            `calibrate` serves all the rows, if the format has a use for it. With False there is none.
+        calibration: `RotatedInt` keys calibrate themselves as they come. They do so on top of one from `calibrate`,
+            which serves all the rows. With False, nothing is learned.
         placement: How to shard the cache over a mesh.
 
     Returns:
@@ -46,7 +47,7 @@ def init(
         >>> spec = jkv.CacheSpec(num_kv_heads=8, head_dim=128, retention=jkv.Full(8192))
         >>> cache = jkv.init(spec.with_preset("4bit", jnp.bfloat16), batch_size=4)
     """
-    layout = choose_layout(spec, backend, placement)
+    layout = choose_layout(spec, backend, placement).calibrating(calibration is not False)
     return create(blueprint(layout, divisible("batch_size", batch_size, placement)), calibration)
 
 
@@ -64,11 +65,12 @@ def choose_layout(spec: CacheSpec, backend: str, placement: Placement | None, pa
 def choose_layout_like(layout: Layout, spec: CacheSpec) -> Layout:
     """The layout of another spec on the same back end, unless "auto" chooses again. The CPU's gives way to XLA."""
     try:
-        return choose_layout(spec, layout.asked_for, layout.placement, layout.page_size)
+        new = choose_layout(spec, layout.asked_for, layout.placement, layout.page_size)
     except KVCacheError:
         if layout.backend != "cpu":
             raise
-        return choose_layout(spec, "xla", layout.placement, layout.page_size)
+        new = choose_layout(spec, "xla", layout.placement, layout.page_size)
+    return dataclasses.replace(new, calibrates=layout.calibrates, is_strict=layout.is_strict) if new.is_lossy else new
 
 
 def divisible(field: str, count: int, placement: Placement | None) -> int:
@@ -92,7 +94,7 @@ def create(empty: KVCache, calibration: Wanted) -> KVCache:
     warn_again_of(empty.spec)
     leaves, structure = jax.tree.flatten(empty)
     wanted = usable_calibration(empty.spec, calibration)
-    return _allocator(structure, tuple(leaves))(wanted or None, policy_for(wanted))
+    return _allocator(structure, tuple(leaves))(wanted or None)
 
 
 @functools.lru_cache(256)

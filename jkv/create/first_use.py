@@ -25,13 +25,13 @@ import numpy as np
 
 from jkv import backends
 from jkv.arrays import ceil_div
-from jkv.cache.kvcache import KVCache, Policy
+from jkv.cache.kvcache import KVCache
 from jkv.cache.layers import assign_to_layers
 from jkv.cache.layout import Layout
 from jkv.cache.leaves import allocate, blueprint
 from jkv.cache.record import Part
+from jkv.calibration.given import QUERY_AXES, Calibration
 from jkv.folders import cache_folder
-from jkv.spec.calibration import QUERY_AXES, Calibration
 from jkv.spec.format import decode, encode
 from jkv.spec.layer import value_dim_of
 from jkv.spec.retention import Window
@@ -42,9 +42,9 @@ from jkv.step.read import read
 # Relative RMS error. bfloat16 alone gives about 0.004, and a wrong kernel about 1.
 TOLERANCE = 0.02
 # The first row goes round a ring that is longer than a TPU's block of 2,048 tokens, and the second ends within a tile.
-# The third completes its sample of 17 tokens in the first decode step, and then reads a code.
-_WINDOW, _LENGTHS, _STEPS = Window(2400, keep=2), (2600, 330, 16), 2
-_PACKED = (1, 40, 3)  # tokens of each row
+# The third completes a run's sample in the second decode step, and reads those codes in the packed one.
+_WINDOW, _LENGTHS, _STEPS = Window(2400, keep=2), (2600, 330, 134), 2
+_PACKED = (1, 3, 40)  # tokens of each row
 _TIMEOUT = 300  # seconds, nearly all for compiling
 _ONE_PROCESS_PLATFORMS = ("tpu",)
 _CHILD = "import pickle, sys; pickle.load(sys.stdin.buffer)()"
@@ -167,13 +167,8 @@ def _failure_in_child(layout: Layout, device: Any) -> str | None:
         "JKV_BACKEND": "xla",  # so that nothing which it imports starts another trial
     }
     try:
-        child = subprocess.run(
-            [sys.executable, "-P", "-c", _CHILD],
-            input=_pickled(trial, layout),
-            env=os.environ | variables,
-            capture_output=True,
-            timeout=_TIMEOUT,
-        )
+        command, given = [sys.executable, "-P", "-c", _CHILD], _pickled(trial, layout)
+        child = subprocess.run(command, input=given, env=os.environ | variables, capture_output=True, timeout=_TIMEOUT)
     except subprocess.TimeoutExpired:
         return f"they did not finish in {_TIMEOUT} seconds"
     said, complaint = (x.decode(errors="replace").strip().rpartition("\n")[2] for x in (child.stdout, child.stderr))
@@ -205,10 +200,8 @@ def _failure(layout: Layout, device: Any) -> str | None:
     """The trial itself. Rows are compared one by one, since a long row's outputs are small beside a short one's."""
     try:
         with jax.default_device(device), jax.enable_x64(False):
-            expected, actual = (
-                _results(backends.layout_for(layout.spec, "xla", None, layout.page_size)),
-                _results(layout),
-            )
+            expected = _results(backends.layout_for(layout.spec, "xla", None, layout.page_size))
+            actual = _results(layout)
     except Exception as error:  # a compiler may raise anything
         return _brief(repr(error))
     error_size = np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(actual, expected)])
@@ -233,13 +226,12 @@ def _results(layout: Layout) -> list[np.ndarray]:
 
 
 def _empty(layout: Layout, rng: np.random.Generator) -> KVCache:
-    """With a calibration that is not neutral, which the last row learns anew, and with any pages out of order."""
+    """With a calibration that is not neutral, and with any pages out of order."""
     batch, width = len(_LENGTHS), layout.page_size and ceil_div(max(_LENGTHS) + _STEPS + max(_PACKED), layout.page_size)
     mean, scale, query_mean, *axes = jnp.float32(rng.normal(0, 0.3, (3 + QUERY_AXES, 2, layout.spec.head_dim)))
     calibration = Calibration(mean, jnp.exp(scale), query_mean, tuple(axes))
     is_rotated = layout.spec.key_format.encoding.rotated
-    policy = np.int32(np.arange(batch) == batch - 1) * np.int32(Policy.LEARNS)
-    cache = allocate(blueprint(layout, batch, batch * width, width), calibration if is_rotated else None, policy)
+    cache = allocate(blueprint(layout, batch, batch * width, width), calibration if is_rotated else None)
     if not width:
         return cache
     return assign_to_layers([cache], jnp.int32(rng.permutation(batch * width).reshape(batch, -1)), cache.lengths)[0][0]

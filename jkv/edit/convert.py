@@ -17,11 +17,11 @@ from jkv.cache.leaves import axes_of, blueprint
 from jkv.cache.recode import recode
 from jkv.cache.sharding import on_any_head, per_shard
 from jkv.cache.trees import Caches, batch_size, name_of, tree_of
-from jkv.cache.watch import Wanted, policy_for
+from jkv.calibration.given import Calibration, neutral
+from jkv.calibration.state import Wanted
 from jkv.create.empty import choose_layout_like, usable_calibration
 from jkv.encodings import Encoding
 from jkv.errors import KVCacheError, expect_type, integer, one_of
-from jkv.spec.calibration import Calibration
 from jkv.spec.layer import PRESETS, SHAPE_FIELDS, CacheSpec, Preset
 
 
@@ -33,7 +33,7 @@ def convert(cache: KVCache, spec: CacheSpec, *, calibration: Wanted = None) -> K
         cache: One layer's cache.
         spec: It may differ from the cache's in formats, capacity, retention, exact tokens and rollback.
         calibration: A new one, or False for none, with which the keys are encoded again. By default each row keeps
-            its own, and one that would have learned a calibration in the new format learns it now, from its keys.
+            its own. Keys that calibrate themselves learn their means, but lack the queries that `attend` would have.
 
     Returns:
         The new cache. It is a fault if that needs tokens which the old one no longer holds.
@@ -44,28 +44,28 @@ def convert(cache: KVCache, spec: CacheSpec, *, calibration: Wanted = None) -> K
         if (old := getattr(cache.spec, field)) != (new := getattr(spec, field)):
             raise KVCacheError(f"convert cannot change {field} from {old} to {new}", field)
     wanted = usable_calibration(spec, calibration)
-    converted, faults = _convert(cache, wanted or None, None if wanted is None else policy_for(wanted), layout)
+    if wanted is not None:
+        layout = layout.calibrating(wanted is not False)
+    if wanted is False and spec.key_format.encoding.rotated:
+        wanted = neutral(spec.num_kv_heads, spec.head_dim)
+    converted, faults = _convert(cache, wanted or None, layout)
     raise_if_concrete({"0": cache}, [faults])
     return converted
 
 
 @functools.partial(jax.jit, static_argnames="layout")
-def _convert(cache: KVCache, calibration: Calibration | None, policy: Any, layout: Layout) -> tuple[KVCache, Array]:
-    narrows = any(
-        jnp.finfo(new.format.dtype).maxexp < jnp.finfo(old.format.dtype).maxexp
-        for old, new in zip(layout_of(cache).record.parts, layout.record.parts)
-    )
+def _convert(cache: KVCache, calibration: Calibration | None, layout: Layout) -> tuple[KVCache, Array]:
+    pairs = zip(layout_of(cache).record.parts, layout.record.parts)
+    narrows = any(jnp.finfo(new.format.dtype).maxexp < jnp.finfo(old.format.dtype).maxexp for old, new in pairs)
 
-    def local(
-        cache: KVCache, calibration: Calibration | None, policy: Any, bad_calibration: Array
-    ) -> tuple[KVCache, Array]:
-        converted, faults = recode(cache, layout, calibration, policy)
+    def local(cache: KVCache, calibration: Calibration | None, bad_calibration: Array) -> tuple[KVCache, Array]:
+        converted, faults = recode(cache, layout, cache.lengths >= 0 if calibration else None, calibration)
         faults = jnp.maximum(on_any_head(layout, faults) if narrows else faults, bad_calibration)
         return counters.flag(converted, faults), faults
 
     # With one page, a blueprint has the axes of any paged cache.
-    run = per_shard(layout, local, (axes_of(cache), "h", "", ""), (axes_of(blueprint(layout, 1, 1, 1)), "b"))
-    return run(cache, calibration, policy, counters.calibration_fault(calibration))
+    run = per_shard(layout, local, (axes_of(cache), "h", ""), (axes_of(blueprint(layout, 1, 1, 1)), "b"))
+    return run(cache, calibration, counters.calibration_fault(calibration))
 
 
 def maybe_quantize(caches: Caches, to: str | Encoding, *, after: int = 0, calibration: Any = None) -> Caches:

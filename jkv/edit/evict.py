@@ -103,7 +103,7 @@ def evict(
 ) -> Any:
     """Leaves `keep` tokens in each KV head: the exact ones, and then that head's best. They stay in their order.
 
-    Codes are moved, and never encoded again. `lengths` stays the next position.
+    `lengths` stays the next position. A key that calibrates itself may be encoded again, and other codes only move.
 
     Args:
         cache: One layer's contiguous `Full` cache.

@@ -13,7 +13,7 @@ from jkv.cache.kvcache import KVCache, layout_of
 from jkv.cache.leaves import axes_of
 from jkv.cache.sharding import per_shard
 from jkv.cache.trees import Caches, tree_of
-from jkv.edit import recurrent
+from jkv.edit.rows import replaced_state
 from jkv.inputs import Numbers, booleans, integers
 
 
@@ -66,7 +66,7 @@ def reset(caches: Caches, mask: Numbers) -> Caches:
         return probes.edit(caches, lambda bare: reset(bare, mask))
     tree = tree_of(caches)
     mask = booleans("mask", mask, (tree.batch_size,))
-    return tree.rebuilt(_reset(list(tree.caches.values()), mask), lambda _, x: recurrent.replaced(x, mask, 0))
+    return tree.rebuilt(_reset(list(tree.caches.values()), mask), lambda _, x: replaced_state(x, mask, 0))
 
 
 @jax.jit

@@ -1,4 +1,4 @@
-"""`take` and `insert`: the only operations that move rows between devices."""
+"""`take` and `insert`: the only operations that move rows between devices. Recurrent state keeps its sharding."""
 
 import dataclasses
 import functools
@@ -9,21 +9,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkv.arrays import is_traced, on_host, standard_promotion, where_rows
-from jkv.cache import counters, pages, transfer, watch
+from jkv.arrays import is_traced, on_host, replicated, standard_promotion, where_rows
+from jkv.cache import counters, pages, transfer
 from jkv.cache.faults import raise_if_concrete
-from jkv.cache.kvcache import KVCache, calibrations_of, ends_of, layout_of
+from jkv.cache.kvcache import KVCache, calibration_state, ends_of, layout_of, means_of
 from jkv.cache.layout import Layout
 from jkv.cache.leaves import axes_of, blueprint
 from jkv.cache.probes import refuse_probes
-from jkv.cache.recode import recode
+from jkv.cache.recode import recode, relabelled
 from jkv.cache.sharding import batch_axes, first_row, per_shard
 from jkv.cache.trees import Caches, tree_of
 from jkv.cache.writes import Writes, with_clashes, write_fault
-from jkv.edit import recurrent
+from jkv.calibration.given import Calibration, are_equal
 from jkv.errors import MAX_LENGTH, Fault, KVCacheError
 from jkv.inputs import Numbers, integers
-from jkv.spec.calibration import Calibration
 from jkv.spec.placement import batch_shards
 
 
@@ -48,7 +47,7 @@ def take(caches: Caches, rows: Numbers) -> Caches:
         raise KVCacheError("rows must name at least one row", "rows")
     taken, faults = zip(*(_take(cache, rows) for cache in tree.caches.values()))
     raise_if_concrete(dict(zip(tree.caches, taken)), faults)
-    return tree.rebuilt(taken, lambda _, x: recurrent.taken(x, _in_range(rows, batch)))
+    return tree.rebuilt(taken, lambda _, x: _state_at(x, _in_range(rows, batch)))
 
 
 def _in_range(rows: Array, batch: int) -> Array:
@@ -92,6 +91,8 @@ def _copy_rows(cache: KVCache, rows: Array, faults: Array, target: Layout) -> tu
     lacking = pages.read_fault(cache, layout_of(cache).oldest_needed(ends_of(cache)))
     faults = jnp.maximum(faults, lacking[rows])
     taken = counters.flag(transfer.copy_rows(cache, rows, target), faults)
+    if target.sample_size != layout_of(cache).sample_size:  # out of small pages, a row begins to learn
+        taken = relabelled(taken, target)
 
     def collect(x: Array) -> Array:
         """Each row comes from one shard, so a sum is a copy."""
@@ -109,8 +110,8 @@ def insert(caches: Caches, row: Numbers, other: Caches) -> Caches:
         caches: A cache, or a pytree of caches and recurrent state. A paged row must have its pages already.
         row: The row to replace. It may be traced.
         other: The same pytree with batch size 1, and the same specs. A `Full` may have any capacity. If both were
-            given calibrations, those must be equal. Keys that have learned their own are encoded again for a cache
-            that learns none, such as a pool.
+            given calibrations, those must be equal. Its keys are encoded again if only the cache was given one, or
+            if only they have calibrated themselves.
 
     Returns:
         The caches with the new row.
@@ -124,12 +125,12 @@ def insert(caches: Caches, row: Numbers, other: Caches) -> Caches:
     for name, cache in tree.caches.items():
         _check_alike(cache, source.nodes[name])
     for name, array in tree.arrays.items():
-        recurrent.check_alike(name, array, source.nodes[name])
+        _check_state(name, array, source.nodes[name])
     layers = list(tree.caches.values())
     others = [_in_basis_of(cache, _beside(cache, own)) for cache, own in zip(layers, source.caches.values())]
     inserted, faults, done = _insert(layers, integers("row", row, ()), others)
     raise_if_concrete(tree.caches, faults)
-    return tree.rebuilt(inserted, lambda name, x: recurrent.replaced(x, done, source.nodes[name]))
+    return tree.rebuilt(inserted, lambda name, x: replaced_state(x, done, source.nodes[name]))
 
 
 def _check_alike(cache: KVCache, other: KVCache) -> None:
@@ -154,24 +155,36 @@ def _beside(cache: KVCache, other: KVCache) -> KVCache:
 
 def _in_basis_of(cache: KVCache, other: KVCache) -> KVCache:
     """Encoding takes long to compile, so an eager call first asks whether it is needed."""
-    if calibrations_of(cache) is None or not layout_of(other).sample_size:
+    if calibration_state(cache).given is None:
         return other
     is_needed = _needs_basis(cache, other)
-    return _rebased(cache, other, is_needed) if is_traced(is_needed) or on_host(is_needed) else other
+    if is_traced(is_needed) or on_host(is_needed):
+        return _rebased(cache, other, is_needed)
+    return other if layout_of(cache).sample_size == layout_of(other).sample_size else _rebased(cache, other, None)
 
 
 @jax.jit
 def _needs_basis(cache: KVCache, other: KVCache) -> Array:
-    return _mismatch(cache, other).all() & watch.owns_calibration(other).all()
+    """Such a cache could not read the other's keys, and no caller has chosen their calibration."""
+    means = () if layout_of(cache).sample_size else means_of(other)
+    differs = _mismatch(cache, other).all()
+    return jnp.where(differs, ~calibration_state(other).is_fixed.any(), jnp.array([x.any() for x in means]).any())
 
 
 @jax.jit
-def _rebased(cache: KVCache, other: KVCache, is_needed: Array) -> KVCache:
-    def local(other: KVCache, calibration: Calibration, is_needed: Array) -> KVCache:
-        return lax.cond(is_needed, lambda: recode(other, layout_of(other), calibration, 0)[0], lambda: other)
+def _rebased(cache: KVCache, other: KVCache, is_needed: Array | None) -> KVCache:
+    layout = dataclasses.replace(layout_of(other), page_size=0, calibrates=layout_of(cache).sample_size > 0)
 
-    axes = _unsplit_axes(axes_of(other))
-    return per_shard(layout_of(cache), local, (axes, "h", ""), axes)(other, cache.calibration, is_needed)
+    def local(other: KVCache, calibration: Calibration, is_needed: Array | None) -> KVCache:
+        zero = jnp.zeros(1, jnp.int32)
+        other = _copy_rows(other, zero, zero, layout)[0] if layout_of(other).page_size else other
+        if is_needed is None:
+            return relabelled(other, layout)
+        again = functools.partial(recode, other, layout, is_needed[None], calibration)
+        return lax.cond(is_needed, lambda: again()[0], lambda: relabelled(other, layout))
+
+    before, after = (_unsplit_axes(axes_of(x)) for x in (other, blueprint(layout, 1)))
+    return per_shard(layout_of(cache), local, (before, "h", ""), after)(other, cache.calibration, is_needed)
 
 
 @jax.jit
@@ -193,20 +206,17 @@ def _insert(layers: list[KVCache], row: Array, others: list[KVCache]) -> tuple[l
 
 def _mismatch(cache: KVCache, other: KVCache) -> Array:
     """For each row, a fault if it must keep a calibration which is not that of `other`."""
-    pairs = zip(jax.tree.leaves(calibrations_of(cache)), jax.tree.leaves(other.calibration))
-    differs = functools.reduce(
-        jnp.logical_or, ((a != b).any((1, 2)) for a, b in pairs), jnp.zeros_like(cache.lengths, bool)
-    )
-    return Fault.CALIBRATION.where(differs & ~watch.owns_calibration(cache))
+    if (own := calibration_state(cache)).given is None:
+        return jnp.zeros_like(cache.lengths)
+    must_keep = own.is_fixed | bool(layout_of(cache).page_size or not layout_of(cache).calibrates)
+    return Fault.CALIBRATION.where(must_keep & ~are_equal(own.given, other.calibration or own.given))
 
 
 def _refusal(cache: KVCache, other: KVCache, chosen: Array, faults: Array) -> Array:
     oldest, end = (jnp.broadcast_to(x, chosen.shape) for x in (counters.oldest_of(other), ends_of(other)))
     most = min(layout_of(other).span + layout_of(other).keep, MAX_LENGTH)
-    kept, rest = (
-        (jnp.zeros_like(end), jnp.minimum(end, layout_of(cache).keep) * chosen),
-        (oldest * chosen, end * chosen),
-    )
+    kept = (jnp.zeros_like(end), jnp.minimum(end, layout_of(cache).keep) * chosen)
+    rest = (oldest * chosen, end * chosen)
     writes = [Writes.of_rows(cache, *slots, most) for slots in (kept, rest)]
     found = (
         faults,
@@ -220,3 +230,28 @@ def _refusal(cache: KVCache, other: KVCache, chosen: Array, faults: Array) -> Ar
 
 def _put(cache: KVCache, other: KVCache, chosen: Array, refusal: Array) -> KVCache:
     return counters.flag(transfer.put_row(cache, chosen & (refusal == 0), other), refusal)
+
+
+def _state_at(x: Array, rows: Array) -> Array:
+    x = jnp.asarray(x)
+    sharding = jax.typeof(x).sharding
+    if len(rows) != len(x):  # the new rows may not divide among the devices
+        sharding = sharding.update(spec=jax.P(None, *sharding.spec[1:]))
+    result = x.at[rows].get(out_sharding=sharding if any(jax.typeof(x).sharding.spec) else None)
+    return _like(result, x) if len(rows) == len(x) else result
+
+
+def replaced_state(x: Array, rows: Array, by: Any) -> Array:
+    """With one row, or one number, in the place of the rows where `rows` is true."""
+    x = jnp.asarray(x)
+    return _like(where_rows(replicated(rows), replicated(jnp.asarray(by, x.dtype)), x), x)
+
+
+def _check_state(name: str, x: Array, row: Array) -> None:
+    if (row.shape[1:], row.dtype) != (x.shape[1:], x.dtype):
+        expected = f"{x.dtype} {(1, *x.shape[1:])}"
+        raise KVCacheError(f"layer {name} of other must be {expected}, got {row.dtype} {row.shape}", "other")
+
+
+def _like(result: Array, x: Array) -> Array:
+    return jax.device_put(result, x.sharding) if not is_traced(result) and x.committed else result

@@ -22,11 +22,8 @@ class Affine(Encoding):
     group_size: int = 64
 
     def __post_init__(self) -> None:
-        freeze(
-            self,
-            bits=one_of("bits", self.bits, (2, 3, 4, 5, 6, 8)),
-            group_size=one_of("group_size", self.group_size, _GROUP_SIZES),
-        )
+        freeze(self, bits=one_of("bits", self.bits, (2, 3, 4, 5, 6, 8)))
+        freeze(self, group_size=one_of("group_size", self.group_size, _GROUP_SIZES))
 
     def check_dim(self, field: str, dim: int) -> None:
         if dim % self.group_size:

@@ -86,17 +86,16 @@ class RotatedInt(Encoding):
 
     @property
     def refines(self) -> bool:
-        return self.bits < 8
+        return True
 
     def refine(self, x: Array, encoded: Encoded, directions: Sequence[Array], in_kernel: bool) -> Encoded:
         """Error feedback: moves the code that best cancels the error along the directions by one step, and again.
 
-        The cost is the squared error plus its square along each direction. Without the queries' axes, which follow
-        their mean in `directions`, the codes stay as the search left them.
+        The cost is the squared error plus its square along each direction.
         """
         wanted = divide(x, floats.from_bits(encoded.scales[0], jnp.bfloat16))
         curvature = sum(each * each for each in directions) + 1
-        axes_size = jnp.sum(sum(axis * axis for axis in directions[1:]) + 0 * x, axis=-1)
+        is_guided = jnp.sum(curvature - 1 + 0 * x, axis=-1) > 0
 
         def improve(_: Array, points: Array) -> Array:
             error = points - wanted
@@ -104,11 +103,11 @@ class RotatedInt(Encoding):
             moved = points + jnp.where(slope > 0, -1.0, 1.0)
             saving = jnp.where(jnp.abs(moved) < 2 ** (self.bits - 1), 2 * jnp.abs(slope) - curvature, 0.0)
             most = jnp.max(saving, axis=-1)
-            return jnp.where(saving == spread(jnp.where((most > 0) & (axes_size > 0), most, jnp.inf), x), moved, points)
+            return jnp.where(saving == spread(jnp.where((most > 0) & is_guided, most, jnp.inf), x), moved, points)
 
-        rounds = ROUNDS if in_kernel else ROUNDS * (axes_size > 0).any()
-        points = lax.fori_loop(0, rounds, improve, encoded.codes.astype(jnp.float32) + 0.5)
-        return encoded._replace(codes=(points - 0.5).astype(jnp.int32))
+        rounds = ROUNDS if in_kernel else ROUNDS * is_guided.any()
+        points = lax.fori_loop(0, rounds, improve, encoded.codes.astype(jnp.float32) + self.offset)
+        return encoded._replace(codes=(points - self.offset).astype(jnp.int32))
 
 
 def _all_at_once(cost: Cost, zeros: Array) -> Array:

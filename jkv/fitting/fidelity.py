@@ -1,8 +1,9 @@
 """How far some caches move a model's predictions from those with float32 dense caches."""
 
+import contextlib
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,18 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jkv.arrays import on_host, standard_promotion
+from jkv.arrays import is_traced, on_host, standard_promotion
+from jkv.cache import views
 from jkv.cache.faults import raise_faults
-from jkv.cache.kvcache import KVCache, is_cache
+from jkv.cache.kvcache import KVCache, is_cache, layout_of, lenient, table_of
+from jkv.cache.leaves import blueprint, page_counts
 from jkv.cache.probes import attach, probe_of
-from jkv.cache.trees import Tree
-from jkv.cache.watch import lenient
-from jkv.errors import KVCacheError
-from jkv.fitting.empty import emptied_like, empty_tree
+from jkv.cache.trees import Tree, tree_of
+from jkv.calibration.given import Calibration
+from jkv.create.empty import choose_layout, create
+from jkv.errors import MAX_LENGTH, KVCacheError
 from jkv.inputs import Numbers, binary, floating
+from jkv.paging.tables import set_pages
 from jkv.planning import plan
 from jkv.spec.layer import CacheSpec
-from jkv.spec.reach import Reach
 
 # The caller's model on a sample text: from caches to logits `[batch, tokens, vocabulary]` and the new caches.
 Forward = Callable[[Any], tuple[Array, Any]]
@@ -155,24 +158,13 @@ def measured(forward: Forward, tree: Tree, caches: list[KVCache], reference: Ref
 def token_scores(forward: Forward, tree: Tree, caches: Iterable[KVCache], reference: Reference) -> np.ndarray:
     """`Reference.scores` of the model with these caches. It refuses a measure in which no code had a part."""
     outputs, filled = run(forward, tree, caches)
-    scores, coded = reference.scores(outputs), [cache for cache in filled if _shows_codes(cache.spec)]
-    if coded and all(reference.tokens_seen(cache) <= _exact_tokens(cache.spec) for cache in coded):
-        least = min(_exact_tokens(cache.spec) for cache in coded)
+    scores, coded = reference.scores(outputs), [cache for cache in filled if layout_of(cache).coded_from < MAX_LENGTH]
+    if coded and all(reference.tokens_seen(cache) <= layout_of(cache).coded_from for cache in coded):
+        least = min(layout_of(cache).coded_from for cache in coded)
         raise KVCacheError(f"the sample is too short to read any code: {least} tokens stay exact", "forward")
     if coded and not scores[0].any():
         raise KVCacheError("forward's logits do not depend on what the caches store, on this sample", "forward")
     return scores
-
-
-def _exact_tokens(spec: CacheSpec) -> int:
-    return spec.exact.first + spec.exact.recent if spec.exact else 0
-
-
-def _shows_codes(spec: CacheSpec) -> bool:
-    """Whether a query sees any quantized token in a long text. In a tiny window, all are exact."""
-    reach = Reach(spec)
-    is_tiny = reach.is_ring and spec.retention.span <= reach.exact.recent and reach.keep <= reach.exact.first
-    return reach.is_lossy and not is_tiny
 
 
 @jax.jit
@@ -213,3 +205,35 @@ def elements_of(cache: KVCache) -> int:
 def bits_per_element(caches: Iterable[KVCache]) -> float:
     nbytes, elements = np.sum([(cache.nbytes, elements_of(cache)) for cache in caches], 0)
     return float(8 * nbytes / elements)
+
+
+def empty_tree(caches: object) -> Tree:
+    tree = tree_of(caches)
+    if not tree.caches:
+        raise KVCacheError("there is no cache in caches", "caches")
+    for name, cache in tree.caches.items():
+        if isinstance(cache.lengths, jax.Array) and not is_traced(cache) and on_host(cache.lengths).any():
+            raise KVCacheError(f"layer {name} holds tokens; pass empty caches", "caches")
+    return tree
+
+
+def emptied_like(
+    cache: KVCache, spec: CacheSpec, calibrations: Sequence[Calibration | None] = (), *, abstract: bool = False
+) -> KVCache:
+    """With the rows, pages, placement and stacking of `cache`, and with one calibration for each layer, or none.
+
+    It keeps the back end where that can run the spec. An `abstract` one has only the shapes of its arrays.
+    """
+    old, (*stack, batch) = layout_of(cache), cache.lengths.shape
+    layout = choose_layout(spec, "xla", old.placement, old.page_size)
+    with contextlib.suppress(KVCacheError):
+        layout = choose_layout(spec, old.asked_for, old.placement, old.page_size)
+    leaves = blueprint(layout, batch, *page_counts(cache))
+    if abstract:
+        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((*stack, *leaf.shape), leaf.dtype), leaves)
+    layers = []
+    for place, calibration in zip(np.ndindex(*stack), [*calibrations] or [None] * int(np.prod(stack))):
+        layers.append(create(leaves, calibration))
+        if isinstance(table := table_of(cache), jax.Array):
+            layers[-1] = set_pages(layers[-1], table[place])
+    return views.stack(layers, tuple(stack))

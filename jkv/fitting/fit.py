@@ -1,4 +1,4 @@
-"""Choosing each layer's formats for a model."""
+"""Choosing each layer's formats for a model, by spending memory where it lowers the divergence most."""
 
 import math
 import numbers
@@ -7,19 +7,19 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from jkv.cache.kvcache import KVCache, is_cache
+from jkv.calibration.given import Calibration
 from jkv.errors import KVCacheError, one_of
-from jkv.fitting import budget
-from jkv.fitting.empty import emptied_like, empty_tree
-from jkv.fitting.fidelity import Forward, Reference, bits_per_element, elements_of, measured
+from jkv.fitting.fidelity import Forward, Reference, bits_per_element, elements_of, emptied_like, empty_tree, measured
 from jkv.fitting.fitted import Fitted, FittedLayer
 from jkv.fitting.survey import DENSE, SMALLEST, TRIALS, Survey, sampled
 from jkv.inputs import Numbers
 from jkv.saving.pairing import spots_of
-from jkv.spec.calibration import Calibration
 from jkv.spec.layer import PRESETS, Preset
 
 _ATTEMPTS = 4  # at a target for the divergence
 _MARGIN = 0.9  # an attempt aims a little below it
+# One cache's choices: an array `[choices, 2]` of bytes and of the divergence to expect.
+Menu = np.ndarray
 
 
 def fit(
@@ -91,7 +91,7 @@ def fit(
             return Fitted(_layers(caches, fitted, calibrations), measured(counted, tree, fitted, reference))
 
         if bits is not None:
-            return attempt(budget.within_bytes(menus, bits * sum(map(elements_of, layers)) / 8))
+            return attempt(within_bytes(menus, bits * sum(map(elements_of, layers)) / 8))
         return _least_within(float(target), menus, attempt)
 
 
@@ -103,11 +103,8 @@ def _calibrated(forward: Forward, caches: object, preset: str) -> Fitted:
 
 def _layers(caches: object, fitted: list[KVCache], calibrations: list[list[Calibration]]) -> tuple[FittedLayer, ...]:
     names = (spot.name for spot in spots_of(caches) if is_cache(spot.node))
-    return tuple(
-        FittedLayer(next(names), cache.spec, calibration, bits_per_element([cache]))
-        for cache, own in zip(fitted, calibrations)
-        for calibration in own
-    )
+    pairs = ((cache, calibration) for cache, own in zip(fitted, calibrations) for calibration in own)
+    return tuple(FittedLayer(next(names), cache.spec, own, bits_per_element([cache])) for cache, own in pairs)
 
 
 def _shaped(cache: KVCache, choice: Preset) -> KVCache:
@@ -118,21 +115,51 @@ def _smallest(cache: KVCache) -> KVCache:
     return min(_shaped(cache, SMALLEST), _shaped(cache, DENSE), key=lambda each: each.nbytes)
 
 
-def _least_within(kl: float, menus: Sequence[budget.Menu], attempt: Callable[[Sequence[int]], Fitted]) -> Fitted:
+def _least_within(kl: float, menus: Sequence[Menu], attempt: Callable[[Sequence[int]], Fitted]) -> Fitted:
     """Each attempt corrects the expected divergence by what was measured."""
     results: dict[tuple[int, ...], Fitted] = {}
     aim = kl * _MARGIN
     for left in reversed(range(_ATTEMPTS)):
-        chosen = tuple(budget.within_kl(menus, aim))
+        chosen = tuple(within_kl(menus, aim))
         if not left and all(each.kl > kl for each in results.values()):
             chosen = (0,) * len(menus)  # dense, whatever else the survey took to be as good
         if chosen not in results:
             results[chosen] = attempt(chosen)
         if _MARGIN**2 * kl < (found := results[chosen].kl) <= kl:
             break
-        aim = budget.totals(menus, chosen)[1] * kl * _MARGIN / max(found, 1e-12)
+        aim = totals(menus, chosen)[1] * kl * _MARGIN / max(found, 1e-12)
     if met := [each for each in results.values() if each.kl <= kl]:
         return min(met, key=lambda each: each.bits_per_element)
     best = min(results.values(), key=lambda each: each.kl)
     found_text = f"the best found is {best.kl:.3g} at {best.bits_per_element:.2f} bits; try a wider logical dtype"
     raise KVCacheError(f"kl={kl} cannot be met: {found_text}", "kl")
+
+
+def within_bytes(menus: Sequence[Menu], budget: float) -> list[int]:
+    """A choice from each menu. It starts from the smallest, and takes the best bargain that fits, again and again."""
+    return _climb(menus, budget, -np.inf)
+
+
+def within_kl(menus: Sequence[Menu], target: float) -> list[int]:
+    """The same, until the expected divergence is low enough."""
+    return _climb(menus, np.inf, target)
+
+
+def totals(menus: Sequence[Menu], chosen: Sequence[int]) -> np.ndarray:
+    return np.sum([menu[i] for menu, i in zip(menus, chosen)], 0)
+
+
+def _climb(menus: Sequence[Menu], budget: float, target: float) -> list[int]:
+    chosen = [int(np.lexsort(menu.T[::-1])[0]) for menu in menus]
+    while (total := totals(menus, chosen))[1] > target:
+        bargains = []
+        for menu, current in zip(menus, chosen):
+            more, change = (menu - menu[current]).T
+            # What goes beyond the target is worth nothing.
+            gained = np.minimum(-change, total[1] - target)
+            bargains.append(np.where(total[0] + more <= budget, gained / np.maximum(more, 1), 0))
+        best = int(np.argmax([each.max() for each in bargains]))
+        if bargains[best].max() <= 0:
+            break
+        chosen[best] = int(bargains[best].argmax())
+    return chosen

@@ -8,15 +8,14 @@ import jax
 
 from jkv.cache.kvcache import is_cache
 from jkv.cache.trees import Caches
+from jkv.calibration.given import Calibration
 from jkv.create.empty import init
 from jkv.encodings import Dense
 from jkv.errors import KVCacheError
-from jkv.fitting.empty import emptied_like, empty_tree
-from jkv.fitting.fidelity import Fidelity
+from jkv.fitting.fidelity import Fidelity, emptied_like, empty_tree
 from jkv.saving import files
 from jkv.saving.container import FilePath
 from jkv.saving.pairing import paired
-from jkv.spec.calibration import Calibration
 from jkv.spec.layer import SHAPE_FIELDS, CacheSpec, Preset
 from jkv.spec.retention import Full
 from jkv.units import table_html, table_text
@@ -126,7 +125,6 @@ class Fitted:
 
 def _fidelity(figures: dict[str, Any]) -> Fidelity:
     """What files of 0.2.0 hold as `perplexity_ratio` is only `exp(kl)`."""
-    floats = {
-        name: float(figures[name]) for name in ("bits_per_element", "kl", "kl_standard_error", "top_token_agreement")
-    }
+    names = ("bits_per_element", "kl", "kl_standard_error", "top_token_agreement")
+    floats = {name: float(figures[name]) for name in names}
     return Fidelity(**floats, perplexity_ratio=None, scored_tokens=int(figures["scored_tokens"]))

@@ -13,8 +13,8 @@ from jax import Array
 from jkv.arrays import standard_promotion, where_rows
 from jkv.cache.kvcache import KVCache
 from jkv.cache.probes import Attend, Change, Tokens
-from jkv.spec.calibration import Moments
-from jkv.step.update import next_positions
+from jkv.calibration.given import Moments
+from jkv.step.attend import next_positions
 
 
 def _place(tokens: Tokens) -> tuple:

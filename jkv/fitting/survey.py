@@ -2,6 +2,7 @@
 
 import math
 import operator
+import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,17 +12,17 @@ import numpy as np
 from jax import Array
 
 from jkv.arrays import on_host
-from jkv.cache import noise, watch
 from jkv.cache.faults import raise_faults
-from jkv.cache.kvcache import KVCache
+from jkv.cache.kvcache import KVCache, calibration_state, lenient
 from jkv.cache.probes import attach, probe_of
 from jkv.cache.trees import Tree
+from jkv.calibration import noise
+from jkv.calibration.given import Calibration, check_calibration, from_moments
+from jkv.calibration.state import levels_of
 from jkv.encodings import Dense, RotatedInt
 from jkv.errors import KVCacheError
-from jkv.fitting.empty import emptied_like
-from jkv.fitting.fidelity import Forward, Reference, run, unquantized
+from jkv.fitting.fidelity import Forward, Reference, emptied_like, run, unquantized
 from jkv.fitting.probes import Sampler, Trial
-from jkv.spec.calibration import Calibration, check_calibration, from_moments
 from jkv.spec.layer import Exact, Preset
 from jkv.spec.reach import Reach
 
@@ -90,7 +91,9 @@ class Survey:
             attach(unquantized(cache), self._trial(i, cache, bits, recent, owners, gain))
             for i, cache in enumerate(self._tree.caches.values())
         ]
-        logits, filled = run(self._forward, self._tree, caches)
+        with warnings.catch_warnings():  # the caller has not chosen these formats
+            warnings.filterwarnings("ignore", ".* blur attention")
+            logits, filled = run(self._forward, self._tree, caches)
         errors = []
         for name, cache in zip(self._tree.caches, filled):
             for shadow in probe_of(cache).shadows:
@@ -98,7 +101,7 @@ class Survey:
             own = on_host(probe_of(cache).errors).astype(np.float64).sum(-2).reshape(-1, len(probe_of(cache).shadows))
             errors.append(np.pad(own, ((0, 0), (0, 2 - own.shape[1]))))
         self._errors[bits, recent] = np.concatenate(errors)
-        self._noise[bits] = [watch.levels(watch.estimate_of(probe_of(cache).shadows[0])).max() for cache in filled]
+        self._noise[bits] = [levels_of(calibration_state(probe_of(cache).shadows[0]).noise).max() for cache in filled]
         kl = self._reference.scores(logits)[0]
         blamed = np.minimum(owners[self._reference.scored.nonzero()[1]], layers)
         self._tokens.append((kl, blamed, np.append(self._errors[bits, recent].sum(1) * gain**2, 0)[blamed]))
@@ -107,7 +110,7 @@ class Survey:
         rows, encoding, exact = cache.lengths.shape, RotatedInt(bits), self._exact_tokens(index, recent)
         choices = [Preset(encoding, Dense(), exact), Preset(Dense(), encoding, exact)][: 2 - cache.spec.latent]
         empty = (emptied_like(cache, c.applied(cache.spec), self._calibrations[index]) for c in choices)
-        shadows = tuple(watch.lenient(each, silent=True) for each in empty)
+        shadows = tuple(map(lenient, empty))
         layers = np.arange(*self._bounds[index : index + 2]).reshape(*rows[:-1], 1, 1)
         chosen = jnp.asarray(np.broadcast_to(owners == layers, (*rows, len(owners))))
         errors = jnp.zeros((*rows, len(shadows)), jnp.float32)

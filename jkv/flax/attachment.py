@@ -61,9 +61,8 @@ def attach(
         logical = dtype if dtype is not None else kernel.dtype if module.dtype is None else module.dtype
         try:
             rope_of(_original_fn(module))
-            spec = jkv.CacheSpec(
-                num_kv_heads=kernel.shape[-2], head_dim=module.head_dim, retention=retention, rollback=rollback
-            )
+            heads = kernel.shape[-2]
+            spec = jkv.CacheSpec(num_kv_heads=heads, head_dim=module.head_dim, retention=retention, rollback=rollback)
             spec = spec.with_preset("dense" if isinstance(preset, jkv.Fitted) else preset, logical)
             cache = jkv.init(spec, batch_size, backend=backend, calibration=calibration, placement=placement)
         except KVCacheError as error:

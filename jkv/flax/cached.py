@@ -14,7 +14,6 @@ from jkv.arrays import standard_promotion
 from jkv.cache.counters import flag
 from jkv.cache.faults import raise_if_concrete
 from jkv.cache.kvcache import layout_of
-from jkv.cache.watch import wanted_by
 from jkv.errors import Fault, KVCacheError
 from jkv.flax.library import nnx
 
@@ -141,8 +140,8 @@ class CachedMultiHeadAttention(nnx.MultiHeadAttention):
 def _emptied(cache: jkv.KVCache, batch_size: int) -> jkv.KVCache:
     if batch_size == len(cache.lengths):
         return jkv.reset(cache, np.ones(batch_size, bool))
-    backend = layout_of(cache).asked_for
-    return jkv.init(cache.spec, batch_size, backend=backend, calibration=wanted_by(cache), placement=cache.placement)
+    backend, calibration = layout_of(cache).asked_for, layout_of(cache).calibrates and cache.calibration
+    return jkv.init(cache.spec, batch_size, backend=backend, calibration=calibration, placement=cache.placement)
 
 
 @functools.cache

@@ -23,11 +23,8 @@ def _head_shapes(spec: jkv.CacheSpec, num_heads: int, rope_theta: float | None) 
         raise KVCacheError(f"num_heads {num_heads} is no multiple of {spec.num_kv_heads} KV heads", "num_heads")
     if rope_theta is not None and spec.head_dim % 2:
         raise KVCacheError(f"RoPE needs an even head_dim, got {spec.head_dim}", "head_dim")
-    return {
-        "query": (num_heads, spec.head_dim),
-        "key": (spec.num_kv_heads, spec.head_dim),
-        "value": (spec.num_kv_heads, value_dim_of(spec)),
-    }
+    heads, dim = spec.num_kv_heads, spec.head_dim
+    return {"query": (num_heads, dim), "key": (heads, dim), "value": (heads, value_dim_of(spec))}
 
 
 def _without_padding(x: Any, valid: Any) -> tuple[Array, Array | None]:
@@ -106,9 +103,8 @@ class LinenAttention(linen.Module):
         else:
             variable: Any = self.variable("cache", "kv", jkv.init, self.spec, len(x))
             # `init` leaves the cache empty.
-            attended, cache = _attend(
-                self.spec, self.rope_theta, qkv, None if self.is_initializing() else variable.value, valid
-            )
+            cache = None if self.is_initializing() else variable.value
+            attended, cache = _attend(self.spec, self.rope_theta, qkv, cache, valid)
             if cache is not None:
                 variable.value = cache
         return linen.DenseGeneral(x.shape[-1], axis=(-2, -1), name="out", **options)(attended)

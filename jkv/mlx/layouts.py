@@ -9,8 +9,7 @@ import re
 from collections.abc import Mapping
 
 from jkv.errors import KVCacheError, integer, one_of
-from jkv.saving.container import Reader
-from jkv.saving.limits import Limits, enforce
+from jkv.saving.container import Limits, Reader, enforce
 from jkv.saving.validation import within
 
 PLAIN, QUANTIZED, ROTATING, CHUNKED = "KVCache", "QuantizedKVCache", "RotatingKVCache", "ChunkedKVCache"
@@ -95,9 +94,8 @@ def parse(reader: Reader, limits: Limits) -> tuple[list[Entry], dict[str, str]]:
             if is_b:
                 entries.append(_with_tensor_counters(kind, tensors[index], marks, reader))
             else:
-                entries.append(
-                    _with_text_counters(kind, tensors[index], {k: metadata[n] for k, n in fields[index].items()})
-                )
+                texts = {key: metadata[name] for key, name in fields[index].items()}
+                entries.append(_with_text_counters(kind, tensors[index], texts))
     return entries, {key: metadata[name] for key, name in _children(metadata, "0." if is_b else "1.").items()}
 
 

@@ -12,9 +12,8 @@ from jkv.errors import KVCacheError, integer
 from jkv.mlx import bits, layouts
 from jkv.mlx.layouts import CHUNKED, QUANTIZED, ROTATING, Entry
 from jkv.saving import host, validation
-from jkv.saving.container import FilePath, Reader, Tensor
+from jkv.saving.container import FilePath, Limits, Reader, Tensor
 from jkv.saving.description import Layer
-from jkv.saving.limits import Limits
 from jkv.saving.pairing import Spot, paired
 from jkv.spec.format import Format
 from jkv.spec.layer import CacheSpec
@@ -45,10 +44,7 @@ def load(
         spots = [] if like is None else paired(list(map(str, range(len(entries)))), like)
         found = examine(reader, entries, capacity, spots)
         layers = [layer for layer, _ in found.values()]
-        own = (
-            validation.layouts_like(layers, spots, "auto") if spots else validation.own_layouts(layers, "auto", limits)
-        )
-        hosts = list(map(host.blank, layers, own))
+        hosts = list(map(host.blank, layers, validation.layouts_for(layers, spots, "auto", limits)))
         for target, (index, (_, rows)) in zip(hosts, found.items()):
             _fill(target, reader, entries[index].tensors, rows)
     if spots:

@@ -111,9 +111,8 @@ class Decoder(nnx.Module):
         spec = jkv.CacheSpec(
             num_kv_heads=c.num_kv_heads, head_dim=c.head_dim, retention=jkv.Full(capacity), rollback=rollback
         ).with_preset(preset, self.norm.weight.dtype if dtype is None else dtype)
-        return [
-            dataclasses.replace(spec, retention=retention_for(w, capacity)) for w in c.local or [None] * c.num_layers
-        ]
+        windows = c.local or [None] * c.num_layers
+        return [dataclasses.replace(spec, retention=retention_for(window, capacity)) for window in windows]
 
     def init_caches(
         self,

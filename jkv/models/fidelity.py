@@ -11,8 +11,7 @@ from jax import Array
 
 import jkv
 from jkv.errors import KVCacheError
-from jkv.fitting.empty import empty_tree
-from jkv.fitting.fidelity import Fidelity, Reference, elements_of, summarize, token_scores
+from jkv.fitting.fidelity import Fidelity, Reference, elements_of, empty_tree, summarize, token_scores
 from jkv.models.decoder import Decoder, LayerCache
 from jkv.models.dropping import Budgeted
 from jkv.models.generation import hidden_chunks, logits_of

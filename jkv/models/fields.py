@@ -22,17 +22,8 @@ _NESTED = ("text_config", "language_config", "llm_config")
 _CROSS_ATTENTION = ("is_encoder_decoder", "add_cross_attention")
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 # A class may offer these as aliases or properties, which `vars` does not show.
-_COMPUTED = (
-    "head_dim",
-    "hidden_size",
-    "kv_sharing_modes",
-    "layer_types",
-    "layers_block_type",
-    "num_attention_heads",
-    "num_hidden_layers",
-    "num_key_value_heads",
-    "sliding_window",
-)
+_COMPUTED = ("head_dim", "hidden_size", "kv_sharing_modes", "layer_types", "layers_block_type", "sliding_window")
+_COUNTS = ("num_attention_heads", "num_hidden_layers", "num_key_value_heads")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,12 +88,8 @@ def _through_class(config: Fields, stated_layers: int) -> Reading:
         doubt = "its cross-attention caches, which grow with the encoder's input, are left out"
     elif text is not whole and stated_layers not in (0, len(layers)):
         doubt = f"the config speaks of {stated_layers} layers, and transformers finds {len(layers)} in its text decoder"
-    return Reading(
-        text.model_type,
-        *_layers(layers, [_local_kind(layer) for layer in layers]),
-        undeclared=frozenset(config.get("text_config") or config) - declared,
-        doubt=doubt,
-    )
+    undeclared = frozenset(config.get("text_config") or config) - declared
+    return Reading(text.model_type, *_layers(layers, list(map(_local_kind, layers))), undeclared, doubt)
 
 
 def _instance(config: Fields) -> "PreTrainedConfig":
@@ -127,7 +114,7 @@ def _with_both_kimi_lists(config: Fields) -> Fields:
 
 
 def _fields(config: "PreTrainedConfig") -> Fields:
-    return vars(config) | {name: getattr(config, name, None) for name in _COMPUTED}
+    return vars(config) | {name: getattr(config, name, None) for name in _COMPUTED + _COUNTS}
 
 
 def _count(config: Fields) -> int:

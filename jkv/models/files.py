@@ -15,15 +15,8 @@ from packaging.version import Version
 from jkv.errors import KVCacheError, expect_type
 
 Source = str | os.PathLike[str]
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "generation_config.json",
-    "config.json",
-)
+_SETTINGS = ("tokenizer_config.json", "generation_config.json", "config.json")
+TOKENIZER_FILES = ("tokenizer.json", "chat_template.jinja", "special_tokens_map.json", "added_tokens.json", *_SETTINGS)
 _JSON_BYTES = 64 * 2**20
 _TRANSFORMERS = "5.27.1"
 

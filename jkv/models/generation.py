@@ -74,9 +74,8 @@ def prefill(
     Returns:
         The logits of the next token, `[vocab]` for one prompt and `[batch, vocab]` for a list, and the new caches.
     """
-    is_batch = (
-        isinstance(tokens, Sequence | np.ndarray | Array) and np.iterable(tokens) and any(map(np.iterable, tokens[:1]))
-    )
+    is_list = isinstance(tokens, Sequence | np.ndarray | Array) and np.iterable(tokens)
+    is_batch = is_list and any(map(np.iterable, tokens[:1]))
     last: Any = 0
     for hidden, counts, updated in _chunks(model, tokens if is_batch else [tokens], caches):  # noqa: B007
         last = jnp.where(counts[:, None] > 0, hidden[np.arange(len(counts)), counts - 1], last)
@@ -89,9 +88,8 @@ def prefill(
 def _sample(logits: Array, key: Array, temperature: Array) -> tuple[Array, Array]:
     """Each row's token, or -1 if its logits are NaN, and the next key."""
     key, own = jax.random.split(key)
-    tokens = jax.lax.cond(
-        temperature > 0, lambda: jax.random.categorical(own, logits / temperature), lambda: jnp.argmax(logits, -1)
-    )
+    draw = functools.partial(jax.random.categorical, own, logits / temperature)
+    tokens = jax.lax.cond(temperature > 0, draw, lambda: jnp.argmax(logits, -1))
     return jnp.where(jnp.isnan(logits).any(-1), -1, tokens).astype(jnp.int32), key
 
 
@@ -155,9 +153,8 @@ class Generation(Iterator[Any]):
             remedy = "make them with a larger capacity, or give each layer one with jkv.convert"
             raise KVCacheError(f"overflow: row {is_full.argmax()} has filled its caches; {remedy}", "capacity")
         self._left, self._is_owed, self._room = self._left - 1, True, self._room - self._is_live
-        return (
-            [int(x) if live else None for x, live in zip(tokens, self._is_live)] if self._is_batch else int(tokens[0])
-        )
+        found = [int(x) if live else None for x, live in zip(tokens, self._is_live)]
+        return found if self._is_batch else found[0]
 
     @property
     def caches(self) -> list:

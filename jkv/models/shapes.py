@@ -40,9 +40,8 @@ class Attention(NamedTuple):
         if latent and self.latent_dims:
             whole, value = self.latent_dims
             return CacheSpec(num_kv_heads=1, head_dim=whole, value_dim=value, retention=retention, latent=True)
-        return CacheSpec(
-            num_kv_heads=self.kv_heads, head_dim=self.key_dim, value_dim=self.value_dim, retention=retention
-        )
+        _, heads, key_dim, value_dim, *_ = self
+        return CacheSpec(num_kv_heads=heads, head_dim=key_dim, value_dim=value_dim, retention=retention)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,11 +127,8 @@ def _without(names: Collection[str], config: Fields) -> Fields:
 
 
 def _attention_layers(reading: Reading) -> list[Attention]:
-    return [
-        _attention(layer, _local(layer, kind))
-        for layer, kind in zip(reading.layers, reading.kinds)
-        if kind not in _RECURRENT + _STATELESS
-    ]
+    pairs = zip(reading.layers, reading.kinds)
+    return [_attention(layer, _local(layer, kind)) for layer, kind in pairs if kind not in _RECURRENT + _STATELESS]
 
 
 def _local(layer: Fields, kind: str) -> Retention | None:

@@ -191,9 +191,8 @@ class Ledger:
     def spill(self, caches: object, everything: bool, now: int) -> None:
         """It also checks the caches for `load`, which cannot raise once it has donated them."""
         pages = self.pages
-        known = (
-            [(page, each) for page, each in pages.prefix_of.items() if page not in pages.to_load] if everything else []
-        )
+        loaded = ((page, each) for page, each in pages.prefix_of.items() if page not in pages.to_load)
+        known = list(loaded) if everything else []
         if self._shelf is not None and (known or pages.to_spill or pages.to_load):
             self._shelf.spill(caches, self._shard, self.num_pages, [*known, *pages.to_spill.items()], now)
             pages.to_spill = {}
@@ -216,10 +215,8 @@ class Ledger:
 
     def table(self, requests: Sequence[Hashable], width: int) -> Table:
         self._check_swapped()
-        ids, terms = (
-            np.full((len(requests), width), -1, np.int32),
-            np.zeros((len(requests), len(Terms._fields)), np.int32),
-        )
+        ids = np.full((len(requests), width), -1, np.int32)
+        terms = np.zeros((len(requests), len(Terms._fields)), np.int32)
         for line, request in enumerate(requests):
             own = Terms(next(SERIALS), self._shard)
             if request is not None:

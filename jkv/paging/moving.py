@@ -18,7 +18,7 @@ from jkv.cache.trees import Caches
 from jkv.cache.views import each_layer
 from jkv.errors import KVCacheError, expect_type, integer
 from jkv.inputs import integers
-from jkv.paging.layers import ByRetention, by_retention, of_retention, paged_tree
+from jkv.paging.tables import ByRetention, by_retention, of_retention, paged_tree
 from jkv.saving.pages import PageFormat
 from jkv.saving.validation import within
 from jkv.spec.retention import Retention
@@ -92,7 +92,7 @@ def fill_pages(layers: dict[str, KVCache], pages: dict[tuple[int, int], list[Con
     return dict(zip(layers, caches))
 
 
-_AXES = Contents._make(["h", ".h", ""])
+_AXES = Contents._make(["h", ".h", "", "h"])
 
 
 @jax.jit

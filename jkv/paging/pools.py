@@ -9,10 +9,10 @@ from jkv.cache.kvcache import layout_of
 from jkv.cache.leaves import page_counts
 from jkv.cache.trees import Caches
 from jkv.errors import KVCacheError, expect_type, integer
-from jkv.paging.layers import by_retention, paged_tree, shard_pages
 from jkv.paging.ledger import Ledger
 from jkv.paging.prefixes import checked_tokens, longest
 from jkv.paging.store import PageStore
+from jkv.paging.tables import by_retention, paged_tree, shard_pages
 from jkv.spec.layer import CacheSpec
 from jkv.spec.placement import batch_shards
 from jkv.spec.retention import Full, Retention
@@ -59,9 +59,8 @@ class PagePools:
     def has_room(self, counts: Sequence[int]) -> bool:
         """Whether the free pages would hold so many more tokens of each of some requests, copies for forks aside."""
         counts = checked_tokens(counts)
-        return all(
-            sum(ceil_div(n, each.page_size) for n in counts) <= each.pages.free for each in self._ledgers.values()
-        )
+        ledgers = self._ledgers.values()
+        return all(sum(ceil_div(n, each.page_size) for n in counts) <= each.pages.free for each in ledgers)
 
     def length(self, request: Hashable) -> int:
         """How many tokens a request has."""

@@ -4,10 +4,13 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+import filelock
 import numpy as np
 
 from jkv.arrays import on_host
@@ -16,14 +19,112 @@ from jkv.cache.kvcache import KVCache, layout_of
 from jkv.cache.trees import Caches
 from jkv.errors import KVCacheError, expect_type, integer
 from jkv.paging.allocator import Prefix
-from jkv.paging.holders import Entry, Folder, Memory
-from jkv.paging.layers import by_retention, paged_tree, shard_pages
 from jkv.paging.moving import fill_pages, page_of
+from jkv.paging.tables import by_retention, paged_tree, shard_pages
 from jkv.saving.container import FilePath
 from jkv.saving.pages import PageFormat
 from jkv.spec.placement import batch_shards
 from jkv.spec.retention import Retention
 from jkv.units import parse_bytes
+
+_SUFFIX = ".jkv-page"
+_PAGE_NAME = re.compile("[0-9a-f]{64}" + re.escape(_SUFFIX))
+
+
+class Entry(NamedTuple):
+    used: int
+    key: str
+    nbytes: int
+
+
+class Memory:
+    def __init__(self) -> None:
+        self._pages: dict[str, tuple[int, bytes]] = {}
+        self.nbytes = 0
+
+    def locked(self) -> contextlib.AbstractContextManager:
+        return contextlib.nullcontext()
+
+    def entries(self) -> list[Entry]:
+        return list(filter(None, map(self.entry, self._pages)))
+
+    def entry(self, key: str) -> Entry | None:
+        return Entry(self._pages[key][0], key, len(self._pages[key][1])) if key in self._pages else None
+
+    def read(self, key: str) -> bytes:
+        return self._pages[key][1]
+
+    def write(self, key: str, payload: bytes, used: int) -> None:
+        self._pages[key] = used, payload
+
+    def touch(self, key: str, used: int) -> None:
+        if key in self._pages:
+            self.write(key, self.read(key), used)
+
+    def remove(self, key: str) -> None:
+        del self._pages[key]
+
+
+class Folder:
+    """The files are the only record of the pages, so a killed process can leave no index behind that is wrong.
+
+    Their total is kept beside them, so that a write need not list them. It errs high, and each listing corrects it.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._total, self._unfinished = path / ".jkv-bytes", path / ".jkv-unfinished"
+
+    @property
+    def nbytes(self) -> int:
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            return int(self._total.read_bytes())
+        return sum(entry.nbytes for entry in self.entries())
+
+    @nbytes.setter
+    def nbytes(self, total: int) -> None:
+        self._total.write_bytes(b"%d" % total)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """For whoever writes or removes a page. A file that is unfinished then is a killed process's."""
+        self._path.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(self._path / ".jkv-lock"):
+            self._unfinished.unlink(missing_ok=True)
+            yield
+
+    def entries(self) -> list[Entry]:
+        names = os.listdir(self._path) if self._path.is_dir() else []
+        keys = (name.removesuffix(_SUFFIX) for name in filter(_PAGE_NAME.fullmatch, names))
+        return list(filter(None, map(self.entry, keys)))
+
+    def entry(self, key: str) -> Entry | None:
+        try:
+            status = self._file(key).stat()
+        except OSError:
+            return None
+        return Entry(status.st_mtime_ns, key, status.st_size)
+
+    def read(self, key: str) -> bytes:
+        return self._file(key).read_bytes()
+
+    def write(self, key: str, payload: bytes, used: int) -> None:
+        try:
+            self._unfinished.write_bytes(payload)
+            os.utime(self._unfinished, ns=(used, used))
+            self._unfinished.replace(self._file(key))
+        finally:
+            self._unfinished.unlink(missing_ok=True)
+
+    def touch(self, key: str, used: int) -> None:
+        with contextlib.suppress(OSError):  # it is gone, or the folder is only for reading
+            os.utime(self._file(key), ns=(used, used))
+
+    def remove(self, key: str) -> None:
+        self._file(key).unlink(missing_ok=True)
+
+    def _file(self, key: str) -> Path:
+        return self._path / f"{key}{_SUFFIX}"
 
 
 class PageStore:
@@ -115,7 +216,9 @@ class Shelf:
         return self._holder.entry(self._key(digest)) is not None
 
     def _key(self, digest: bytes) -> str:
-        return hashlib.sha256(self._identity + digest).hexdigest()
+        """Any pool can read a page of version 1. Those of version 2 have other keys, since not every pool can."""
+        plain, with_means = (hashlib.sha256(self._identity + digest + tag).hexdigest() for tag in (b"", b"2"))
+        return plain if self._format.version == "1" or self._holder.entry(plain) else with_means
 
     def get(self, digest: bytes) -> list[Contents] | None:
         """A page that it contained; None if that is gone, cannot be read now, or proves damaged."""

@@ -2,27 +2,32 @@
 
 import collections
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 from jax import Array
 
-from jkv.arrays import ceil_div, standard_promotion
+from jkv.arrays import ceil_div, is_traced, standard_promotion
 from jkv.cache import probes
 from jkv.cache.contents import copy_last_pages
 from jkv.cache.faults import raise_if_concrete
-from jkv.cache.kvcache import KVCache, layout_of
+from jkv.cache.kvcache import KVCache, layout_of, table_of
 from jkv.cache.layers import assign_to_layers, kind_of
-from jkv.cache.leaves import axes_of, blueprint
+from jkv.cache.leaves import axes_of, blueprint, page_counts
 from jkv.cache.sharding import per_shard
 from jkv.cache.table import Table
-from jkv.cache.trees import Caches
-from jkv.cache.watch import Wanted
+from jkv.cache.trees import Caches, Tree, tree_of
+from jkv.calibration.state import Wanted
 from jkv.create.empty import choose_layout, create, divisible
 from jkv.errors import KVCacheError, integer
 from jkv.inputs import Numbers, integers
-from jkv.paging.layers import ByRetention, of_retention, paged_tree, shard_pages
 from jkv.spec.layer import CacheSpec
 from jkv.spec.placement import Placement, batch_shards
+from jkv.spec.retention import Retention
+
+# One array for all the layers, or one for each retention.
+ByRetention = Numbers | Table | Mapping[Retention, Numbers | Table]
 
 
 def init_paged(
@@ -46,18 +51,17 @@ def init_paged(
         max_length: The longest text that the table of a `Window` or `Chunked` cache covers at first.
             By default, that is as many tokens as the shard's pages hold.
         backend: As in `init`.
-        calibration: From `calibrate` or `fit`. A pool learns none, since a page must mean the same to every request.
+        calibration: As in `init`. A pool calibrates itself only if `page_size` is a multiple of 128.
         placement: As in `init`.
 
     Returns:
         The cache.
     """
     page_size = integer("page_size", page_size, 1)
-    layout = choose_layout(spec, backend, placement, page_size)
+    layout = choose_layout(spec, backend, placement, page_size).calibrating(calibration is not False)
     pages = divisible("num_pages", num_pages, placement)
-    longest = (
-        pages // batch_shards(placement) * page_size if max_length is None else integer("max_length", max_length, 1)
-    )
+    held = pages // batch_shards(placement) * page_size
+    longest = held if max_length is None else integer("max_length", max_length, 1)
     row_pages = ceil_div(longest if layout.is_ring else layout.span, page_size)
     return create(blueprint(layout, divisible("batch_size", batch_size, placement), pages, row_pages), calibration)
 
@@ -121,10 +125,8 @@ def _set_pages(
     layers: list[KVCache], table: Table | Array, lengths: Array | None, rows: Array | None
 ) -> tuple[list[KVCache], list[Array]]:
     axes, lines = list(map(axes_of, layers)), "b" if rows is None else ""
-    outputs = axes, [own.lengths for own in axes]
-    return per_shard(layout_of(layers[0]), assign_to_layers, (axes, lines, lines, ""), outputs)(
-        layers, table, lengths, rows
-    )
+    run = per_shard(layout_of(layers[0]), assign_to_layers, (axes, lines, lines, ""), (axes, [x.lengths for x in axes]))
+    return run(layers, table, lengths, rows)
 
 
 @standard_promotion
@@ -144,9 +146,8 @@ def copy_pages(caches: Caches, pages: ByRetention) -> Caches:
     if probes.are_in(caches):
         return probes.edit(caches, lambda bare: copy_pages(bare, pages))
     tree = paged_tree(caches)
-    targets = [
-        integers("pages", of_retention("pages", pages, c.spec.retention), (tree.rows,)) for c in tree.caches.values()
-    ]
+    own = (of_retention("pages", pages, cache.spec.retention) for cache in tree.caches.values())
+    targets = [integers("pages", each, (tree.rows,)) for each in own]
     updated, faults = zip(*map(_copy_pages, tree.caches.values(), targets))
     raise_if_concrete(tree.caches, faults)
     return tree.rebuilt(updated)
@@ -156,3 +157,34 @@ def copy_pages(caches: Caches, pages: ByRetention) -> Caches:
 def _copy_pages(cache: KVCache, targets: Array) -> tuple[KVCache, Array]:
     axes = axes_of(cache)
     return per_shard(layout_of(cache), copy_last_pages, (axes, "b"), (axes, axes.lengths))(cache, targets)
+
+
+def paged_tree(caches: object) -> Tree:
+    tree = tree_of(caches)
+    if not tree.caches:
+        raise KVCacheError("this needs caches with pages; make them with init_paged", "caches")
+    for name, cache in tree.caches.items():
+        if table_of(cache) is None:
+            raise KVCacheError(f"layer {name} has no pages; make it with init_paged, or leave it out", "caches")
+    return tree
+
+
+def by_retention(caches: object) -> dict[Retention, dict[str, KVCache]]:
+    """The named layers of each retention, for work on the host."""
+    groups: dict[Retention, dict[str, KVCache]] = collections.defaultdict(dict)
+    for name, cache in paged_tree(caches).caches.items():
+        if is_traced(cache) or not isinstance(cache.lengths, Array):
+            raise KVCacheError("this runs on the host, and needs concrete caches", "caches")
+        groups[cache.spec.retention][name] = cache
+    return groups
+
+
+def shard_pages(cache: KVCache) -> int:
+    return page_counts(cache)[0] // batch_shards(cache.placement)
+
+
+def of_retention(field: str, value: Any, retention: Retention) -> Any:
+    """A retention's entry, or the value itself if it is no mapping."""
+    if isinstance(value, Mapping) and retention not in value:
+        raise KVCacheError(f"{field} has no entry for {retention}", field)
+    return value[retention] if isinstance(value, Mapping) else value

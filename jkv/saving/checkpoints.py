@@ -13,10 +13,9 @@ from jax import Array
 from jkv.cache.trees import Caches, Tree, tree_of
 from jkv.errors import KVCacheError
 from jkv.saving import host, shards, validation
-from jkv.saving.container import FilePath, Tensor, parse_json
+from jkv.saving.container import FilePath, Limits, Tensor, enforce, parse_json
 from jkv.saving.description import CHECKSUMS, Description, Layer
 from jkv.saving.files import description_checksum, header_of
-from jkv.saving.limits import Limits, enforce
 from jkv.saving.pairing import paired, spots_of, stack_of
 from jkv.spec.placement import Placement
 
@@ -38,14 +37,11 @@ def save_sharded(directory: FilePath, caches: object, *, metadata: dict[str, Any
     for index, (layer, spot) in enumerate(zip(layers, spots_of(caches))):
         own = shards.export(layer, spot) if isinstance(layer, Layer) else shards.export_state(spot.node, placement)
         arrays |= {f"{index}.{name}": array for name, array in own.items()}
-    items = {
-        "header": ocp.args.JsonSave({**header, CHECKSUMS: description_checksum(header)}),
-        "tensors": ocp.args.PyTreeSave(arrays),
-    }
+    described = ocp.args.JsonSave({**header, CHECKSUMS: description_checksum(header)})
     if root.exists():
         raise FileExistsError(f"{directory} exists; a checkpoint is never overwritten")
     with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
-        checkpointer.save(root, ocp.args.Composite(**items))
+        checkpointer.save(root, ocp.args.Composite(header=described, tensors=ocp.args.PyTreeSave(arrays)))
 
 
 def load_sharded(directory: FilePath, *, like: Caches, limits: Limits = Limits()) -> tuple[Caches, dict[str, Any]]:
@@ -64,16 +60,13 @@ def load_sharded(directory: FilePath, *, like: Caches, limits: Limits = Limits()
     root, (tree, placement) = _location(directory), _placed(like)
     description = _description(root, limits)
     spots = paired([layer.name for layer in description.layers], like)
-    layouts = validation.layouts_like(description.layers, spots, "auto")
+    layouts = validation.layouts_for(description.layers, spots, "auto", limits)
 
     expected, arguments = {}, {}
     for index, (layer, layout, spot) in enumerate(zip(description.layers, layouts, spots)):
         for name, tensor in shards.tensors_of(layer).items():
-            placed = (
-                shards.tensor_sharding(layout)
-                if layout
-                else shards.state_sharding(spot.node if name == "state" else None, placement)
-            )
+            state = spot.node if name == "state" else None
+            placed = shards.tensor_sharding(layout) if layout else shards.state_sharding(state, placement)
             expected[f"{index}.{name}"], arguments[f"{index}.{name}"] = tensor, ocp.ArrayRestoreArgs(sharding=placed)
     with ocp.PyTreeCheckpointer() as checkpointer:
         stored = _guarded(lambda: checkpointer.metadata(root / "tensors").item_metadata.tree)

@@ -1,6 +1,7 @@
 """The safetensors container, read and written in pieces, so that no file is ever whole in memory."""
 
 import contextlib
+import dataclasses
 import json
 import math
 import os
@@ -14,8 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jkv.errors import KVCacheError, expect_type, integer, one_of
-from jkv.saving.limits import Limits, enforce
+from jkv.errors import KVCacheError, expect_type, freeze, integer, one_of
 
 FilePath = str | os.PathLike[str]
 
@@ -26,6 +26,26 @@ DTYPES = tuple(_NAMES.values())
 _DTYPES = {code: jnp.dtype(name) for code, name in _NAMES.items()}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _PIECE_BYTES = 4 * 2**20
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The most that a file may ask of a restore. Pass larger ones for files that you trust."""
+
+    header_bytes: int = 16 * 2**20
+    nesting: int = 32  # of the pytree, and of the metadata
+    layers: int = 4096
+    memory_bytes: int = 64 * 2**30  # of the restored caches, unless `like` sets their size
+
+    def __post_init__(self) -> None:
+        freeze(self, **{name: integer(name, value, 1, 2**63) for name, value in vars(self).items()})
+
+
+def enforce(limits: Limits, name: str, needed: int) -> None:
+    if needed > (limit := getattr(limits, name)):
+        raise KVCacheError(
+            f"the file needs {name}={needed}, past the limit of {limit}; if you trust it, pass larger jkv.Limits", name
+        )
 
 
 class Tensor(NamedTuple):
@@ -129,11 +149,8 @@ class Writer:
         # Widest first, so that each tensor is aligned.
         for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
             self._offsets[name], end = end, end + tensor.nbytes
-            header[name] = {
-                "dtype": _CODES[tensor.dtype],
-                "shape": tensor.shape,
-                "data_offsets": [self._offsets[name], end],
-            }
+            offsets = [self._offsets[name], end]
+            header[name] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
         self._start = file.write(len(text).to_bytes(8, "little") + text)

@@ -8,25 +8,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jkv.cache.kvcache import Policy, is_cache
-from jkv.cache.noise import Noise
+from jkv.arrays import ceil_div
+from jkv.cache.kvcache import is_cache
 from jkv.cache.record import Part, record_of
 from jkv.cache.trees import is_state
+from jkv.calibration.given import Calibration, statistics
+from jkv.calibration.learning import RUN
+from jkv.calibration.noise import Noise
 from jkv.encodings import ENCODINGS, RotatedInt
 from jkv.errors import KVCacheError, one_of
+from jkv.saving import migration
 from jkv.saving.container import DTYPES, Tensor
 from jkv.saving.registry import encoding_json
-from jkv.spec.calibration import Calibration, statistics
 from jkv.spec.format import Format
 from jkv.spec.layer import CacheSpec, value_dim_of
-from jkv.spec.reach import Reach
 from jkv.spec.retention import RETENTIONS
 
-VERSIONS = (1, 2, 3)
-# Of a layer, with their values in the files that lack them.
-LATER_FIELDS = {"query_axes": 0, "row_calibrations": False, "policies": None, "queries": False, "gaps": None}
-SAVED_POLICY = Policy.LEARNS | Policy.ONLY_WARNS
+VERSIONS = (1, 2, 3, 4)
 CHECKSUMS = "checksums"
+_BITS = np.dtype("uint16")
 _NEW_ENCODINGS = (RotatedInt(5), RotatedInt(6))
 
 
@@ -41,9 +41,16 @@ class Layer:
     oldest_exact: list[int]
     query_axes: int = 0  # how many its calibration has
     row_calibrations: bool = False  # whether each row has its own
-    policies: list[int] | None = None  # of each row, if the file has its `Watch`
-    queries: bool = False  # whether that has any
     gaps: list[list[int]] | None = None  # if a row has dropped tokens: how many each has, and its first gapless slot
+    own_calibrations: list[int] | None = None  # 1 for each row whose calibration came with its text, if any did
+    uncalibrated: bool = False  # whether it was made with `calibration=False`
+    # Whether it has these tensors. They are left out if they are all zeros.
+    means: bool = False
+    hints: bool = False
+    noise: bool = False
+    # Only in version 3. See `migration.py`.
+    policies: list[int] | None = None
+    queries: bool = False
 
     @property
     def parts(self) -> dict[str, Part]:
@@ -53,13 +60,15 @@ class Layer:
     def counters(self) -> tuple[list[int], ...]:
         zeros = [0] * len(self.lengths)
         gaps = map(list, zip(*self.gaps)) if self.gaps else (zeros, zeros)
-        return self.lengths, self.oldest, self.oldest_exact, self.policies or zeros, *gaps
+        return self.lengths, self.oldest, self.oldest_exact, self.own_calibrations or zeros, *gaps
 
     @property
     def version(self) -> int:
         """The oldest file version that can hold it."""
         encodings = [part.format.encoding for part in self.parts.values()]
         is_new = any(type(each) not in ENCODINGS.values() or each in _NEW_ENCODINGS for each in encodings)
+        if self.own_calibrations or self.uncalibrated or self.means or self.hints or self.noise:
+            return 4
         if self.row_calibrations or self.policies or self.gaps:
             return 3
         return 2 if is_new or self.spec.latent or self.query_axes else 1
@@ -81,28 +90,43 @@ class Layer:
         first = [range(run.start, min(run.stop, exact.first)) for run in self.coded(row)]
         return first + [range(max(run.start, recent), run.stop) for run in self.coded(row)]
 
+    def runs(self, row: int) -> list[range]:
+        """The runs that those lie in."""
+        kept, others = (range(x.start // RUN, ceil_div(x.stop, RUN) if x else 0) for x in self.coded(row))
+        return [kept, range(max(others.start, kept.stop), others.stop)]
+
+    def recent(self, row: int) -> range:
+        """The slots whose queries a row may remember."""
+        return range(max(self.oldest[row], self.oldest_exact[row]), self.lengths[row])
+
     def tensors(self) -> dict[str, Tensor]:
         """Under names that follow the layer's index and a dot. Rows follow each other along the token axis."""
-        rows, heads = range(len(self.lengths)), self.spec.num_kv_heads
-        coded, exact = (sum(len(run) for row in rows for run in runs(row)) for runs in (self.coded, self.exact))
+        rows, heads, dim = range(len(self.lengths)), self.spec.num_kv_heads, self.spec.head_dim
+        kinds = self.coded, self.exact, self.runs
+        coded, exact, runs = (sum(len(x) for row in rows for x in of(row)) for of in kinds)
         tensors = {}
         for side, part in self.parts.items():
             tensors[f"{side}.codes"] = Tensor(np.dtype("uint32"), (heads, part.rows.stop - part.rows.start, coded))
             if part.scales:
-                tensors[f"{side}.scales"] = Tensor(np.dtype("uint16"), (heads, len(part.scales), coded))
+                tensors[f"{side}.scales"] = Tensor(_BITS, (heads, len(part.scales), coded))
             if self.spec.exact:
                 tensors[f"{side}.exact"] = Tensor(part.format.dtype, (heads, exact, part.dim))
+            if self.means and part.start is not None:
+                tensors[f"{side}.means"] = Tensor(_BITS, (heads, runs, part.dim))
+        if self.hints:
+            tensors["queries.exact"] = Tensor(_BITS, (heads, sum(len(self.recent(row)) for row in rows), dim))
         if self.spec.key_format.encoding.rotated:
-            each: Any = Tensor(np.dtype("float32"), (heads, *[len(rows)] * self.row_calibrations, self.spec.head_dim))
+            each: Any = Tensor(np.dtype("float32"), (heads, *[len(rows)] * self.row_calibrations, dim))
             named = statistics(Calibration(each, each, each, (each,) * self.query_axes))
             tensors |= {f"calibration.{name}": each for name in named}
-        if self.policies:
-            width = Noise.places(self.spec).level.stop
-            tensors["watch.noise"] = Tensor(np.dtype("float32"), (heads, len(rows), width))
-        if self.queries:
-            width = (Reach(self.spec).sample_size - 1) * self.spec.head_dim
-            tensors["watch.queries"] = Tensor(np.dtype("uint16"), (heads, len(rows), width))
-        return tensors
+        if self.noise:
+            size = Noise.places(self.spec).level.stop
+            tensors["estimate.noise"] = Tensor(np.dtype("float32"), (heads, len(rows), size))
+        return tensors | migration.tensors(self)
+
+
+# Of a layer, with their values in the files that lack them.
+LATER_FIELDS = {x.name: x.default for x in dataclasses.fields(Layer) if x.default is not dataclasses.MISSING}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,10 +163,8 @@ class Description:
 
     def to_json(self) -> str:
         try:
-            lossless = (
-                isinstance(self.metadata, dict)
-                and json.loads(json.dumps(self.metadata, allow_nan=False)) == self.metadata
-            )
+            copy = json.loads(json.dumps(self.metadata, allow_nan=False))
+            lossless = isinstance(self.metadata, dict) and copy == self.metadata
         except (TypeError, ValueError, RecursionError):
             lossless = False
         if not lossless:
@@ -157,7 +179,7 @@ class Description:
 
 def is_statistic(name: str) -> bool:
     """Whether a layer's tensor holds what rows know of their tokens, and not the tokens."""
-    return name.startswith(("calibration.", "watch."))
+    return name.startswith(("calibration.", "estimate.", "watch."))
 
 
 def spec_json(spec: CacheSpec) -> dict[str, Any]:

@@ -11,9 +11,8 @@ import numpy as np
 
 from jkv.errors import KVCacheError, expect_type
 from jkv.saving import host, validation
-from jkv.saving.container import FilePath, Reader, Tensor, Writer, raw, replacing
+from jkv.saving.container import FilePath, Limits, Reader, Tensor, Writer, raw, replacing
 from jkv.saving.description import CHECKSUMS, Description, Layer, State, is_statistic, plain_tree
-from jkv.saving.limits import Limits
 from jkv.saving.pairing import numbered_order, paired
 
 _THREADS = 4
@@ -125,7 +124,7 @@ def verify(reader: Reader, hosts: Sequence[host.Host] | None = None) -> None:
             if hosts:
                 hosts[int(index)].set(field, heads, piece)
         validation.check_checksum(name, stored, checksum)
-        if is_statistic(field):
+        if is_statistic(field) or field.endswith("means"):
             validation.check_statistic(name, reader.read(name))
 
     _in_threads(read, sorted(reader.tensors.keys() - {CHECKSUMS}), reader.read(CHECKSUMS)[1:])
@@ -136,9 +135,7 @@ def _read(file: BinaryIO, like: Any, backend: str, limits: Limits) -> tuple[Any,
     description = examine(reader, limits)
     layers, names = description.layers, [layer.name for layer in description.layers]
     spots = [] if like is None else paired(names, like)
-    layouts = (
-        validation.layouts_like(layers, spots, backend) if spots else validation.own_layouts(layers, backend, limits)
-    )
+    layouts = validation.layouts_for(layers, spots, backend, limits)
     verify(reader, hosts := list(map(host.blank, layers, layouts)))
     if spots:
         return host.upload_like(hosts, spots, like), description.metadata

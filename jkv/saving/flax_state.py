@@ -4,6 +4,7 @@ A cache's state is a payload, so it is validated like a file and opens in later 
 """
 
 import io
+import operator
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,7 @@ from jkv.cache.leaves import page_counts
 from jkv.errors import Fault, KVCacheError
 from jkv.inputs import integers
 from jkv.saving import files, host, validation
-from jkv.saving.container import Reader
-from jkv.saving.limits import Limits
+from jkv.saving.container import Limits, Reader
 from jkv.saving.pairing import paired
 from jkv.spec.placement import batch_shards
 
@@ -52,7 +52,5 @@ def from_state(like: KVCache, state: Any) -> KVCache:
 
 def register_with_flax() -> None:
     """Now if Flax is loaded, or else as soon as it is."""
-    wrapt.register_post_import_hook(
-        lambda module: module.register_serialization_state(KVCache, to_state, from_state, override=True),
-        "flax.serialization",
-    )
+    hook = operator.methodcaller("register_serialization_state", KVCache, to_state, from_state, override=True)
+    wrapt.register_post_import_hook(hook, "flax.serialization")

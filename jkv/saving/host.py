@@ -1,7 +1,7 @@
 """Moves tokens between a cache's tiles and a file's tensors in NumPy, so that nothing is compiled."""
 
 import contextlib
-import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,16 +11,18 @@ import numpy as np
 from jkv.arrays import on_host
 from jkv.cache import host as cache_host
 from jkv.cache.faults import raise_faults
-from jkv.cache.host import Cells, gaps_of, held_by, saved_calibration
-from jkv.cache.kvcache import KVCache, Policy, calibrations_of, is_cache, layout_of, watch_of
+from jkv.cache.host import Cells, gaps_of, held_by
+from jkv.cache.kvcache import KVCache, calibration_state, is_cache, layout_of, means_of
 from jkv.cache.layout import Layout
 from jkv.cache.leaves import shardings_of
 from jkv.cache.trees import tree_of
 from jkv.cache.views import stack
+from jkv.calibration.given import QUERY_AXES, statistics
+from jkv.calibration.state import saved_noise
 from jkv.errors import KVCacheError
-from jkv.saving.description import SAVED_POLICY, Layer, State, is_statistic
+from jkv.saving import migration
+from jkv.saving.description import Layer, State, is_statistic
 from jkv.saving.pairing import Spot, spots_of, stack_of
-from jkv.spec.calibration import QUERY_AXES
 
 
 class HostLayer:
@@ -34,13 +36,21 @@ class HostLayer:
     def windows(self, name: str, heads: slice, *, to_save: bool = False) -> Iterator[tuple[np.ndarray, Any]]:
         """Views of the cache, each with its index in those heads of the tensor."""
         side, kind = name.split(".")
+        rows = range(len(self.layer.lengths))
+        if side == "watch":
+            yield from migration.windows(self.layer, self._cells, kind, heads)
+            return
         if is_statistic(name):
-            for row, own in enumerate(self._cells.saved_statistic(kind) if to_save else self._cells.statistic(kind)):
-                yield own[heads], (slice(None), row) if self.layer.row_calibrations or side == "watch" else ...
+            for row, own in enumerate(self._cells.statistic(kind, to_save=to_save)):
+                yield own[heads], (slice(None), row) if self.layer.row_calibrations or kind == "noise" else ...
+            return
+        if side == "queries" or kind == "means":
+            each = (x for row in rows for x in self._bits(side, row))
+            yield from ((bits[heads], (slice(None), i)) for i, bits in enumerate(each))
             return
         part, which, done = self.layer.parts[side], list(self.layer.parts).index(side), 0
         if kind == "exact":
-            runs = ((row, run) for row in range(len(self.layer.lengths)) for run in self.layer.exact(row) if run)
+            runs = ((row, run) for row in rows for run in self.layer.exact(row) if run)
             for i, bits in enumerate(x for row, run in runs for x in self._cells.exact_copies(row, run, which)):
                 yield bits.view(part.format.dtype).reshape(-1, part.dim)[heads], (slice(None), i)
             return
@@ -51,6 +61,15 @@ class HostLayer:
                 continue
             for i, half in enumerate(part.scales):
                 yield words[heads, half // 2].view(np.uint16)[:, half % 2 :: 2], (slice(None), i, tokens)
+
+    def _bits(self, side: str, row: int) -> Iterator[np.ndarray]:
+        """Of a row's queries, or of one part of its means."""
+        if side == "queries":
+            return self._cells.queries(row, self.layer.recent(row))
+        return self._cells.means(row, [*itertools.chain(*self.layer.runs(row))], list(self.layer.parts).index(side))
+
+    def filled(self) -> KVCache:
+        return migration.completed(self.layer, self.value)
 
     def get(self, name: str, heads: slice, out: np.ndarray) -> np.ndarray:
         for window, index in self.windows(name, heads, to_save=True):
@@ -67,6 +86,9 @@ class HostState:
 
     def __init__(self, layer: State, value: np.ndarray) -> None:
         self.layer, self.value = layer, value
+
+    def filled(self) -> np.ndarray:
+        return self.value
 
     def get(self, name: str, rows: slice, out: np.ndarray) -> np.ndarray:
         out[...] = self.value[rows]
@@ -86,23 +108,26 @@ def saved_layers(caches: object) -> list[Layer | State]:
 
 
 def _saved_layer(spot: Spot) -> Layer:
-    held = held_by(spot.node, spot.place, spot.name)
-    calibration, watch = jax.tree.map(
-        lambda x: on_host(x)[spot.place], (calibrations_of(spot.node), watch_of(spot.node))
+    held, gaps = held_by(spot.node, spot.place, spot.name), gaps_of(spot.node, spot.place)
+    given, is_own, queries, noise = jax.tree.map(lambda x: on_host(x)[spot.place], calibration_state(spot.node))
+    is_neutral = given is None or all((x == (name == "key_scale")).all() for name, x in statistics(given).items())
+    # Those on other hosts are not fetched just to see whether they are all zeros.
+    means = (not getattr(x, "is_fully_addressable", True) or on_host(x)[spot.place].any() for x in means_of(spot.node))
+    return Layer(
+        spot.name,
+        spot.node.spec,
+        held.ends.tolist(),
+        held.oldest.tolist(),
+        held.oldest_exact.tolist(),
+        query_axes=QUERY_AXES if given and np.any(given.query_axes) else 0,
+        row_calibrations=any((x != x[0]).any() for x in jax.tree.leaves(given)),
+        gaps=gaps.tolist() if gaps.any() else None,
+        own_calibrations=None if is_neutral or not is_own.any() else is_own.tolist(),
+        uncalibrated=not layout_of(spot.node).calibrates,
+        means=bool(held.ends.any() and any(means)),
+        hints=bool(held.ends.any() and np.any(queries)),
+        noise=bool(noise is not None and saved_noise(noise, held.oldest).any()),
     )
-    calibration = saved_calibration(calibration, watch, layout_of(spot.node), held.lengths)
-    axes = QUERY_AXES if calibration and np.any(calibration.query_axes) else 0
-    differs = any((x != x[0]).any() for x in jax.tree.leaves(calibration))
-    counters = (x.tolist() for x in (held.ends, held.oldest, held.oldest_exact))
-    layer = Layer(spot.name, spot.node.spec, *counters, query_axes=axes, row_calibrations=differs)  # type: ignore[misc]
-    if (gaps := gaps_of(spot.node, spot.place)).any():
-        layer = dataclasses.replace(layer, gaps=gaps.tolist())
-    if watch is None:
-        return layer
-    policies, has_samples = watch.policy & SAVED_POLICY, watch.policy & Policy.HAS_LET_GO.value == 0
-    if not (policies.any() or watch.noise[has_samples].any() or watch.noise[..., -1].any()):
-        return layer
-    return dataclasses.replace(layer, policies=policies.tolist(), queries=bool(np.any(watch.queries)))
 
 
 def fetch(caches: object) -> list[Host]:
@@ -134,12 +159,12 @@ def blank(layer: Layer | State, layout: Layout | None) -> Any:
 def upload(hosts: list[Any]) -> list[Any]:
     """The layers on the device. It empties `hosts` on the way, to save memory."""
     with allocating():
-        return [jax.device_put(hosts.pop(0).value, _ambient()) for _ in range(len(hosts))]
+        return [jax.device_put(hosts.pop(0).filled(), _ambient()) for _ in range(len(hosts))]
 
 
 def upload_like(hosts: list[Any], spots: list[Spot], like: object) -> Any:
     """The same, with each in its spot of `like`."""
-    tree, values, nodes = tree_of(like), {(spot.leaf, spot.place): hosts.pop(0).value for spot in spots}, []
+    tree, values, nodes = tree_of(like), {(spot.leaf, spot.place): hosts.pop(0).filled() for spot in spots}, []
     for name, model in tree.nodes.items():
         layers = [values.pop((name, index)) for index in np.ndindex(stack_of(model))]
         with allocating():
@@ -155,9 +180,8 @@ def _ambient() -> Any:
 
 def _placed(value: Any, model: Any) -> Any:
     if is_cache(model) and model.placement is not None:
-        return jax.tree.map(
-            lambda x, s: jax.make_array_from_callback(x.shape, s, x.__getitem__), value, shardings_of(value)
-        )
+        shardings = shardings_of(value)
+        return jax.tree.map(lambda x, s: jax.make_array_from_callback(x.shape, s, x.__getitem__), value, shardings)
     return jax.tree.map(lambda x, like: jax.device_put(x, sharding_of(like) or _ambient()), value, model)
 
 

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 
 from jkv import reference
+from jkv.calibration.basis import roundtrip
 from jkv.create.empty import init
 from jkv.encodings import ENCODINGS, Encoding
 from jkv.errors import KVCacheError, expect_type
-from jkv.spec.basis import roundtrip
 from jkv.spec.format import Format
 from jkv.spec.layer import CacheSpec
 from jkv.spec.retention import Full
@@ -122,9 +122,8 @@ def _trial(format: Format, dim: int) -> None:
 
 @functools.cache
 def _disagreement(format: Format, dim: int) -> float:
-    spec = CacheSpec(
-        num_kv_heads=1, head_dim=dim, retention=Full(_TRIAL_TOKENS), key_format=format, value_format=format
-    )
+    retention = Full(_TRIAL_TOKENS)
+    spec = CacheSpec(num_kv_heads=1, head_dim=dim, retention=retention, key_format=format, value_format=format)
     q, k, v = np.random.default_rng(0).normal(size=(3, 1, _TRIAL_TOKENS, 1, dim)).astype(format.dtype)
 
     @jax.jit

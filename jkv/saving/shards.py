@@ -33,8 +33,8 @@ def tensor_sharding(layout: Layout) -> Any:
 
 def _rows(layer: Layer, rows: slice) -> Layer:
     """Here every row has its calibration, whether or not they differ."""
-    lists = {name: getattr(layer, name) for name in ("lengths", "oldest", "oldest_exact", "policies", "gaps")}
-    return dataclasses.replace(layer, **{name: x and x[rows] for name, x in lists.items()}, row_calibrations=True)
+    lists: Any = {name: x for name, x in vars(layer).items() if isinstance(x, list)}
+    return dataclasses.replace(layer, **{name: x[rows] for name, x in lists.items()}, row_calibrations=True)
 
 
 def _without_rows(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -59,7 +59,7 @@ def _row_pieces(layer: Layer, name: str, padded: np.ndarray) -> tuple[list[np.nd
         return list(padded[:, :, None]), 1
     shapes = (_rows(layer, slice(row, row + 1)).tensors()[name].shape for row in range(len(layer.lengths)))
     views = [row[(slice(None), *map(slice, shape[1:]))] for row, shape in zip(padded, shapes)]
-    return views, 1 if name.endswith("exact") else -1
+    return views, 1 if name.endswith(("exact", "means")) else -1
 
 
 def _checksums(arrays: dict[str, np.ndarray]) -> np.ndarray:
@@ -113,7 +113,7 @@ def restored(index: int, layer: Layer, model: KVCache, arrays: dict[str, Array])
         for name in names:
             views, axis = _row_pieces(rows, name, own[name])
             target.set(name, slice(None), np.concatenate(views, axis))
-        local[device] = target.value
+        local[device] = target.filled()
     # Every process sees every shard's verdict, so that all raise together.
     damaged = on_host(_assemble(arrays[f"{index}.{CHECKSUMS}"].shape, tensor_sharding(layout), damage)).any((0, 1))
     for name, is_damaged in zip(names, damaged):

@@ -16,14 +16,14 @@ import numpy as np
 from jkv.cache.kvcache import is_cache, layout_of, table_of
 from jkv.cache.layout import Layout
 from jkv.cache.leaves import blueprint
+from jkv.calibration import learning
+from jkv.calibration.given import QUERY_AXES
 from jkv.create.empty import choose_layout
 from jkv.errors import MAX_LENGTH, KVCacheError, expect_type, integer, one_of
-from jkv.saving import container, registry
-from jkv.saving.container import Tensor, parse_json
-from jkv.saving.description import LATER_FIELDS, SAVED_POLICY, VERSIONS, Description, Layer, State
-from jkv.saving.limits import Limits, enforce
+from jkv.saving import container, migration, registry
+from jkv.saving.container import Limits, Tensor, enforce, parse_json
+from jkv.saving.description import LATER_FIELDS, VERSIONS, Description, Layer, State
 from jkv.saving.pairing import Spot
-from jkv.spec.calibration import QUERY_AXES
 from jkv.spec.format import DTYPES, Format
 from jkv.spec.layer import CacheSpec, Exact
 from jkv.spec.reach import Reach
@@ -59,6 +59,7 @@ def parse_description(header: Mapping[str, str], limits: Limits) -> Description:
             layers.append(_state(layer) if isinstance(layer, dict) and "shape" in layer else _layer(layer))
             if layers[-1].version > int(version):
                 raise KVCacheError(f"it needs version {layers[-1].version}, and the file has {version}", "version")
+    layers = [migration.upgraded(layer) if isinstance(layer, Layer) else layer for layer in layers]
     tree = _tree(members["tree"])
     if not any(isinstance(layer, Layer) for layer in layers) or (
         tree is not None and jax.tree.leaves(tree) != list(range(len(layers)))
@@ -142,11 +143,8 @@ def _layer(value: Any) -> Layer:
             spec[field] = _format(field, spec[field])
     layer = Layer(**members | {"spec": CacheSpec(**spec)})
     integer("query_axes", layer.query_axes, 0, QUERY_AXES * layer.spec.key_format.encoding.rotated)
-    expect_type("row_calibrations", layer.row_calibrations, bool, "true or false")
-    if layer.row_calibrations and not layer.spec.key_format.encoding.rotated:
-        raise KVCacheError("row_calibrations needs keys that are rotated", "row_calibrations")
     check_counters(layer)
-    _check_watch(layer)
+    _check_calibration(layer)
     if layer.gaps is not None:
         _check_gaps(layer, layer.gaps)
     return layer
@@ -160,17 +158,33 @@ def _check_gaps(layer: Layer, gaps: Any) -> None:
         integer("gaps", gapless, 0, length if integer("gaps", dropped, 0, MAX_LENGTH - length) else 0)
 
 
-def _check_watch(layer: Layer) -> None:
-    if (policies := layer.policies) is not None:
-        if not (Reach(layer.spec).is_lossy and isinstance(policies, list) and len(policies) == len(layer.lengths)):
-            raise KVCacheError(
-                f"policies must list one for each row of a quantized cache, got {policies!r:.80}", "policies"
-            )
-        for policy in policies:
-            integer("policies", policy, 0, SAVED_POLICY)
-    expect_type("queries", layer.queries, bool, "true or false")
-    if layer.queries and not (policies and Reach(layer.spec).sample_size > 1):
-        raise KVCacheError("queries need policies, and keys that learn from several tokens", "queries")
+def _check_calibration(layer: Layer) -> None:
+    reach, is_rotated = Reach(layer.spec), layer.spec.key_format.encoding.rotated
+    learns = learning.sample_size(reach) > 0 and not layer.uncalibrated
+    allowed = {
+        "row_calibrations": is_rotated,
+        "own_calibrations": is_rotated,
+        "uncalibrated": reach.is_lossy,
+        "means": learns,
+        "hints": learns and reach.recent_cells > 0,
+        "noise": reach.is_lossy,
+        "policies": reach.is_lossy,
+        "queries": layer.policies and migration.sample_size(layer) > 1,
+    }
+    for field, is_allowed in allowed.items():
+        if (value := getattr(layer, field)) and not is_allowed:
+            raise KVCacheError(f"a layer with this spec can have no {field}", field)
+        if LATER_FIELDS[field] is False:
+            expect_type(field, value, bool, "true or false")
+        elif value is not None:
+            for number in _for_each_row(field, value, layer):
+                integer(field, number, 0, 3 if field == "policies" else 1)
+
+
+def _for_each_row(field: str, values: Any, layer: Layer) -> list[Any]:
+    if not isinstance(values, list) or not values or len(values) != len(layer.lengths):
+        raise KVCacheError(f"{field} must list one number for each row, got {values!r:.80}", field)
+    return values
 
 
 def check_counters(layer: Layer) -> None:
@@ -178,9 +192,7 @@ def check_counters(layer: Layer) -> None:
     reach = Reach(layer.spec)
     integer("retention", reach.keep + reach.span + reach.recent_cells, 1, MAX_LENGTH)
     for field in ("lengths", "oldest", "oldest_exact"):
-        values = getattr(layer, field)
-        if not isinstance(values, list) or not values or len(values) != len(layer.lengths):
-            raise KVCacheError(f"{field} must list one number for each row, got {values!r:.80}", field)
+        _for_each_row(field, getattr(layer, field), layer)
     for row, (length, oldest, oldest_exact) in enumerate(zip(layer.lengths, layer.oldest, layer.oldest_exact)):
         with within(f"row {row}"):
             integer("lengths", length, 0, reach.max_length)
@@ -202,6 +214,8 @@ def check_checksum(name: str, stored: Any, computed: Any) -> None:
 
 
 def check_statistic(name: str, values: np.ndarray) -> None:
+    if name.endswith("means"):
+        values = values.view(jnp.bfloat16)
     if name.endswith("noise") and not np.isfinite(values).all():
         raise _tensor_error(name, "the estimate of noise must be finite")
     if not np.isfinite(values).all() or (name.endswith("key_scale") and values.min() <= 0):
@@ -214,8 +228,12 @@ def _tensor_error(name: str, cause: str) -> KVCacheError:
     return KVCacheError(f"{place:.100}: {cause}", name)
 
 
-def own_layouts(layers: Sequence[Layer | State], backend: str, limits: Limits) -> list[Layout | None]:
-    """The layout that each layer is restored to without `like`, within the limits."""
+def layouts_for(
+    layers: Sequence[Layer | State], spots: list[Spot], backend: str, limits: Limits
+) -> list[Layout | None]:
+    """That which each layer is restored to: its spot's, or without any its own, within the limits."""
+    if spots:
+        return _layouts_like(layers, spots, backend)
     layouts: list[Layout | None] = []
     needed = 0
     for index, layer in enumerate(layers):
@@ -224,13 +242,13 @@ def own_layouts(layers: Sequence[Layer | State], backend: str, limits: Limits) -
             needed += layer.tensors()["state"].nbytes
             continue
         with within(f"layer {index}"):
-            layouts.append(layout := choose_layout(layer.spec, backend, None))
+            layouts.append(layout := choose_layout(layer.spec, backend, None).calibrating(not layer.uncalibrated))
         needed += blueprint(layout, len(layer.lengths)).nbytes
     enforce(limits, "memory_bytes", needed)
     return layouts
 
 
-def layouts_like(layers: Sequence[Layer | State], spots: list[Spot], backend: str) -> list[Layout | None]:
+def _layouts_like(layers: Sequence[Layer | State], spots: list[Spot], backend: str) -> list[Layout | None]:
     """The layout of each layer's spot, if the two agree."""
     for layer, spot in zip(layers, spots):
         with within(f"layer {spot.name}"):
@@ -252,6 +270,8 @@ def check_like(layer: Layer | State, cache: Any) -> None:
     if len(layer.lengths) != cache.lengths.shape[-1]:
         rows = f"the file has {len(layer.lengths)} rows, and like has {cache.lengths.shape[-1]}"
         raise KVCacheError(rows, "batch_size")
+    if layer.means and layer.spec.key_format == cache.key_format and not layout_of(cache).sample_size:
+        raise KVCacheError("the file's keys have calibrated themselves, and those of like cannot", "calibration")
     for field, saved in vars(layer.spec).items():
         wanted = getattr(cache.spec, field)
         if isinstance(saved, Full) and isinstance(wanted, Full):

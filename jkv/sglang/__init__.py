@@ -14,7 +14,7 @@ def install(preset: str = "4bit", *, fitted: Fitted | FilePath | None = None) ->
     """Gives a jkv cache to every engine that this process starts from now on, and makes 128 its default page size.
 
     Args:
-        preset: A name in `jkv.PRESETS`. The engine calibrates it on start, on the same random tokens each time.
+        preset: A name in `jkv.PRESETS`.
         fitted: Instead of the preset, a result of `jkv.fit` or the path of a saved one. Prefer the path on a TPU,
             which only the engine's own process may open.
 

@@ -19,9 +19,7 @@ from sgl_jax.srt.layers.logits_processor import LogitsMetadata
 from sgl_jax.srt.layers.radix_attention import AttentionType, RadixAttention
 from sgl_jax.srt.managers import scheduler, scheduler_output_processor_mixin
 from sgl_jax.srt.managers.schedule_batch import FINISH_ABORT, Req
-from sgl_jax.srt.mem_cache.memory_pool import MemoryPools
-from sgl_jax.srt.model_executor.compilation_manager import CompilationManager
-from sgl_jax.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
+from sgl_jax.srt.model_executor.forward_batch_info import ForwardBatch
 from sgl_jax.srt.model_executor.model_runner import ModelRunner
 from sgl_jax.srt.server_args import ServerArgs
 
@@ -134,11 +132,9 @@ def _step_of(runner: ModelRunner, batch: Any) -> Step:
     # The rows of a warm-up batch have page 0, which no request gets.
     is_live = (np.arange(len(rows)) < batch.real_bs) & (pages[:, 0] > 0)
     counts = is_live * (1 if decodes else np.asarray(batch.extend_seq_lens))
-    return _on_devices(runner, runner.jkv_stamper.step(rows, pages, ends, counts, decodes=decodes))
-
-
-def _on_devices(runner: ModelRunner, step: Step) -> Step:
-    return jax.device_put(step, NamedSharding(runner.mesh, jax.P()))
+    return jax.device_put(
+        runner.jkv_stamper.step(rows, pages, ends, counts, decodes=decodes), NamedSharding(runner.mesh, jax.P())
+    )
 
 
 def _specs(runner: ModelRunner) -> list[CacheSpec]:
@@ -162,30 +158,13 @@ def _specs(runner: ModelRunner) -> list[CacheSpec]:
     ]
 
 
-def _run_sample(runner: ModelRunner, tokens: np.ndarray, step: Step, caches: list[KVCache]) -> tuple[Array, Any]:
-    """One prefill, before the engine has a pool."""
-    plain = dict.fromkeys(("multimodal", "has_recurrent_state", "supports_recurrent_cow", "supports_recurrent_track"))
-    manager = types.SimpleNamespace(vocab_size=runner.model_config.vocab_size, **plain)
-    batch = CompilationManager._make_dummy_batch(manager, 1, len(tokens), ForwardMode.EXTEND, 1, per_dp_bs_size=1)
-    batch.input_ids, batch.positions = tokens, np.arange(len(tokens), dtype=np.int32)
-    batch.out_cache_loc, batch.real_input_ids_len = batch.positions + runner.page_size, len(tokens)
-    batch.seq_lens = batch.extend_seq_lens = np.array([len(tokens)], np.int32)
-    runner.attn_backend.forward_metadata = _on_devices(runner, step)
-    runner.memory_pools = MemoryPools(token_to_kv_pool=(pool := Pool(caches, 0)))
-    inputs = ForwardBatch.init_new(batch, runner), LogitsMetadata.from_model_worker_batch(batch, runner.mesh)
-    with jax.set_mesh(runner.mesh):
-        output, updates, *_ = runner.jitted_run_model(*inputs)
-    runner.memory_pools.replace_all(updates)
-    return output.next_token_logits, pool.caches
-
-
 @_wraps(ModelRunner, "profile_max_num_token")
 def _most_tokens(_: Callable, runner: ModelRunner, total_device_memory: int) -> int:
     budget, specs, config = runner._profile_available_bytes(total_device_memory), _specs(runner), runner.model_config
     placement = Placement(runner.mesh, heads="tensor")
     design = dense = Design(specs, [None] * len(specs), runner.page_size, config.context_len, placement)
     if (fitted := _settings.fitted) is None:
-        design = dense.with_preset(_settings.preset, functools.partial(_run_sample, runner), config.vocab_size)
+        design = dense.with_preset(_settings.preset)
     else:
         design = dense.with_fitted(fitted if isinstance(fitted, Fitted) else Fitted.load(fitted))
     rows = runner.server_args.max_running_requests or design.most_rows(budget)

@@ -1,7 +1,7 @@
-"""The engine's KV pool: its size, its formats and its calibration."""
+"""The engine's KV pool: its size and its formats."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,17 +9,13 @@ import numpy as np
 
 from jkv.arrays import ceil_div
 from jkv.cache.kvcache import KVCache
-from jkv.encodings import RotatedInt
 from jkv.errors import MAX_LENGTH
-from jkv.fitting.fit import fit
 from jkv.fitting.fitted import Fitted
 from jkv.paging.tables import init_paged
 from jkv.planning import plan
-from jkv.sglang.steps import Stamper, Step
-from jkv.spec.layer import PRESETS, CacheSpec
+from jkv.spec.layer import CacheSpec
 from jkv.spec.placement import Placement
 
-_SAMPLE = 1024
 # Each row has exact tokens, a calibration and a table in every layer, so the engine's thousands would crowd out pages.
 _MOST_ROWS, _ROWS_SHARE = 256, 0.05
 
@@ -78,13 +74,5 @@ class Design:
         specs, calibrations = zip(*((cache.spec, cache.calibration) for cache in caches))
         return dataclasses.replace(self, specs=specs, calibrations=calibrations)
 
-    def with_preset(self, preset: str, forward: Callable[[Any, Step, list[KVCache]], Any], vocabulary: int) -> "Design":
-        """`forward(tokens, step, caches)` gives logits and caches. NumPy has frozen the generator of the tokens."""
-        if not isinstance(PRESETS[preset].keys, RotatedInt):
-            return dataclasses.replace(self, specs=[spec.with_preset(preset) for spec in self.specs])
-        tokens = np.random.RandomState(0).randint(vocabulary, size=min(_SAMPLE, self.context)).astype(np.int32)
-        pages, count = np.arange(ceil_div(len(tokens), self.page_size) + 1), np.array([len(tokens)])
-        step = Stamper(1, len(pages), self.page_size).step(0 * count, pages[None, 1:], count, count, decodes=False)
-        return self.with_fitted(
-            fit(lambda caches: forward(tokens, step, caches), self.shapes(1, len(tokens)), preset=preset)
-        )
+    def with_preset(self, preset: str) -> "Design":
+        return dataclasses.replace(self, specs=[spec.with_preset(preset) for spec in self.specs])

@@ -18,9 +18,6 @@ _PARAMETERS = {
     f"{_RUNNER}._maybe_wrap_hybrid_kv_pool": "self token_to_kv_pool_class kvcache_kwargs",
     f"{_RUNNER}.forward": "self forward_batch logits_metadata",
     "layers.radix_attention:RadixAttention.__call__": "self q k v forward_batch token_to_kv_pool kwargs",
-    "model_executor.compilation_manager:CompilationManager._make_dummy_batch": (
-        "self bs num_tokens mode max_cache_loc_size speculative_algorithm dp_size per_dp_bs_size"
-    ),
     "managers.schedule_batch:Req.adjust_max_prefix_ids": "self",
     "managers.schedule_batch:Req.check_finished": "self new_accepted_len",
     "managers.scheduler_output_processor_mixin:release_kv_cache": "req tree_cache is_insert allow_overallocated",
@@ -46,9 +43,8 @@ _COVERED = {
 def check_version() -> None:
     for name, parameters in _PARAMETERS.items():
         try:
-            is_known = (
-                list(inspect.signature(pkgutil.resolve_name(f"sgl_jax.srt.{name}")).parameters) == parameters.split()
-            )
+            function = pkgutil.resolve_name(f"sgl_jax.srt.{name}")
+            is_known = list(inspect.signature(function).parameters) == parameters.split()
         except (ImportError, AttributeError):
             is_known = False
         if not is_known:

@@ -1,1 +1,1 @@
-"""What a caller chooses: formats, retention, calibration and placement. All are checked when they are built."""
+"""What a caller chooses: formats, retention and placement. All are checked when they are built."""

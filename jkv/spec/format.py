@@ -63,7 +63,7 @@ def vector_bytes(format: Format, dim: int) -> int:
 def encode(format: Format, x: Array, directions: Sequence[Array] = (), *, in_kernel: bool = False) -> Encoded:
     """Encodes float32 vectors along the last axis. `directions` are those of `Basis.directions`."""
     encoded = format.encoding.encode(x, format.dtype, directions[0] if directions else None, in_kernel)
-    return format.encoding.refine(x, encoded, directions, in_kernel) if directions[1:] else encoded
+    return format.encoding.refine(x, encoded, directions, in_kernel) if directions else encoded
 
 
 def decode(format: Format, encoded: Encoded, axis: int = -1) -> Array:

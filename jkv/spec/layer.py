@@ -82,12 +82,9 @@ class CacheSpec:
     latent: bool = False
 
     def __post_init__(self) -> None:
-        freeze(
-            self,
-            num_kv_heads=integer("num_kv_heads", self.num_kv_heads, 1),
-            head_dim=integer("head_dim", self.head_dim, 1, MAX_DIM),
-            rollback=integer("rollback", self.rollback),
-        )
+        freeze(self, num_kv_heads=integer("num_kv_heads", self.num_kv_heads, 1))
+        freeze(self, head_dim=integer("head_dim", self.head_dim, 1, MAX_DIM))
+        freeze(self, rollback=integer("rollback", self.rollback))
         if self.value_dim is not None:
             # Both spellings of equal dims give one spec, and so one trace.
             value_dim = integer("value_dim", self.value_dim, 1, MAX_DIM)

@@ -3,12 +3,10 @@
 import dataclasses
 from typing import Any
 
-from jkv.encodings import Dense, RotatedInt
+from jkv.encodings import Dense
 from jkv.errors import MAX_LENGTH
 from jkv.spec.layer import CacheSpec, Exact
 from jkv.spec.retention import Full, Integers, at_least
-
-_LARGEST_SAMPLE = 17
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,17 +52,6 @@ class Reach:
     def is_lossy(self) -> bool:
         return not all(type(x.encoding) is Dense for x in (self.spec.key_format, self.spec.value_format))
 
-    @property
-    def sample_size(self) -> int:
-        """How many of its first tokens a row learns a calibration from; 0 if its keys learn none.
-
-        No query sees a code before the last of them is written. Two tokens tell no more than one.
-        """
-        if not isinstance(self.spec.key_format.encoding, RotatedInt):
-            return 0
-        size = min(_LARGEST_SAMPLE, self.exact.first + self.exact.recent, self.span)
-        return size if size > 2 else 1
-
     def recent_cell(self, slot: Any) -> Any:
         """Where a token lies in the ring of exact copies."""
         return slot % self.recent_cells
@@ -92,10 +79,11 @@ class Reach:
         """For a spec with `exact`, whether the query sees the tokens unquantized."""
         return (tokens < self.exact.first) | (tokens >= self.first_recent(query))
 
-    def shows_codes(self, query: Any) -> Any:
-        """Whether the query sees any token that is not exact."""
-        is_past_first = self.first_recent(query) > self.exact.first
-        return is_past_first & ((self.first_recent(query) > self.first_visible(query)) | (self.keep > self.exact.first))
+    @property
+    def coded_from(self) -> int:
+        """The first slot whose query sees a code. In a tiny window none does, nor in a dense cache."""
+        is_tiny = self.is_ring and self.spec.retention.span <= self.exact.recent and self.keep <= self.exact.first
+        return min(self.exact.first + self.exact.recent, MAX_LENGTH) if self.is_lossy and not is_tiny else MAX_LENGTH
 
     def oldest_held(self, length: Integers) -> Integers:
         """The oldest token, the kept ones aside, that a row still has room for once it has reached `length`."""

@@ -1,4 +1,4 @@
-"""`attend`, from the caller's arguments down to the plan. Read it from top to bottom for one step."""
+"""`attend` and `update`, from the caller's arguments down to the plan. Read it from top to bottom for one step."""
 
 import functools
 from typing import Any, Literal, overload
@@ -10,15 +10,15 @@ from jax import Array
 from jkv.arrays import is_traced, standard_promotion, without_gradient
 from jkv.backends.interface import Attended, Options
 from jkv.cache import probes
-from jkv.cache.faults import report_step
-from jkv.cache.kvcache import KVCache, layout_of
+from jkv.cache.faults import raise_if_concrete, report_step
+from jkv.cache.kvcache import KVCache, calibration_state, layout_of
 from jkv.cache.leaves import axes_of
 from jkv.cache.sharding import QueryHeads, per_shard
 from jkv.cache.trees import batch_size
 from jkv.cache.views import on_layer
-from jkv.cache.watch import estimate_of
-from jkv.errors import expect_type
-from jkv.inputs import Numbers
+from jkv.errors import expect_type, integer
+from jkv.inputs import Numbers, binary
+from jkv.step import call as calls
 from jkv.step import plan
 from jkv.step.call import (
     Arguments,
@@ -28,9 +28,8 @@ from jkv.step.call import (
     check_masks,
     check_options,
     check_queries,
-    expand,
+    check_tokens,
     pad_to_bucket,
-    unpad,
 )
 
 
@@ -96,11 +95,11 @@ def attend(
     def run(cache: KVCache) -> tuple[Array, KVCache, Array]:
         # An eager call that writes nothing would only copy the cache.
         returns_cache = mode.write or is_traced(cache, call, options, layer)
-        padded = pad_to_bucket(call, cache, options, layer)
-        attended, updated, faults, noise = _attend(cache, padded, options, layer, mode, returns_cache)
-        report_step(cache, faults, noise if updated is None else estimate_of(updated))
-        out, lse = jax.tree.map(lambda x: unpad(x, q, 1, cache), attended)
-        return out, updated or cache, lse
+        padded = calls.pad_to_bucket(call, cache, options, layer)
+        attended, after, faults = _attend(cache, padded, options, layer, mode, returns_cache)
+        report_step(cache, faults, calibration_state(after).noise if returns_cache else after)
+        out, lse = jax.tree.map(lambda x: calls.unpad(x, q, 1, cache), attended)
+        return out, after if returns_cache else cache, lse
 
     if q.shape[1]:
         out, cache, lse = probes.attend(cache, probes.Tokens(q, call.k, call.valid, layer, causal, write), run)
@@ -112,19 +111,19 @@ def attend(
 @functools.partial(jax.jit, static_argnames=("mode", "returns_cache"))
 def _attend(
     cache: KVCache, call: Arguments, options: Options, layer: Array | None, mode: Mode, returns_cache: bool
-) -> tuple[Attended, KVCache | None, Array, Array | None]:
-    """Gives each device its own rows and heads, of the one layer."""
+) -> tuple[Attended, Any, Array]:
+    """Gives each device its own rows and heads, of the one layer. In the place of the cache it may give the noise."""
     heads = QueryHeads(layout_of(cache), call.q.shape[2])
 
     def local(cache: KVCache, call: Arguments, options: Options, layer: Array | None) -> tuple:
         step = functools.partial(_step, given=call._replace(q=heads.filled(call.q)), options=options, mode=mode)
         attended, cache, faults = on_layer(cache, layer, step)
         attended = jax.tree.map(lambda x: heads.own(x, call.q), attended)
-        return attended, cache if returns_cache else None, faults, None if returns_cache else estimate_of(cache)
+        return attended, cache if returns_cache else calibration_state(cache).noise, faults
 
     axes, like_q = axes_of(cache), jax.P(cache.placement and cache.placement.batch, None, heads.axes or None)
     inputs = (axes, Arguments._make([like_q, "b.h", "b.h", "b", "b", "b"]), Options._make(["", "", "h"]), "")
-    outputs = (like_q, axes, axes.lengths, None) if returns_cache else (like_q, None, axes.lengths, estimate_of(axes))
+    outputs = (like_q, axes if returns_cache else calibration_state(axes).noise, axes.lengths)
     run = per_shard(layout_of(cache), local, inputs, outputs)
     attended, *others = run(cache, *without_gradient((call, options)), layer)
     return jax.tree.map(lambda x: heads.like(x, call.q), attended), *others
@@ -135,4 +134,74 @@ def _step(cache: KVCache, given: Arguments, options: Options, mode: Mode) -> tup
     call = plan.as_call(layout_of(cache), given, options, mode)
     attended, cache, faults = plan.run(cache, call, jnp.maximum(bad_masks, options.fault), mode)
     out, lse = call.by_segment(attended)
-    return Attended(expand(out, given, 0), None if lse is None else expand(lse, given, -jnp.inf)), cache, faults
+    return (
+        Attended(calls.expand(out, given, 0), None if lse is None else calls.expand(lse, given, -jnp.inf)),
+        cache,
+        faults,
+    )
+
+
+@standard_promotion
+def update(
+    cache: KVCache, k: Numbers, v: Numbers | None = None, *, valid: Numbers | None = None, layer: Numbers | None = None
+) -> KVCache:
+    """Appends keys and values to each row.
+
+    Args:
+        cache: One layer's cache, or with `layer` a stack of them.
+        k: Keys `[batch, tokens, kv_heads, head_dim]`, in any float dtype.
+        v: Values `[batch, tokens, kv_heads, value_dim]`. A latent cache takes none.
+        valid: Booleans, or 0 and 1, `[batch, tokens]`. Only the valid tokens are stored, in their order.
+        layer: Which layer of a stack to work on. It may be traced.
+
+    Returns:
+        The cache, or the stack, with the tokens in it.
+    """
+    batch = batch_size(cache, stacked=layer is not None)
+    k, v = check_tokens(cache, k, v, (batch, "tokens"))
+    call = Arguments(k=k, v=v, valid=None if valid is None else binary("valid", valid, k.shape[:2]))
+    layer = check_layer(cache, layer)
+
+    def run(cache: KVCache) -> KVCache:
+        updated, faults = _update(cache, pad_to_bucket(call, cache, layer), layer)
+        raise_if_concrete({"0": cache}, [faults])
+        return updated
+
+    return probes.update(cache, probes.Tokens(None, k, call.valid, layer), run) if k.shape[1] else cache
+
+
+@jax.jit
+def _update(cache: KVCache, call: Arguments, layer: Array | None) -> tuple[KVCache, Array]:
+    def local(cache: KVCache, call: Arguments, layer: Array | None) -> tuple[KVCache, Array]:
+        return on_layer(cache, layer, lambda cache: _update_step(cache, call))[1:]
+
+    axes, call_axes = axes_of(cache), Arguments._make(["", "b.h", "b.h", "b", "", ""])
+    run = per_shard(layout_of(cache), local, (axes, call_axes, ""), (axes, axes.lengths))
+    return run(cache, without_gradient(call), layer)
+
+
+def _update_step(cache: KVCache, given: Arguments) -> tuple[None, KVCache, Array]:
+    given, bad_masks = check_masks(given)
+    return plan.run(cache, plan.as_call(layout_of(cache), given, None, Mode()), bad_masks, Mode())
+
+
+@standard_promotion
+def next_positions(cache: KVCache, tokens: int, valid: Numbers | None = None, *, layer: Numbers | None = None) -> Array:
+    """The positions that the tokens of the next call will take, as RoPE needs them.
+
+    Args:
+        cache: One layer's cache, or with `layer` a stack of them.
+        tokens: How many tokens a row of that call has, padding included.
+        valid: That call's `valid`. A padding token gets the position of the valid one before it, or 0.
+        layer: Which layer of a stack to ask. It may be traced.
+
+    Returns:
+        int32 `[batch, tokens]`.
+    """
+    batch, tokens = batch_size(cache, stacked=layer is not None), integer("tokens", tokens)
+    layer = check_layer(cache, layer)
+    lengths = cache.lengths if layer is None else cache.lengths.at[layer].get(mode="clip", wrap_negative_indices=False)
+    if valid is None:
+        return lengths[:, None] + jnp.arange(tokens, dtype=jnp.int32)
+    steps = jnp.cumsum(binary("valid", valid, (batch, tokens)) != 0, 1, jnp.int32) - 1
+    return jnp.maximum(lengths[:, None] + steps, 0)

@@ -6,16 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkv.arrays import at_least_two, run_of, standard_promotion, without_gradient
+from jkv.arrays import at_least_two, replicated, run_of, standard_promotion, without_gradient
 from jkv.backends.interface import Call, Options, Segments
 from jkv.cache import counters, probes
 from jkv.cache.faults import report_step
-from jkv.cache.kvcache import KVCache, layout_of
+from jkv.cache.kvcache import KVCache, calibration_state, layout_of
 from jkv.cache.leaves import axes_of
 from jkv.cache.sharding import QueryHeads, batch_axes, first_row, per_shard
 from jkv.cache.trees import batch_size
 from jkv.cache.views import named_rows, on_layer
-from jkv.cache.watch import estimate_of
 from jkv.errors import Fault, KVCacheError
 from jkv.inputs import Numbers, integers
 from jkv.step import plan
@@ -71,7 +70,7 @@ def attend_packed(
         size = bucket(len(q), cache, arrays, segments, options, layer)
         padded = arrays if size == len(q) else jax.tree.map(lambda x: pad(x, size, 0), arrays)
         out, updated, faults = _attend_packed(cache, padded, segments, len(q), options, layer)
-        report_step(cache, faults, estimate_of(updated))
+        report_step(cache, faults, calibration_state(updated).noise)
         return unpad(out, q, 0, cache), updated, None
 
     if probes.probe_of(cache) is None:
@@ -94,16 +93,10 @@ class _Packing(NamedTuple):
 
     def positions(self, lengths: Array, tokens: int) -> Array:
         """-1 for padding."""
-        own = lengths if self.rows is None else jnp.where(self.rows < 0, -tokens, _replicated(lengths)[self.rows])
+        own = lengths if self.rows is None else jnp.where(self.rows < 0, -tokens, replicated(lengths)[self.rows])
         owners = run_of(self.starts, tokens)
         is_padding = (owners < 0) | (owners == len(own))
-        return jnp.where(is_padding, -1, (_replicated(own) - self.starts[:-1])[owners] + jnp.arange(tokens))
-
-
-def _replicated(x: Array) -> Array:
-    """An explicit mesh axis cannot be indexed."""
-    sharding = jax.typeof(x).sharding
-    return jax.sharding.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
+        return jnp.where(is_padding, -1, (replicated(own) - self.starts[:-1])[owners] + jnp.arange(tokens))
 
 
 @jax.jit

@@ -15,8 +15,7 @@ from jkv.cache import counters
 from jkv.cache.kvcache import KVCache, ends_of, layout_of
 from jkv.cache.layout import Layout
 from jkv.cache.sharding import on_any_head
-from jkv.cache.storage import append, storage_of
-from jkv.cache.watch import record_noise_above_limit
+from jkv.cache.storage import append, record_noise, storage_of
 from jkv.cache.writes import Writes, flag_clashes, record_writes, write_fault
 from jkv.errors import Fault
 from jkv.spec.format import overflows
@@ -45,7 +44,7 @@ def run(cache: KVCache, call: Call, bad_arguments: Array, mode: Mode) -> tuple[A
     attended, storage = step(storage_of(cache), call)
     # Whatever writes to the returned cache now waits for these reads, and so can write in place.
     cache = counters.flag(cache, zero_after(call.by_segment(attended.out)))
-    return attended, record_noise_above_limit(cache, storage.watch), faults
+    return attended, record_noise(cache, storage), faults
 
 
 def _planned(cache: KVCache, call: Call, bad_arguments: Array, mode: Mode) -> tuple[KVCache, Call, Array]:
@@ -82,11 +81,8 @@ def _planned(cache: KVCache, call: Call, bad_arguments: Array, mode: Mode) -> tu
 
 def _range_faults(layout: Layout, call: Call) -> Array | None:
     """For each segment, a fault if a finite number in it overflows the logical dtype. None if none can."""
-    found = [
-        part.range_fault.where(too_large.any((-2, -1)))
-        for part, x in zip(layout.record.parts, call.tokens)
-        if (too_large := overflows(x, part.format)) is not None
-    ]
+    each = ((part, overflows(x, part.format)) for part, x in zip(layout.record.parts, call.tokens))
+    found = [part.range_fault.where(too_large.any((-2, -1))) for part, too_large in each if too_large is not None]
     if not found:
         return None
     faults = on_any_head(layout, functools.reduce(jnp.maximum, found)) * (call.offsets >= 0)

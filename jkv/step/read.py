@@ -72,7 +72,7 @@ def read_shard(cache: KVCache, start: Array, size: int) -> tuple[Array, Array, A
 
     listed = jnp.maximum(tiles, 0).ravel()
     decoded = dispatch(layout, lambda backend, *given: backend.read(layout, *given), storage.codes, listed)
-    decoded = tuple(basis.leave(select(x)) for basis, x in zip(storage.bases, decoded))
+    decoded = tuple(basis.leave(select(x)) for basis, x in zip(storage.bases(storage.runs_at(slots)), decoded))
     parts = exact.overlay(storage.rows, storage.buffers, decoded, slots)
     keys, values = layout.record.join(list(map(finish, layout.record.parts, parts)))
     return keys, values, jnp.where(slots < layout.exact.first, slots, slots + own.dropped)

@@ -31,7 +31,7 @@ def assert_goes_on_like_the_model(spec, backend, lengths, *sizes, **options):
 
 
 @pytest.mark.skipif(not HAS_GPU_KERNELS or jax.default_backend() != "cpu", reason="interprets the GPU kernels")
-@pytest.mark.usefixtures("unwatched")
+@pytest.mark.usefixtures("unrated")
 @pytest.mark.slow
 def test_a_gpu_without_wgmma():
     with interpreted("gpu", detect_races=True), as_default("a100"):
@@ -40,7 +40,7 @@ def test_a_gpu_without_wgmma():
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="interprets the TPU kernels")
 @pytest.mark.parametrize(("heads", "lengths"), [(2, [300]), (1, [140, 0, 600])])
-@pytest.mark.usefixtures("unwatched")
+@pytest.mark.usefixtures("unrated")
 @pytest.mark.slow
 def test_a_tpu_with_two_cores(heads, lengths, monkeypatch):
     """One row is shared by its heads, and three rows leave a core a step to spare."""
@@ -54,10 +54,10 @@ def test_a_tpu_with_two_cores(heads, lengths, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not HAS_GPU_KERNELS or jax.default_backend() != "cpu", reason="interprets the GPU kernels")
-@pytest.mark.usefixtures("unwatched")
+@pytest.mark.usefixtures("unrated")
 def test_a_gpus_splits_follow_the_rows_lengths():
     from jkv.backends.gpu import chip
-    from jkv.backends.gpu.splits import Splits
+    from jkv.backends.gpu.decode import Splits
     from jkv.backends.gpu.work import Refs
 
     storage, ends = storage_of(jkv.init(make_spec(jkv.Full(32768)), 4, backend="gpu")), np.int32([100, 32767, 0, 8192])
@@ -76,7 +76,7 @@ def test_a_gpus_splits_follow_the_rows_lengths():
     assert np.bincount(owners)[:3].tolist() == [1, 16, 1] and owners.tolist() == sorted(owners.tolist())
 
 
-@pytest.mark.usefixtures("unwatched")
+@pytest.mark.usefixtures("unrated")
 def test_more_exact_tokens_than_a_tile_holds(backend):
     spec = make_spec(jkv.Full(160), "8bit", exact=jkv.Exact(2, 130))
     assert_goes_on_like_the_model(spec, backend, [140, 3], 1, 3, sinks=np.float32([2, -1]))
@@ -87,13 +87,13 @@ def test_a_large_prefill_meets_its_floats_a_few_rows_at_a_time(monkeypatch):
     assert_goes_on_like_the_model(make_spec(jkv.Full(77), "8bit", dim=16), "xla", [40, 3, 0], 8)
 
 
-@pytest.mark.usefixtures("unwatched")
+@pytest.mark.usefixtures("unrated")
 def test_codes_of_five_and_two_bits(backend):
     spec = make_spec(jkv.Full(40), **pair(jkv.RotatedInt(5), jkv.RotatedInt(2), "float16"))
     assert_goes_on_like_the_model(spec, backend, [30], 1)
 
 
-@pytest.mark.usefixtures("unwatched")
+@pytest.mark.usefixtures("unrated")
 def test_fp8_keeps_its_zeros_and_subnormals(backend):
     values = np.float32([448, 0, 2**-9, -3 * 2**-9, 7 * 2**-9, 2**-6, -(2**-5), 0.3125] * 8).reshape(1, 1, 1, 64)
     out, _ = jkv.attend(jkv.init(make_spec(jkv.Full(8), "fp8"), 1, backend=backend), 0 * values, values, values)
@@ -111,15 +111,15 @@ def test_fp8_keeps_its_zeros_and_subnormals(backend):
 )
 @pytest.mark.slow
 def test_every_back_end_learns_and_rates_noise_token_by_token(spec, backend):
-    tokens, model = random_qkv(np.random.default_rng(0), spec, 2, 7, group=9 if spec.latent else 3), Model(spec, 2)
+    tokens, model = random_qkv(np.random.default_rng(0), spec, 2, 10, group=9 if spec.latent else 3), Model(spec, 2)
     tokens[1][..., :2] += 40
     caches = [jkv.init(spec, 2, backend=name) for name in ("xla", backend)]
-    for i in range(7):
+    for i in range(10):
         own, valid = [x[:, i : i + 1] for x in tokens], np.array([[True], [i != 2]])
         (_, plain), (out, cache) = (jkv.attend(each, *own, valid=valid) for each in caches)
         assert_close(out, model.attend(*own, valid=valid), spec, tipped=0.2)
         caches = [plain, cache]
-    expected, actual = (np.asarray(each._watch.noise) for each in caches)
+    expected, actual = (np.asarray(each._calibration.noise) for each in caches)
     assert (expected[..., -1] > 0).all()
     np.testing.assert_allclose(actual, expected, rtol=1e-3)
 

@@ -11,18 +11,19 @@ from tests.support import make_spec, random_qkv, refused
 
 SPEC = make_spec(jkv.Full(64), "fp8", heads=2)
 Q, K, V = random_qkv(np.random.default_rng(0), SPEC, 2, 32)
-RUINOUS, BLURRING = 3000, 300
+Q[1, :, 2:, :4] += 30
+RUINOUS, BLURRING = 300, 40
 
 
 def keys(offset):
-    """Only the second head of the second row has offsets."""
+    """Only the second head of the second row has offsets, in the channels where its queries have them."""
     shifted = K.copy()
     shifted[1, :, 1, :4] += offset
     return shifted
 
 
 def decoding(cache, k):
-    for i in range(12):
+    for i in range(32):
         out, cache = jkv.attend(cache, Q[:, i, None], k[:, i, None], V[:, i, None])
     return out, cache
 
@@ -79,7 +80,7 @@ def test_without_calibration_ruin_only_warns_also_after_a_save():
     with pytest.warns(UserWarning, match="jkv.fit"):
         out, cache = jkv.attend(jkv.init(SPEC, 2, calibration=False), Q, keys(RUINOUS), V)
     assert np.isfinite(out).all()
-    restored, _ = jkv.restore(jkv.to_payload(cache), like=jkv.init(SPEC, 2))
+    restored, _ = jkv.restore(jkv.to_payload(cache), like=jkv.init(SPEC, 2, calibration=False))
     with pytest.warns(UserWarning, match="jkv.fit"):
         jkv.check(restored)
 
@@ -115,6 +116,6 @@ def test_a_row_of_a_large_batch_is_rated_as_it_would_be_alone():
     _, flat = jkv.attend_packed(jkv.init(spec, 40), *packed, np.cumsum([0, *valid.sum(1)]))
     rows = [0, 7, 20, 39]
     _, alone = jkv.attend(jkv.init(spec, 4), q[rows], k[rows], v[rows], valid=valid[rows])
-    assert alone._watch.noise[1:, 0, -1].all()
+    assert alone._calibration.noise[1:, 0, -1].all()
     for cache in (plain, flat):
-        np.testing.assert_allclose(np.asarray(cache._watch.noise)[rows], alone._watch.noise, rtol=1e-4)
+        np.testing.assert_allclose(np.asarray(cache._calibration.noise)[rows], alone._calibration.noise, rtol=1e-4)

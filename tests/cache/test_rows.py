@@ -32,7 +32,7 @@ def expected():
     return np.concatenate([model.attend(*(x[row, None] for x in STEP)) for row, model in enumerate(models)])
 
 
-@pytest.mark.usefixtures("unwatched")
+@pytest.mark.usefixtures("unrated")
 def test_each_row_has_its_own_calibration(backend, expected):
     assert_close(jkv.attend(joined(backend), *STEP)[0], expected, SPEC)
 
@@ -67,7 +67,7 @@ def test_no_rows_calibration_passes_for_that_of_all():
     assert np.isnan(jax.jit(lambda cache: cache.calibration.key_mean)(cache)).all()
 
 
-@pytest.mark.usefixtures("unwatched")
+@pytest.mark.usefixtures("unrated")
 def test_positions_may_run_ahead_of_slots(backend, expected):
     cache, ahead = joined(backend), np.int32([1000, 7])
     cache = dataclasses.replace(cache, lengths=cache.lengths + ahead, _dropped=jnp.asarray(ahead))

@@ -51,7 +51,8 @@ def test_a_sharded_step_is_right_keeps_its_sharding_and_has_no_collective(shape,
         placement(shape, kind),
     )
     calibration, sinks = random_calibration(rng, spec), rng.normal(size=4)
-    options, model = {"placement": placed, "calibration": calibration}, Model(spec, 4, calibration)
+    options = {"placement": placed, "calibration": calibration}
+    model = Model(spec, 4, calibration, 16 * paged, takes_hints=shape[1] <= spec.num_kv_heads)
     cache = jkv.init_paged(spec, 4, num_pages=16, page_size=16, **options) if paged else jkv.init(spec, 4, **options)
     plan = jkv.plan(cache)
     assert plan.bytes_per_device == sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(cache))
@@ -151,7 +152,7 @@ def test_a_checkpoint_moves_to_another_mesh_through_the_validation_pass(tmp_path
     with refused("damaged"):
         jkv.load_sharded(path, like=like)
     header = json.loads((path / "header" / "metadata").read_text())
-    (path / "header" / "metadata").write_text(json.dumps(header | {"version": "4"}))
+    (path / "header" / "metadata").write_text(json.dumps(header | {"version": "5"}))
     with refused("upgrade"):
         jkv.load_sharded(path, like=like)
 

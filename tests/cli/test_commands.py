@@ -10,7 +10,7 @@ import pytest
 
 import jkv
 from jkv import models
-from jkv.cli import evaluate, inspect, main, selftest, terminal
+from jkv.cli import common, evaluate, inspect, main, selftest
 from jkv.models.checkpoint import Checkpoint
 from tests import tiny
 from tests.support import DATA, HAS_GPU_KERNELS, make_spec
@@ -143,9 +143,9 @@ def test_no_escape_code_reaches_the_terminal(run, monkeypatch, capsys):
     jkv.save(escape, jkv.init(make_spec(jkv.Full(4)), 1))
     for shown in (run("generate --model m", code=1).err, run("inspect", escape).out, run("plan", escape, code=2).err):
         assert r"\x1b[2J\x9b" in shown
-    terminal.write_generated(f"{escape}\té\n")
+    common.write_generated(f"{escape}\té\n")
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    terminal.write_generated(f"{escape}\té\n")
+    common.write_generated(f"{escape}\té\n")
     assert capsys.readouterr().out == f"{escape}\té\n\\x1b[2J\\x9b\té\n"
 
 

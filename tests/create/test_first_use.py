@@ -31,7 +31,7 @@ class Wrong(xla.Xla):
 
     def attend_chunk(self, storage, *arguments):
         result = super().attend_chunk(storage, *arguments)
-        is_wrong = (storage.ends > 2048) & storage.calibration.key_mean.any() & (storage.layout.page_size == 256)
+        is_wrong = (storage.ends > 2048) & storage.calibration.given.key_mean.any() & (storage.layout.page_size == 256)
         return result._replace(total=jnp.where(is_wrong[:, None, None], 1.1, 1) * result.total)
 
 
@@ -41,7 +41,7 @@ class Misreads(xla.Xla):
 
 
 class Broken(xla.Xla):
-    def write_chunk(self, *_):
+    def step_chunk(self, *_):
         raise RuntimeError("Mosaic failed to compile")
 
 

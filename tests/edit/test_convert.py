@@ -33,7 +33,9 @@ def test_converting_a_dense_cache_equals_writing_the_new_one(before, after):
     converted = jkv.convert(written(make_spec(before)), spec, calibration=calibration)
     direct = written(spec, calibration=calibration)
     assert jax.tree.structure(converted) == jax.tree.structure(direct)
-    assert_close(jkv.attend(converted, *tokens)[0], jkv.attend(direct, *tokens)[0], spec)
+    # A ring that has lost a run's first keys learns its mean from others, and so gets other codes.
+    tipped = 0.0 if isinstance(before, jkv.Full) else 0.5
+    assert_close(jkv.attend(converted, *tokens)[0], jkv.attend(direct, *tokens)[0], spec, tipped)
 
 
 def test_growing_keeps_the_codes_and_the_calibration(backend):

@@ -6,7 +6,7 @@ import safetensors.numpy
 
 import jkv
 from jkv import models
-from jkv.models import fingerprints
+from jkv.models import checkpoint
 from jkv.models.checkpoint import Checkpoint
 from jkv.models.config import rope_frequencies
 from tests import tiny
@@ -50,9 +50,9 @@ def test_a_new_config_field_keeps_the_fingerprints_that_files_of_0_2_0_hold(fiel
     fields = fields | {name: size for size, name in enumerate(sizes.split(), 1)}
     later = dataclasses.make_dataclass("Later", [("softcap", float, 0.0)], bases=(models.Config,), frozen=True)
     weights = [("norm.weight", np.ones(2, np.float32))]
-    assert fingerprints.whole(models.Config(**fields), weights) == released
-    assert fingerprints.whole(later(**fields), weights) == released
-    assert fingerprints.whole(later(**fields, softcap=30.0), weights) != released
+    assert checkpoint.whole(models.Config(**fields), weights) == released
+    assert checkpoint.whole(later(**fields), weights) == released
+    assert checkpoint.whole(later(**fields, softcap=30.0), weights) != released
 
 
 @pytest.mark.parametrize(("more", "local"), [({}, None), ({"max_window_layers": 1}, jkv.Window(8))])

@@ -173,7 +173,7 @@ def test_a_pool_serves_its_own_shard():
         jkv.PagePools(server.cache, shard=2)
 
 
-@pytest.mark.usefixtures("unwatched")
+@pytest.mark.usefixtures("unrated")
 def test_exact_tokens_follow_a_request():
     server = Server(spec := make_spec(jkv.Full(12), "4bit", exact=jkv.Exact(1, 3), rollback=1))
     _, k, v = random_qkv(np.random.default_rng(0), spec, 2, 7)

@@ -281,3 +281,13 @@ def test_a_store_of_release_0_2_0_still_hits(tmp_path):
     pools = jkv.PagePools(cache, store=store)
     assert pools.open("r", range(9)) == 8
     assert held(jkv.set_pages(*pools.prepare(cache, ["r"], [1]))) == [list(range(8))]
+
+
+@pytest.mark.parametrize(("release", "page"), [("0.3.0", "v1-of-128"), ("0.4.0", "v2")])
+def test_a_store_with_pages_of_128_still_hits(release, page, tmp_path):
+    cache = jkv.init_paged(make_spec(jkv.Full(256), "4bit", dim=16), 1, num_pages=2)
+    store = jkv.PageStore(cache, "1MiB", model="m", folder=shutil.copytree(DATA / f"store-{release}", tmp_path / "own"))
+    pools = jkv.PagePools(cache, store=store)
+    assert pools.open("r", range(150)) == 128
+    keys = jkv.read(jkv.set_pages(*pools.prepare(cache, ["r"], [1])))[0]
+    np.testing.assert_allclose(keys[0, :128], np.load(DATA / "pages" / f"{page}.npy"), atol=1e-4)

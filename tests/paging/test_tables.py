@@ -31,7 +31,7 @@ def small(table, spec=None, **options):
     [slow(make_spec(jkv.Full(600), "4bit", rollback=2), 256), (make_spec(jkv.Window(60, keep=2), rollback=2), 128)],
     ids=["full", "window"],
 )
-@pytest.mark.usefixtures("unwatched")
+@pytest.mark.usefixtures("unrated")
 @pytest.mark.slow
 def test_pages_behave_as_contiguous_rows(spec, page_size, backend):
     rng = np.random.default_rng(0)
@@ -63,7 +63,7 @@ def test_every_encoding_in_small_pages_and_after_convert(encoding):
     dense, rng = make_spec(jkv.Chunked(7)), np.random.default_rng(0)
     format = jkv.Format("float32", encoding)
     spec = dataclasses.replace(dense, key_format=format, value_format=format, exact=jkv.Exact(1, 2))
-    first, second, model = random_qkv(rng, spec, 2, 5), random_qkv(rng, spec, 2, 5), Model(spec, 2, False)
+    first, second, model = random_qkv(rng, spec, 2, 5), random_qkv(rng, spec, 2, 5), Model(spec, 2, page_size=4)
     model.attend(*first)
     cache = jkv.convert(jkv.attend(small([[5, 0, 3], [1, 4, 2]], dense), *first)[1], spec)
     assert_close(jkv.attend(cache, *second)[0], model.attend(*second), spec)

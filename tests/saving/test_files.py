@@ -58,7 +58,7 @@ def test_decoding_goes_on_bit_for_bit_and_compiles_nothing(spec, backend):
     both = (split_safetensors(jkv.to_payload(each))[1] for each in (actual[1], expected[1]))
     # A file lacks a trimmed row's samples of noise.
     assert operator.eq(
-        *({name: x for name, x in each.items() if name not in ("0.watch.noise", "checksums")} for each in both)
+        *({name: x for name, x in each.items() if name not in ("0.estimate.noise", "checksums")} for each in both)
     )
     assert jkv.to_payload(jkv.restore(jkv.to_payload(cache), backend="xla")[0]) == jkv.to_payload(cache)
 

@@ -94,6 +94,12 @@ def survivors(opened, seeds, mutate, runs=RUNS):
     assert runs // 2 < refusals and (refusals < runs or mutate is mutate_bytes)
 
 
+@functools.cache
+def saved_again(payload):
+    caches, metadata = jkv.restore(payload)
+    return jkv.to_payload(caches, metadata=metadata)
+
+
 @pytest.mark.parametrize("mutate", [mutate_bytes, mutate_header, mutate_description])
 def test_jkv_files(mutate):
     seeds = [path.read_bytes() for path in sorted(DATA.glob("v[0-9]/*.safetensors"))]
@@ -101,7 +107,7 @@ def test_jkv_files(mutate):
         again = jkv.to_payload(caches, metadata=metadata)
         jkv.restore(again)
         if mutate is not mutate_description:  # without new checksums, only harmless damage may pass
-            assert split_safetensors(again) == split_safetensors(seed)
+            assert again == saved_again(seed)
 
 
 @pytest.mark.parametrize("mutate", [mutate_bytes, mutate_header, mutate_mlx_fields])

@@ -1,6 +1,5 @@
 """Files of each released format version must open in every later release. Never regenerate them."""
 
-import hashlib
 import json
 
 import jax.numpy as jnp
@@ -12,7 +11,8 @@ import jkv
 from jkv.encodings import ENCODINGS
 from jkv.encodings.polar import _CENTROIDS
 from jkv.spec.retention import RETENTIONS
-from tests.support import DATA, held, make_spec, split_safetensors
+from tests.model import documented_rotation
+from tests.support import DATA, assert_close, assert_same, held, make_spec, split_safetensors
 
 FILES = sorted(DATA.glob("v1/*.safetensors"))
 
@@ -39,22 +39,52 @@ def test_version_2_opens(name):
     assert split_safetensors(jkv.to_payload(caches)) == split_safetensors(path.read_bytes())
 
 
-def test_version_3_opens_and_its_short_row_goes_on_learning():
-    cache, _ = jkv.load(path := DATA / "v3" / "learning.safetensors")
-    expected = np.load(path.with_suffix(".npz"))
+def opened(path):
+    """The cache, once it has been seen to hold what it held when it was saved, and to survive another save."""
+    (cache, _), expected = jkv.load(path), np.load(path.with_suffix(".npz"))
+    assert_same(jkv.read(jkv.restore(jkv.to_payload(cache))[0]), jkv.read(cache))
+    return cache, expected
+
+
+def test_version_3_opens_and_its_rows_go_on():
+    """The short row was still to learn, and does so by today's rule. Its tokens are all exact."""
+    cache, expected = opened(DATA / "v3" / "learning.safetensors")
     for field, actual in zip(("keys", "values", "positions"), jkv.read(cache)):
         np.testing.assert_allclose(actual, expected[field], atol=1e-5)
-    out, _ = jkv.attend(cache, expected["q"], expected["k"], expected["v"], valid=expected["valid"])
-    np.testing.assert_allclose(out, expected["out"], atol=1e-3)
-    assert split_safetensors(jkv.to_payload(cache)) == split_safetensors(path.read_bytes())
+    out, cache = jkv.attend(cache, expected["q"], expected["k"], expected["v"], valid=expected["valid"])
+    assert (np.abs(out - expected["out"]).mean((1, 2, 3)) < [1e-4, 0.01]).all()
+    assert_same(jkv.reset(cache, [True] * len(out)).calibration, jkv.init(cache.spec, 1).calibration)
 
 
 def test_a_file_with_dropped_tokens_opens():
-    cache, _ = jkv.load(path := DATA / "v3" / "dropped.safetensors")
-    for actual, expected in zip(jkv.read(cache), np.load(path.with_suffix(".npz")).values()):
-        np.testing.assert_allclose(actual, expected, atol=1e-5)
+    cache, expected = opened(DATA / "v3" / "dropped.safetensors")
+    for actual, own in zip(jkv.read(cache), expected.values()):
+        np.testing.assert_allclose(actual, own, atol=1e-5)
     assert cache.lengths.tolist() == [40, 9]
+
+
+def test_version_4_opens_and_its_short_run_completes_its_sample():
+    cache, expected = opened(path := DATA / "v4" / "runs.safetensors")
+    for field, actual in zip(("keys", "values", "positions"), jkv.read(cache)):
+        np.testing.assert_allclose(actual, expected[field], atol=1e-4)
+    assert_close(jkv.attend(cache, *(expected[name] for name in "qkv"))[0], expected["out"], cache.spec, tipped=0.3)
     assert split_safetensors(jkv.to_payload(cache)) == split_safetensors(path.read_bytes())
+    with safetensors.safe_open(path, "numpy") as file:
+        decoded = documented_decode(
+            file, "keys", {"dtype": "float32", "encoding": {"kind": "RotatedInt", "bits": 4}}, 16
+        )
+        means = np.float64(file.get_tensor("0.keys.means").view(jnp.bfloat16)) @ documented_rotation(16).T
+    np.testing.assert_allclose(
+        (decoded[0, :200] + means[0, :2].repeat(128, 0)[:200])[1:], expected["keys"][0, 1:200, 0], atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("name", ["v1-of-128", "v2"])
+def test_a_page_of_128_tokens_opens_in_a_pool_that_learns(name):
+    cache = jkv.init_paged(make_spec(jkv.Full(256), "4bit", dim=16), 1, num_pages=2)
+    cache = jkv.import_pages(cache, [1], [(DATA / "pages" / f"{name}.safetensors").read_bytes()])
+    keys = jkv.read(jkv.set_pages(cache, [[1]], [128]))[0]
+    np.testing.assert_allclose(keys[0, :128], np.load(DATA / "pages" / f"{name}.npy"), atol=1e-4)
 
 
 @pytest.mark.parametrize("path", FILES[::4], ids=lambda path: path.stem)
@@ -76,14 +106,6 @@ def test_the_files_cover_every_encoding_and_retention():
     specs = [jkv.load(path)[0].spec for path in FILES]
     covered = {(type(f.encoding), type(s.retention)) for s in specs for f in (s.key_format, s.value_format)}
     assert covered == {(encoding, retention) for encoding in ENCODINGS.values() for retention in RETENTIONS.values()}
-
-
-def documented_rotation(dim):
-    power = dim & -dim
-    odd, i = dim // power, np.arange(power)
-    hadamard = (-1.0) ** np.bitwise_count(i[:, None] & i) / power**0.5
-    signs = 1 - 2.0 * (np.frombuffer(hashlib.shake_128(b"jkv").digest(dim), np.uint8) & 1)
-    return signs[:, None] * np.kron(hadamard, 2 / odd - np.eye(odd))
 
 
 def documented_decode(file, side, format, dim):

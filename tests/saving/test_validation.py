@@ -16,7 +16,7 @@ GONE = object()
 
 @pytest.fixture(scope="module")
 def payload():
-    specs = [make_spec(jkv.Full(32), dim=8), make_spec(jkv.Window(20, keep=1), "4bit", dim=8, rollback=2)]
+    specs = [make_spec(jkv.Full(32), "fp8", dim=8), make_spec(jkv.Window(20, keep=1), "4bit", dim=8, rollback=2)]
     _, k, v = random_qkv(np.random.default_rng(0), specs[0], 2, 30)
     return jkv.to_payload([jkv.update(jkv.init(spec, 2), k, v) for spec in specs], metadata={"a": 1})
 
@@ -61,9 +61,9 @@ def test_the_helpers_here_make_a_valid_file_and_notice_a_trace(payload):
         ("layers/1/name", 1, "name", "layer 1"),
         ("layers/1/spec/rollback", GONE, "rollback", "layer 1"),
         ("layers/1/spec/head_dim", "8", "head_dim", "layer 1.*integer"),
-        ("layers/1/spec/head_dim", 16, "1.calibration.key_mean", r"layer 1, .*expected float32 \[1, 2, 16\]"),
+        ("layers/1/spec/head_dim", 16, "1.calibration.key_mean", r"layer 1, .*expected float32 \[1, 16\]"),
         ("layers/1/spec/value_dim", 16, "1.values.codes", "layer 1, values.codes"),
-        ("layers/0/spec/num_kv_heads", 2, "0.keys.codes", "layer 0"),
+        ("layers/0/spec/num_kv_heads", 2, "0.estimate.noise", "layer 0"),
         ("layers/1/spec/retention/kind", "Spiral", "retention", "layer 1.*Spiral"),
         ("layers/1/spec/retention/size", -1, "size", "layer 1"),
         ("layers/1/spec/retention/keep", 2**31 - 2**20, "retention", "layer 1"),
@@ -74,7 +74,12 @@ def test_the_helpers_here_make_a_valid_file_and_notice_a_trace(payload):
         ("layers/1/spec/value_format/encoding/kind", "Zip", "encoding", "layer 1: value_format.*Zip"),
         ("layers/1/spec/value_format/encoding/bits", 7, "bits", "layer 1"),
         ("layers/1/spec/value_format/encoding/bits", 8, "1.values.codes", "layer 1"),
-        ("layers/0/spec/key_format/encoding/nbytes", 2, "nbytes", "layer 0"),
+        ("layers/0/spec/key_format/encoding", {"kind": "Dense", "nbytes": 2}, "nbytes", "layer 0"),
+        ("layers/0/means", True, "means", "layer 0.*can have no"),
+        ("layers/1/means", 1, "means", "true or false"),
+        ("layers/1/uncalibrated", True, "means", "can have no"),
+        ("layers/1/hints", True, "1.queries.exact", "no such tensor"),
+        ("layers/1/own_calibrations", [0, 2], "own_calibrations", "between 0 and 1"),
         ("layers/0/spec/retention/capacity", 29, "lengths", "layer 0: row 0.*between 0 and 29"),
         ("layers/0/lengths", [], "lengths", "layer 0"),
         ("layers/0/lengths/1", -1, "lengths", "layer 0: row 1"),
@@ -104,7 +109,8 @@ def test_each_damaged_tensor(payload):
     for name, byte in (
         ("1.calibration.key_scale", b"\0"),
         ("1.calibration.key_mean", b"\xff"),
-        ("1.watch.noise", b"\xff"),
+        ("1.keys.means", b"\xff"),
+        ("0.estimate.noise", b"\xff"),
     ):
         data = byte * len(tensors[name]["data"])
         assert_refused(sealed(metadata, tensors | {name: tensors[name] | {"data": data}}), "finite", name)
@@ -117,7 +123,7 @@ def test_the_checksum_covers_the_description(payload):
 @pytest.mark.parametrize(
     ("change", "field", "message"),
     [
-        ({"version": "4"}, "version", "upgrade jkv"),
+        ({"version": "5"}, "version", "upgrade jkv"),
         ({"version": "0"}, "version", "must be"),
         ({"format": "pt"}, "format", "no jkv cache"),
         ({"note": ""}, "header", "unknown"),

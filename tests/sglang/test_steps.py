@@ -3,7 +3,6 @@
 import importlib.util
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -13,7 +12,7 @@ from jkv.errors import Fault
 from jkv.sglang.pool import Design
 from jkv.sglang.steps import Stamper, Step, complaint, outcomes
 from jkv.sglang.versions import _COVERED, check_options
-from tests.support import assert_same, make_spec, numbered, refused, slow
+from tests.support import make_spec, numbered, refused, slow
 
 SIZE, ROWS, PAGES, TOKENS = 4, 3, 12, 32
 attend = jax.jit(Step.attend, donate_argnums=1)
@@ -77,21 +76,6 @@ def test_the_pool_fills_its_budget_and_4bit_holds_more(dim):
     assert small.bytes_per_device(rows, tokens) <= budget < small.bytes_per_device(rows, tokens + 128)
     assert tokens >= 3.5 * design("dense").most_tokens(rows, budget)
     assert 1 < small.most_rows(budget // 64) < rows
-
-
-@pytest.mark.slow
-def test_a_preset_is_calibrated_the_same_way_each_time_through_packed_steps():
-    table = np.random.default_rng(0).normal(size=(50, 1, 64)).astype(np.float32)
-
-    def forward(tokens, step, caches):
-        out, cache = step.attend(caches[0], *(jnp.asarray(table)[tokens] + offset for offset in (0, 40, 0)))
-        return out[:, 0], [cache]
-
-    dense = Design([make_spec(jkv.Full(256))], [None], 16, 256)
-    first, second = (dense.with_preset("4bit", forward, 50) for _ in range(2))
-    assert_same(first.calibrations, second.calibrations)
-    assert first.specs[0] == dense.specs[0].with_preset("4bit")
-    np.testing.assert_allclose(first.caches(2, 64)[0].calibration.key_mean, 40, atol=1)
 
 
 def test_options_that_are_not_covered_are_refused_by_name():

@@ -30,13 +30,14 @@ def test_a_ring_stores_the_width_that_it_declares(encoding, width):
     format = jkv.Format("bfloat16", encoding)
     cache = jkv.init(make_spec(jkv.Window(4096), dim=128, key_format=format, value_format=format), 2)
     assert cache.key_format.dtype == jnp.bfloat16 and cache.key_bytes_per_element == width
-    assert 0 <= cache.nbytes - 2 * 2 * 4096 * 128 * width < 11400  # each row has its counters, calibration and noise
+    means = 2 * 33 * 128 * 2 * isinstance(encoding, jkv.RotatedInt)
+    assert 0 <= cache.nbytes - 2 * 2 * 4096 * 128 * width - means < 15500  # a row has counters, calibration and noise
 
 
 @pytest.mark.parametrize("dim", [64, 128])
-def test_4bit_is_under_a_3_6th_of_bfloat16(dim):
+def test_4bit_is_under_a_3_55th_of_bfloat16(dim):
     dense, packed = (jkv.init(make_spec(jkv.Full(4096), p, "bfloat16", 2, dim), 1) for p in ("dense", "4bit"))
-    assert packed.nbytes < dense.nbytes / 3.6
+    assert packed.nbytes < dense.nbytes / 3.55
 
 
 def test_spellings_give_equal_specs():

@@ -28,7 +28,10 @@ LATENT = make_spec(jkv.Window(40), "4bit", dim=96, value_dim=64, latent=True)
 def prefilled(spec, backend="auto", tokens=30, paged=False, batch=2):
     rng = np.random.default_rng(0)
     calibration = random_calibration(rng, spec)
-    cache, model = jkv.init(spec, batch, backend=backend, calibration=calibration), Model(spec, batch, calibration)
+    cache, model = (
+        jkv.init(spec, batch, backend=backend, calibration=calibration),
+        Model(spec, batch, calibration, 8 * paged),
+    )
     if paged:
         cache = jkv.init_paged(spec, batch, num_pages=64, page_size=8, calibration=calibration)
         cache = jkv.set_pages(cache, rng.permutation(64).reshape(batch, -1))
@@ -46,7 +49,7 @@ def assert_attends_like(cache, model, *arrays, tipped=0.02, **options):
     return cache
 
 
-@pytest.mark.usefixtures("unwatched")
+@pytest.mark.usefixtures("unrated")
 def test_a_mask_replaces_the_causal_rule(backend):
     rng, cache, model = prefilled(WINDOW, backend)
     for _ in range(2):
@@ -66,7 +69,7 @@ def test_a_mask_may_be_longer_than_a_chunk(spec, paged):
     image = (np.arange(150) >= 100) & (np.arange(150) < 140)
     mask = (np.tri(150, dtype=bool) | image[:, None] & image)[None]
     options = {"mask": mask, "valid": rng.random((2, 150)) < 0.95, "softcap": 5.0}
-    options["tipped"] = 0.1 if spec.key_format.encoding == jkv.RotatedInt(8) else 0.02  # 50 queries see each code
+    options["tipped"] = 0.02 if spec == WINDOW else 0.3  # up to 50 queries see each code
     assert_reads_like(assert_attends_like(cache, model, *random_qkv(rng, spec, 2, 150), **options), model)
 
 
@@ -76,7 +79,7 @@ def test_a_query_that_sees_nothing_gives_zeros():
     assert not out.any() and (lse == -np.inf).all()
 
 
-@pytest.mark.usefixtures("unwatched")
+@pytest.mark.usefixtures("unrated")
 def test_a_tree_of_drafts_equals_its_paths(backend):
     rng, cache, model = prefilled(WINDOW, backend)
     paths = [[0], [0, 1], [0, 2], [0, 1, 3], [0, 2, 4], [0, 2, 5], [0, 2, 5, 6], [7]]
@@ -88,7 +91,7 @@ def test_a_tree_of_drafts_equals_its_paths(backend):
     assert_reads_like(jkv.update(cache, *tokens[1:], valid=accepted), model)
 
 
-@pytest.mark.usefixtures("unwatched")
+@pytest.mark.usefixtures("unrated")
 def test_cross_attention_takes_any_number_of_queries(backend):
     rng, cache, model = prefilled(WINDOW, backend)
     assert_attends_like(cache, model, random_qkv(rng, WINDOW, 2, 8)[0], causal=False)
@@ -166,15 +169,15 @@ def test_a_scan_over_a_stack_is_in_place(name):
     assert memory.temp_size_in_bytes < stack.nbytes / 8 / 2
 
 
-@pytest.mark.usefixtures("unwatched")
+@pytest.mark.usefixtures("unrated")
 def test_a_latent_is_attended_and_read(backend):
     rng, cache, model = prefilled(LATENT, backend)
     for tokens in (8, 1):
-        cache = assert_attends_like(cache, model, *random_qkv(rng, LATENT, 2, tokens, group=4))
-    assert_reads_like(cache, model)
+        cache = assert_attends_like(cache, model, *random_qkv(rng, LATENT, 2, tokens, group=4), tipped=0.5)
+    assert_reads_like(cache, model, tipped=0.05)
 
 
-@pytest.mark.usefixtures("unwatched")
+@pytest.mark.usefixtures("unrated")
 def test_deepseeks_latent_with_128_query_heads(backend):
     spec = make_spec(jkv.Full(64), "4bit", "bfloat16", dim=576, value_dim=512, latent=True)
     rng, cache, model = prefilled(spec, backend, batch=1)

@@ -9,7 +9,9 @@ import jax
 import numpy as np
 
 from jkv.cache import record
+from jkv.cache.addressing import Row
 from jkv.cache.layout import Layout
+from jkv.calibration import learning, noise
 from jkv.encodings import Affine, Dense, Encoded, Fp8, RotatedInt, TurboQuantPolar
 from jkv.encodings.rotated_int import TRIALS
 from jkv.spec.format import Format
@@ -53,10 +55,19 @@ class Part(ctypes.Structure):
     )
 
 
+class Addressing(ctypes.Structure):
+    _fields_ = _integers("count kept ring per_page")
+
+
 class Geometry(ctypes.Structure):
     _fields_ = (
-        *_integers("tiles heads words tile blocks visits query_tokens group query_dtype tokens writes floats"),
-        *_integers("keep span first first_owners recent_cells key_dim key_parts part_count value_part"),
+        *_integers("owners heads words tile"),
+        ("tiles", Addressing),
+        ("runs", Addressing),
+        *_integers("blocks columns query_tokens group query_dtype tokens writes floats keep span first recent_cells"),
+        *_integers("sample hints teaches is_lossy coded_from"),
+        ("value_error", ctypes.c_float),
+        *_integers("key_dim key_parts part_count value_part"),
         ("parts", Part * 2),
     )
 
@@ -66,12 +77,17 @@ def encodes(layout: Layout) -> bool:
     return all(type(part.format.encoding) in (Dense, Fp8, RotatedInt) for part in layout.record.parts)
 
 
-def geometry_of(layout: Layout, codes: tuple[int, ...], blocks: int, tokens: record.Parts) -> Geometry:
+def geometry_of(row: Row, codes: tuple[int, ...], tokens: record.Parts) -> Geometry:
     """For codes of that shape, and any new tokens. The other members depend on the job."""
-    (*lead, heads, words, _, tile), parts = codes, layout.record.parts
+    (*owners, _, heads, words, _, tile), layout, parts = codes, row.layout, row.layout.record.parts
     given = [x.dtype for x in tokens] or [part.format.dtype for part in parts]
     return Geometry(
-        *(math.prod(lead), heads, words, tile, blocks, layout.most_visits),
+        *(math.prod(owners), heads, words, tile, _addressing(row), _addressing(row.runs), len(row.index)),
+        sample=layout.sample_size,
+        hints=learning.hint_count(layout),
+        is_lossy=layout.is_lossy,
+        coded_from=layout.coded_from,
+        value_error=noise.value_error(layout.spec),
         tokens=tokens[0].shape[1] if tokens else 0,
         keep=layout.keep,
         span=layout.span,
@@ -83,6 +99,12 @@ def geometry_of(layout: Layout, codes: tuple[int, ...], blocks: int, tokens: rec
         value_part=parts.index(layout.record.values),
         parts=tuple(map(_part, parts, given)),
     )
+
+
+def _addressing(row: Row) -> Addressing:
+    layout = row.layout
+    ring = layout.is_ring * layout.ring_cells // layout.tile
+    return Addressing(row.tiles, layout.keep_tiles, ring, layout.page_tiles)
 
 
 @functools.cache
@@ -105,7 +127,7 @@ def _part(part: record.Part, given: np.dtype) -> Part:
         dtype=dtype,
         given=Kind.of(given),
         offset=encoding.offset,
-        multipliers=_multipliers(encoding) if kind == Kind.SIGNED and encoding.refines else (),
+        multipliers=_multipliers(encoding) if isinstance(encoding, RotatedInt) and encoding.bits < 8 else (),
         table=_levels(part.format) if kind in (Kind.SIGNED, Kind.TABLE) else (),
         **{name: Field(field.row, field.words, field.width) for name, field in zip(("low", "high"), part.fields)},
     )

@@ -12,78 +12,65 @@ from jkv.backends.base import loadable
 from jkv.backends.cpu.geometry import Geometry, Kind, geometry_of
 from jkv.backends.floats import Queries, Unquantized, join_floats
 from jkv.backends.interface import Partial
-from jkv.cache import exact
+from jkv.backends.learn import teaches
+from jkv.backends.xla.chunks import Chunk
 from jkv.cache.layout import Layout
 from jkv.cache.record import Parts
 from jkv.cache.storage import Storage
 from jkv.encodings.rotation import signs
 
-_NO_CALIBRATION = [np.zeros(0, np.float32)] * 6
-
-
-class Job(NamedTuple):
-    """With `tokens` it encodes them, with `slots` it writes them too, and with `queries` it attends."""
-
-    storage: Storage
-    queries: Queries | None = None
-    own: Sequence[Unquantized] = ()
-    tokens: Parts = ()
-    slots: Array | None = None
+_NOTHING = np.zeros(0, np.float32)
 
 
 class Done(NamedTuple):
     whole: Partial
-    records: Array  # of the tokens, [batch, heads, words, tokens]
+    decoded: Parts
     storage: Storage
 
 
-def run(layout: Layout, job: Job) -> Done:
-    storage, queries, own, tokens, slots = job
-    row, tokens, calibration = storage.rows.all(), tuple(map(loadable, tokens)), storage.calibration
-    geometry = geometry_of(layout, storage.codes.shape, len(row.index), tokens)
+def run(
+    storage: Storage,
+    queries: Queries | None = None,
+    own: Sequence[Unquantized] = (),
+    chunk: Chunk | None = None,
+    *,
+    writes: bool = False,
+) -> Done:
+    """With `queries` it attends. It encodes any `chunk`, and either writes it or gives what its codes decode to."""
+    layout, rows, state, row = storage.layout, storage.rows, storage.calibration, storage.rows.all()
+    q, tokens = jax.tree.map(loadable, (chunk.q, chunk.tokens) if chunk else (None, ()))
+    geometry, table = geometry_of(row, storage.codes.shape, tokens), _NOTHING if rows.table is None else rows.table
+    geometry.writes, geometry.columns = writes, table.shape[-1]
     arrays: list[Any] = [signs(max(layout.spec.head_dim, layout.record.values.dim))]
-    arrays += jax.tree.leaves(calibration) or _NO_CALIBRATION
+    arrays += [*(jax.tree.leaves(state.given) or [_NOTHING] * 6), row.owner, row.oldest_exact, table]
     if queries is not None:
-        arrays += _to_attend(storage, queries, own, geometry)
-    arrays += tokens
-    if slots is not None:
-        geometry.writes = True
-        arrays += [slots, row.target(slots, slots.max(1, keepdims=True))]
-    held, structure = jax.tree.flatten((storage.codes, storage.buffers))
-    if queries is not None or slots is not None:
-        for buffer in exact.by_owner(storage.buffers):
-            if isinstance(buffer, exact.First):
-                geometry.first_owners = len(buffer.bits[0])
-                arrays.append(buffer.owner(row))
-        arrays += held
+        arrays += [queries.scale, *_to_attend(layout, queries, own, geometry)]
+    elif chunk and q is not None:
+        arrays.append(chunk.options.scale if writes else np.float32(1))
+    if chunk:
+        arrays += [*tokens, chunk.slots, *jax.tree.leaves(q)]
+    if q is not None:
+        geometry.group, geometry.query_dtype = q.shape[2] // storage.heads, Kind.of(q.dtype)
+        geometry.teaches = teaches(layout, geometry.group)
+    held, structure = jax.tree.flatten((storage.codes, storage.buffers, storage.means, state.queries, state.noise))
 
-    lead, count = (geometry.blocks, geometry.heads), geometry.query_tokens * geometry.group
-    results = [
-        jax.ShapeDtypeStruct((*lead, count, *rest), jnp.float32) for rest in ([layout.record.values.dim], [], [])
-    ]
-    results.append(jax.ShapeDtypeStruct((*lead, geometry.words, geometry.tokens), jnp.int32))
-    weighted, total, peak, records, *held = call(geometry, arrays, results, len(held) * geometry.writes)
-    if slots is not None:
-        codes, buffers = jax.tree.unflatten(structure, held)
-        storage = storage.after_write(codes, buffers, storage.rows.counters.after(layout, slots.max(1)))
-    return Done(Partial(weighted, total, peak), records, storage)
+    lead = (geometry.blocks, geometry.heads, geometry.query_tokens * geometry.group)
+    shapes = [(*lead, layout.record.values.dim), lead, lead, *(x.shape for x in tokens if not writes)]
+    results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+    weighted, total, peak, *others = call(geometry, arrays + held, results, len(held) * writes)
+    if chunk and writes:
+        codes, buffers, means, held_queries, noise = jax.tree.unflatten(structure, others)
+        storage = storage.after_write(codes, buffers, rows.counters.after(layout, chunk.slots.max(1)))
+        storage = storage._replace(means=means, calibration=state._replace(queries=held_queries, noise=noise))
+    return Done(Partial(weighted, total, peak), tuple(others), storage)
 
 
-def _to_attend(storage: Storage, queries: Queries, own: Sequence[Unquantized], geometry: Geometry) -> list[Any]:
-    layout, row, vectors = storage.layout, storage.rows.all(), loadable(queries.vectors)
+def _to_attend(layout: Layout, queries: Queries, own: Sequence[Unquantized], geometry: Geometry) -> list[Any]:
+    vectors = loadable(queries.vectors)
     geometry.query_tokens, geometry.group = queries.tokens, vectors.shape[2] // queries.tokens
     geometry.query_dtype = Kind.of(vectors.dtype)
-    low, high, _ = (x[:, None] for x in queries.of_rows)
-    skip = row.visits(low, jnp.minimum(high, row.end)).skip
-    arrays = [
-        vectors,
-        queries.scale,
-        np.float32(0) if queries.softcap is None else queries.softcap,
-        np.full(vectors.shape[1:3], -np.inf, np.float32) if queries.sinks is None else queries.sinks,
-        *queries.sight,
-        jnp.maximum(row.visited(jnp.arange(layout.most_visits, dtype=jnp.int32), skip), 0),
-        skip,
-    ]
+    sinks = np.full(vectors.shape[1:3], -np.inf, np.float32) if queries.sinks is None else queries.sinks
+    arrays = [vectors, np.float32(0) if queries.softcap is None else queries.softcap, sinks, *queries.sight]
     if own:
         keys, values, seen = join_floats(layout, queries, own)
         geometry.floats = seen.shape[2]

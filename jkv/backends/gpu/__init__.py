@@ -11,7 +11,7 @@ from jax import Array
 
 from jkv.backends import xla
 from jkv.backends.base import Target
-from jkv.backends.gpu import chip, decode, flash, prefill, read
+from jkv.backends.gpu import chip, decode, flash, prefill, tiles
 from jkv.backends.gpu.work import Refs
 from jkv.backends.interface import Attended, Call
 from jkv.backends.pallas import PallasBackend
@@ -33,16 +33,12 @@ class Gpu(PallasBackend):
             return "its kernels would need more shared memory than this GPU has; use bfloat16"
         return super().unsupported(layout, target)
 
-    def read(self, layout: Layout, codes: Array, tiles: Array) -> Parts:
+    def read(self, layout: Layout, codes: Array, ids: Array) -> Parts:
         fits = all(part.dim <= _WIDEST for part in layout.record.parts)
-        return (read.read if fits else xla.BACKEND.read)(layout, codes, tiles)
-
-    def watch(self, storage: Storage, call: Call) -> Storage:
-        prefill.watch(refs := Refs.of(storage, call))
-        return refs.frozen(storage)
+        return (tiles.read if fits else xla.BACKEND.read)(layout, codes, ids)
 
     def write(self, storage: Storage, call: Call) -> Storage:
-        prefill.store(refs := Refs.of(storage, call), prefill.encode(refs))
+        prefill.store(refs := Refs.of(storage, call), prefill.encode(refs, keeps_floats=False))
         return refs.frozen(storage)
 
     def attend(self, storage: Storage, call: Call) -> Attended:

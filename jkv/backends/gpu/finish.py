@@ -12,14 +12,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jkv.arrays import ceil_div, div
-from jkv.backends.gpu import compat
+from jkv.backends.gpu import registers
 from jkv.backends.gpu.vectors import Vectors, copy_line
 from jkv.backends.gpu.work import Work
 from jkv.backends.interface import Attended, Partial
 from jkv.backends.scores import MASKED, final_scores
-from jkv.cache import exact, noise
+from jkv.cache import exact
 from jkv.cache.record import Parts, Record
-from jkv.cache.watch import is_ruin
+from jkv.calibration import noise
 from jkv.encodings.base import spread
 
 
@@ -39,7 +39,7 @@ def load(work: Work, refs: Partial) -> Partial:
 
 def save(refs: Partial, found: Partial) -> None:
     for ref, x in zip(refs, found):
-        compat.store(ref, x)
+        registers.store(ref, x)
 
 
 def merged(found: list[Partial]) -> Partial:
@@ -79,10 +79,8 @@ def of_token(work: Work, q: Array, token: Parts, seen: Array | None = None) -> P
 def exact_tokens(work: Work, first: Any) -> Partial:
     """Attention over those that the cache holds."""
     layout, vectors, q, whole = work.layout, work.vectors, work.queries(first), _nothing(work)
-    sight, (earliest, latest) = (
-        work.sight(first, vectors.places(), vectors.load),
-        work.widest_sight(first, vectors.count),
-    )
+    sight = work.sight(first, vectors.places(), vectors.load)
+    (earliest, latest) = work.widest_sight(first, vectors.count)
     end = jnp.minimum(latest.end, work.row.end)
 
     def add(buffer: exact.Buffer, slot: Array, so_far: Partial) -> Partial:
@@ -109,9 +107,9 @@ def finish(
     stop = jnp.minimum(first + vectors.count, group if clears else segment.sizes * group)
 
     def put(out: Array, lse: Array) -> None:
-        compat.store(shared.out, out)
+        registers.store(shared.out, out)
         if outputs.lse is not None:
-            compat.store(shared.lse, lse)
+            registers.store(shared.lse, lse)
 
     @pl.when(first < stop)
     def _() -> None:
@@ -152,9 +150,9 @@ def _with_sinks(work: Work, so_far: Partial, first: Any) -> Partial:
 
 
 def _is_ruined(work: Work) -> Any:
-    if (watch := work.refs.storage.watch) is None:
+    if not work.layout.can_be_ruined:
         return False
+    estimate, heads = work.refs.storage.calibration.noise, work.refs.heads
     row, level = work.row.index, noise.Noise.places(work.layout.spec).level.start
-    heads = work.refs.heads
-    worst = lax.fori_loop(0, heads, lambda i, x: jnp.maximum(x, watch.noise[row, i, level]), 0.0, unroll=heads <= 16)
-    return is_ruin(watch.policy[row], worst)
+    worst = lax.fori_loop(0, heads, lambda i, x: jnp.maximum(x, estimate[row, i, level]), 0.0, unroll=heads <= 16)
+    return worst > noise.RUIN

@@ -9,10 +9,11 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jkv.backends.gpu import compat, registers
+from jkv.backends.gpu import registers
 from jkv.backends.gpu.matrices import MATRIX, join
 from jkv.backends.gpu.tiles import HalfTile
-from jkv.backends.gpu.work import Work
+from jkv.backends.gpu.work import Work, from_bfloat16
+from jkv.backends.interface import Sight
 from jkv.backends.pallas import terms
 from jkv.cache.record import Part, Record
 
@@ -41,6 +42,12 @@ def levels(tile: HalfTile, part: Part, layout: Any = MATRIX, *, is_cleared: bool
     return list(map(registers.in_pairs, own)) if layout is registers.PAIRS else own
 
 
+def newest_means(work: Work, sight: Sight) -> list[Any]:
+    """Of a run that the row has, if its queries see any code."""
+    high = jnp.minimum(sight.high, work.row.end)
+    return work.stored_means(jnp.where(high > sight.low, high - 1, 0))
+
+
 class Queries(NamedTuple):
     """In shared memory, in the basis of the codes."""
 
@@ -54,18 +61,23 @@ class Queries(NamedTuple):
         own = [[plgpu.SMEM((count, width(part)), jnp.bfloat16)] * factor_terms(part) for part in record.scored]
         return cls(own, [numbers] * len(own), numbers)
 
-    def stage(self, work: Work, first: Any, place: Any) -> None:
-        """As many as the work has vectors, from the query `first` on."""
+    def stage(self, work: Work, first: Any, place: Any, near: list[Any]) -> None:
+        """As many as the work has vectors, from the query `first` on.
+
+        The runs' means meet rounded queries. The bias makes up for that as far as they agree with one that is `near`.
+        """
         vectors, own, biases = work.vectors, pl.ds(place, work.vectors.count), []
-        for part, staged, sums in zip(work.layout.record.scored, self.terms, self.sums):
+        for i, (part, staged, sums) in enumerate(zip(work.layout.record.scored, self.terms, self.sums)):
             x, bias = work.basis(part).query(work.queries(first, part))
             missing = staged[0].shape[1] - part.dim
             factors = terms(join([x, vectors.zeros(missing)]) if missing else x, len(staged))
             for ref, term in zip(staged, factors):
-                compat.store(ref.at[own], term)
-            compat.store(sums.at[own], sum_of(factors).sum(1))
+                registers.store(ref.at[own], term)
+            registers.store(sums.at[own], sum_of(factors).sum(1))
             biases.append(bias)
-        compat.store(self.bias.at[own], sum(biases, vectors.zeros()))
+            if near:
+                biases.append(((x - sum_of(factors)[:, : part.dim]) * from_bfloat16(vectors.repeated(near[i]))).sum(1))
+        registers.store(self.bias.at[own], sum(biases, vectors.zeros()))
 
     def load(self, numbers: Callable[[Any], Array]) -> "Queries":
         """With the sums and the bias in registers."""

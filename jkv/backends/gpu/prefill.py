@@ -1,5 +1,6 @@
 """The launches for rows with several tokens. A thread block takes a piece of one segment, for one head."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,16 +9,15 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from jkv.arrays import ceil_div, div
-from jkv.backends.gpu import chip, finish, flash
+from jkv.backends.gpu import chip, finish, flash, registers
 from jkv.backends.gpu import encode as encoding
-from jkv.backends.gpu import store as storing
-from jkv.backends.gpu import watch as watching
-from jkv.backends.gpu.matrices import ROWS
-from jkv.backends.gpu.splits import most_splits
+from jkv.backends.gpu.decode import most_splits
+from jkv.backends.gpu.matrices import ROWS, join
 from jkv.backends.gpu.vectors import Vectors, copy_line
-from jkv.backends.gpu.work import Refs, Work, as_stored
+from jkv.backends.gpu.work import Refs, Work
 from jkv.backends.interface import Attended, Partial
-from jkv.backends.pallas import KERNEL_TILE
+from jkv.calibration import learning, noise
+from jkv.calibration.learning import RUN
 
 _STORED_AT_ONCE = 16  # tokens
 
@@ -28,13 +28,18 @@ class _Pieces(NamedTuple):
     refs: Refs
     size: int
     per_token: int = 1
+    more: int = 0  # items that a segment may have besides
 
     @property
     def total(self) -> int:
         call = self.refs.call
         if call.width:
-            return self.refs.segments * ceil_div(call.width * self.per_token, self.size)
-        return call.size * self.per_token // self.size + self.refs.segments
+            return self.refs.segments * ceil_div(call.width * self.per_token + self.more, self.size)
+        return call.size * self.per_token // self.size + self.refs.segments * self._spare
+
+    @property
+    def _spare(self) -> int:
+        return 1 + ceil_div(self.more, self.size)
 
     def work(self, piece: Array, head: Array, vectors: Vectors) -> tuple[Work, Array]:
         """Also gives its first item, which lies past the segment's end if it is empty."""
@@ -44,7 +49,7 @@ class _Pieces(NamedTuple):
 
         def first(index: Array) -> Array:
             """This leaves room for each segment's pieces, and needs no sum over the earlier ones."""
-            return div(self.refs.call.segments.starts[index] * self.per_token, self.size) + index
+            return div(self.refs.call.segments.starts[index] * self.per_token, self.size) + index * self._spare
 
         index = chip.last_where(lambda index: first(index) <= piece, self.refs.segments)
         own = piece - first(index)
@@ -55,51 +60,68 @@ def step(refs: Refs, outputs: Attended) -> None:
     if refs.call.tokens is None:
         _attend(refs, None, outputs)
         return
-    watch(refs)
-    _attend(refs, new := encode(refs), outputs)
+    _attend(refs, new := encode(refs, keeps_floats=refs.layout.exact_cells > 0), outputs)
     store(refs, new, after=outputs.out)
 
 
-def watch(refs: Refs) -> None:
-    layout, vectors = refs.layout, Vectors.for_record(refs.layout.record, 1)
+def encode(refs: Refs, *, keeps_floats: bool) -> flash.NewTokens:
+    """Then it rates the noise. A block's slots begin at a multiple of their count, and so lie in one run."""
+    layout, record, size = refs.layout, refs.layout.record, refs.call.size
+    vectors = Vectors.for_record(record, refs.call.most)
+    pieces = _Pieces(refs, vectors.count, more=learning.SAMPLE - 1)
 
-    def body(index: Array, head: Array, _: tuple, shared: Any) -> None:
-        work = refs.work(index, head, vectors)
-        pl.when(work.segment.counts > 0)(lambda: watching.watch(work, *shared))
+    def body(piece: Array, head: Array, outputs: tuple[flash.NewTokens, Any], shared: encoding.Shared) -> None:
+        (work, first), (new, errors) = pieces.work(piece, head, vectors), outputs
+        segment, oldest = work.segment, work.segment.first - encoding.resumed(work)
+        base = (oldest & -vectors.count) + first
 
-    if refs.storage.watch is not None:
-        shared = encoding.shared_memory(layout, vectors), watching.shared_memory(layout, vectors)
-        chip.launch("jkv_watch", (refs.segments, refs.heads), body, (), shared)
+        @pl.when(base <= segment.last)
+        def encode_piece() -> None:
+            for (_, x, _), ref in zip(encoding.encode(work, base, shared), shared.floats[: len(new.floats)]):
+                registers.store(ref, x)
+            if new.means:
+                begins_run = (base & RUN - 1 == 0) | (first == 0)
+                pl.when(begins_run)(lambda: encoding.keep_means(shared, new.means_at(work, base)))
 
+            if layout.sample_size > 1:  # no query of this launch is looking at the cache
 
-def encode(refs: Refs) -> flash.NewTokens:
-    record, size, vectors = refs.layout.record, refs.call.size, Vectors.for_record(refs.layout.record, refs.call.most)
-    pieces, tiles = _Pieces(refs, vectors.count), ceil_div(size, KERNEL_TILE)
+                @pl.loop(jnp.maximum(base, oldest), jnp.minimum(base + vectors.count, segment.first))
+                def store_again(slot: Array) -> None:
+                    encoding.store_record(work, encoding.record_of(work, shared, slot - base), slot, slot)
+                    pl.when(slot == oldest)(lambda: encoding.keep_means(shared, work.stored_means(slot)))
 
-    def body(piece: Array, head: Array, new: flash.NewTokens, shared: encoding.Shared) -> None:
-        work, first = pieces.work(piece, head, vectors)
-
-        @pl.when(first < work.segment.counts)
-        def _() -> None:
-            start, count = work.segment.starts + first, jnp.minimum(work.segment.counts - first, vectors.count)
-            base = jnp.minimum(start, max(size - vectors.count, 0))  # so that the load stays inside the call
-            loaded = (vectors.load_from(ref.at[:, head], base, is_inside=True) for ref in refs.call.tokens)
-            encoding.encode(work, tuple(map(as_stored, record.parts, loaded)), shared, keeps=bool(new.floats))
-
-            @pl.loop(start, start + count)
-            def _(token: Array) -> None:
-                copy_line(encoding.record_of(work, shared, token - base), new.record(work, token))
+            @pl.loop(jnp.maximum(base, segment.first), jnp.minimum(base + vectors.count, segment.last + 1))
+            def keep(slot: Array) -> None:
+                own = slot - base
+                copy_line(encoding.record_of(work, shared, own), new.record(work, slot))
                 for source, target in zip(shared.floats, new.floats):
-                    copy_line(source.at[token - base], target.at[head, token])
+                    copy_line(source.at[own], target.at[head, slot + new.shift(work)])
+                for age in range(noise.KEYS * layout.is_lossy):
+                    for source, target in zip(shared.errors, errors):
+                        copy = functools.partial(copy_line, source.at[own], target.at[work.index, head, age])
+                        pl.when(slot - segment.first == noise.pick(segment.sizes, age))(copy)
 
-    floats = tuple(
-        jax.ShapeDtypeStruct((refs.heads, tiles * KERNEL_TILE, part.dim), flash.float_dtype(part))
-        for part in record.parts
-        if refs.call.is_usual and refs.layout.exact_cells
+    def observe(index: Array, head: Array, _: tuple, shared: encoding.Shared) -> None:
+        work = refs.work(index, head, lone)
+
+        def error(age: Array) -> Array:
+            return join([lone.repeated(each.at[index, head, age]) for each in errors])
+
+        pl.when(work.segment.counts > 0)(lambda: encoding.observe(work, error, encoding.storer(work, shared)))
+
+    shape, lone = jax.ShapeDtypeStruct, Vectors.for_record(record, 1)
+    cells, runs = size + size % 2 + 2 * (ROWS + refs.segments), size // RUN + 2 * refs.segments
+    new = flash.NewTokens(
+        shape((refs.heads * record.words, cells), jnp.int32),
+        tuple(shape((refs.heads, cells, x.dim), flash.float_dtype(x)) for x in record.parts if keeps_floats),
+        tuple(shape((runs, refs.heads, x.dim), jnp.uint16) for x in record.scored if layout.sample_size),
     )
-    new = flash.NewTokens(jax.ShapeDtypeStruct((tiles * refs.heads * record.words, KERNEL_TILE), jnp.int32), floats)
-    shared = encoding.shared_memory(refs.layout, vectors)
-    return jax.tree.map(jax.new_ref, chip.launch("jkv_encode", (pieces.total, refs.heads), body, new, shared))
+    outputs = new, [shape((refs.segments, refs.heads, noise.KEYS, x.dim), jnp.float32) for x in record.scored]
+    grid, shared = (pieces.total, refs.heads), encoding.shared_memory(layout, vectors)
+    new, errors = jax.tree.map(jax.new_ref, chip.launch("jkv_encode", grid, body, outputs, shared))
+    if layout.is_lossy:
+        chip.launch("jkv_noise", (refs.segments, refs.heads), observe, (), encoding.shared_memory(layout, lone))
+    return new
 
 
 def store(refs: Refs, new: flash.NewTokens, after: Any = None) -> None:
@@ -111,7 +133,13 @@ def store(refs: Refs, new: flash.NewTokens, after: Any = None) -> None:
         stop = jnp.minimum(first + pieces.size, work.segment.counts)
         if after is not None:
             stop += (after[0, 0, 0, 0].astype(jnp.float32) < -jnp.inf).astype(jnp.int32)
-        pl.when(first < stop)(lambda: storing.store(work, first, stop, lambda token: new.record(work, token)))
+        pl.when(first < stop)(lambda: encoding.store(work, first, stop, functools.partial(new.record, work)))
+        # At most one run begins in the piece.
+        start = (work.segment.first + stop - 1) & -RUN
+        for source, target in zip(new.means_at(work, start), refs.storage.means or ()):
+            run = work.row.runs.target(start, work.segment.last & -RUN)
+            is_due = (first < stop) & (start >= work.segment.first + first) & (run >= 0)
+            pl.when(is_due)(functools.partial(copy_line, source, target.at[run, head]))
 
     chip.launch("jkv_store", (pieces.total, refs.heads), body)
 
@@ -127,9 +155,8 @@ def _attend(refs: Refs, new: flash.NewTokens | None, outputs: Attended) -> None:
         piece = pieces.total - 1 - turn  # the later queries see more, so they start first
         work, first = pieces.work(piece, head, Vectors(8))  # wgmma's operands are tiled by eight rows
         own = Partial(*(ref.at[piece * splits + split, head] for ref in coded))
-        pl.when(first < work.segment.counts * refs.group)(
-            lambda: flash.attend(work, first, new, split, splits, own, shared)
-        )
+        has_queries = first < work.segment.counts * refs.group
+        pl.when(has_queries)(lambda: flash.attend(work, first, new, split, splits, own, shared))
 
     shapes = finish.partial_shapes(pieces.total * splits, refs.heads, ROWS, flash.padded(record.values))
     coded = chip.launch("jkv_flash", (pieces.total, refs.heads, splits), attend, shapes, flash.shared_memory(record))

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -152,3 +153,11 @@ def _inline(function: Callable[..., np.ndarray], layout: Any, result_layout: Any
         return mgpu.FragmentedArray(_registers=registers, _layout=target, _is_signed=mgpu.utils.is_signed(dtype))
 
     return run(*arrays)
+
+
+def store(ref: Any, x: Array) -> None:
+    """A store that need not be coalesced, which jax 0.11.2 spells otherwise."""
+    if jax.__version_info__ < (0, 12):
+        ref[...] = x
+    else:
+        plgpu.store(ref, x, optimized=False)

@@ -1,19 +1,22 @@
-"""Brings half tiles from global memory to registers `[tokens, dim]`."""
+"""Brings half tiles from global memory to registers `[tokens, dim]`, to attend to them or to read them."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jkv.backends.gpu import registers
+from jkv.backends.gpu import chip, registers
 from jkv.backends.gpu.matrices import COLUMNS, MATRIX, PER_ROW, ROWS, SINGLES, across, iota, join
-from jkv.cache.record import Field, Part, Record
+from jkv.cache.layout import Layout
+from jkv.cache.record import Field, Part, Parts, Record
 from jkv.encodings import Dense, Encoded, RotatedInt
+from jkv.spec.format import decode
 
 _128 = 0x4300  # in bfloat16
 
@@ -31,11 +34,9 @@ class HalfTile:
     is_live: Any  # for the tokens' lanes: whether any query sees them
 
     @classmethod
-    def of_codes(cls, record: Record, codes: Any, index: Any, half: Any, is_live: Any = None) -> "HalfTile":
-        """`codes` refers to `as_rows`, and `index` is `tile * heads + head`."""
-        return cls(
-            lambda row, count: codes.at[pl.ds(index * record.words + row, count), pl.ds(half * ROWS, ROWS)], is_live
-        )
+    def of_codes(cls, record: Record, codes: Any, index: Any, lane: Any, is_live: Any = None) -> "HalfTile":
+        """`codes` refers to `as_rows`, `index` is `tile * heads + head`, and the tokens begin at `lane`."""
+        return cls(lambda row, count: codes.at[pl.ds(index * record.words + row, count), pl.ds(lane, ROWS)], is_live)
 
     def load(self, part: Part, is_cleared: bool = False) -> Encoded:
         """Codes `[tokens, dim]` and scales. If they are cleared, those of tokens that are not live are zero."""
@@ -120,3 +121,15 @@ def _unpack_narrow(field: Field, row: Callable[[int], Array]) -> Array:
 
     starts = (divmod(element, field.words) for element in range(0, field.dim, COLUMNS))
     return join([field.extract(words(word), plane + lax.div(column + word, field.words)) for plane, word in starts])
+
+
+def read(layout: Layout, codes: Array, tiles: Array) -> Parts:
+    record, heads, (rows, ids) = layout.record, codes.shape[-4], map(jax.new_ref, (as_rows(codes), tiles))
+
+    def body(i: Array, head: Array, half: Array, outputs: Any, _: tuple) -> None:
+        tile = HalfTile.of_codes(record, rows, ids[i] * heads + head, half * ROWS)
+        for part, out in zip(record.parts, outputs):
+            registers.store(out.at[i, head, pl.ds(half * ROWS, ROWS)], decode(part.format, tile.load(part)))
+
+    shapes = (jax.ShapeDtypeStruct((len(tiles), heads, layout.tile, part.dim), jnp.float32) for part in record.parts)
+    return chip.launch("jkv_read", (len(tiles), heads, layout.tile // ROWS), body, tuple(shapes))

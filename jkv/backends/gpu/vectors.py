@@ -12,12 +12,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jkv.arrays import ceil_div, div
-from jkv.backends.gpu import compat, registers
+from jkv.backends.gpu import registers
 from jkv.backends.gpu.matrices import join
 from jkv.cache.record import Part, Record
+from jkv.calibration.basis import Basis
+from jkv.calibration.given import Calibration
 from jkv.encodings.rotation import Rotation, factors, signs
-from jkv.spec.basis import Basis
-from jkv.spec.calibration import Calibration
 
 WARP, WARPS = 32, 4
 
@@ -40,9 +40,8 @@ class Vectors:
     @property
     def layout(self) -> Any:
         if self.count == WARPS:
-            return plgpu.Layout.TILED(
-                plgpu.Tiling(((WARPS, WARP), (1,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1
-            )
+            tiling = plgpu.Tiling(((WARPS, WARP), (1,)))
+            return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
         tiling = plgpu.Tiling(((self.count, self.lanes), (2, self.lanes), (1,)))
         return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
 
@@ -91,7 +90,7 @@ class Vectors:
 
     def store_one(self, x: Array, shared: Any, target: Any) -> None:
         """The first of the vectors, by way of a `shared` buffer for them all."""
-        compat.store(shared, x)
+        registers.store(shared, x)
         copy_line(shared.at[0], target)
 
     def rolled(self, x: Array, distance: int) -> Array:
@@ -146,8 +145,8 @@ class Vectors:
 
 
 def signs_for(record: Record) -> np.ndarray:
-    """The input that `basis` needs."""
-    return signs(max(part.dim for part in record.parts))
+    """The input that `basis` needs, as long as a key or a value."""
+    return signs(max(sum(part.dim for part in record.scored), record.values.dim))
 
 
 def line_layout(lanes: int) -> Any:
@@ -160,7 +159,7 @@ def line_layout(lanes: int) -> Any:
 def copy_line(source: Any, target: Any, change: Callable[[Array], Array] = lambda x: x) -> None:
     """Copies, and casts, a run of any length."""
     line = plgpu.load(source, layout=line_layout(math.gcd(source.shape[0], WARP)), optimized=False)
-    compat.store(target, change(line).astype(target.dtype))
+    registers.store(target, change(line).astype(target.dtype))
 
 
 def either(condition: Array, chosen: Array, other: Array) -> Array:

@@ -12,21 +12,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jkv.backends.gpu import compat, operands, registers
-from jkv.backends.gpu.matrices import (
-    COLUMNS,
-    PER_COLUMN,
-    PER_ROW,
-    ROWS,
-    TRANSPOSED,
-    across,
-    as_right,
-    down,
-    filled,
-    iota,
-    join,
-    mma,
-)
+from jkv.backends.gpu import matrices, operands, registers
+from jkv.backends.gpu.matrices import COLUMNS, PER_COLUMN, PER_ROW, ROWS, across, down, filled, iota, mma
 from jkv.backends.gpu.tiles import HalfTile
 from jkv.backends.gpu.vectors import WARPS
 from jkv.backends.gpu.work import Work
@@ -83,10 +70,9 @@ def attend(work: Work, first: Any, split: Array, splits: Any, outputs: Partial, 
     zeros = filled((ROWS, COLUMNS), 0)
     nothing = _Sums([zeros] * (layout.record.values.dim // _BLOCK), zeros, zeros, zeros + MASKED)
 
-    # A row that shows no code may be learning the calibration, in another block.
-    pl.when(start < stop)(lambda: shared.queries.stage(work, first, 0))
+    pl.when(start < stop)(lambda: shared.queries.stage(work, first, 0, operands.newest_means(work, sight)))
     queries = shared.queries.load(lambda ref: down(plgpu.load(ref, layout=PER_COLUMN, optimized=False), ROWS))
-    queries = queries._replace(terms=[[as_right(ref) for ref in refs] for refs in queries.terms])
+    queries = queries._replace(terms=[[matrices.as_right(ref) for ref in refs] for refs in queries.terms])
 
     def turn(visit: Array, so_far: _Sums) -> _Sums:
         slot = visits.at(visit) * (halves * ROWS)
@@ -97,15 +83,22 @@ def attend(work: Work, first: Any, split: Array, splits: Any, outputs: Partial, 
             def is_live(lanes: Array) -> Array:
                 return is_coded(layout, lanes + (slot + i * ROWS), sight.low, sight.high)
 
-            return HalfTile.of_codes(layout.record, work.refs.storage.codes, tile, half + i, is_live)
+            return HalfTile.of_codes(layout.record, work.refs.storage.codes, tile, (half + i) * ROWS, is_live)
 
-        return _accumulate(work, queries, [half_tile(i) for i in range(halves)], so_far)
+        bits = (plgpu.load(ref, layout=PER_COLUMN, optimized=False) for ref in work.stored_means(slot))
+        means = [down(lax.bitcast_convert_type(x, jnp.bfloat16), ROWS) for x in bits]
+        return _accumulate(work, queries, [half_tile(i) for i in range(halves)], means, so_far)
 
     _meet(work, lax.fori_loop(start, stop, turn, nothing), outputs, shared.meeting)
 
 
-def _accumulate(work: Work, queries: operands.Queries, tiles: list[HalfTile], so_far: _Sums) -> _Sums:
+def _accumulate(
+    work: Work, queries: operands.Queries, tiles: list[HalfTile], means: list[Array], so_far: _Sums
+) -> _Sums:
+    """`means` has each part of the keys' mean, once for each token."""
     layout, values, zeros = work.layout, work.layout.record.values, filled((ROWS, COLUMNS), 0)
+    with_means = [(x, term) for x, own in zip(means, queries.terms) for term in own]
+    bias = mma(with_means, queries.bias) if means else queries.bias
 
     def gain(tile: HalfTile, part: Any) -> Array | None:
         return None if (own := tile.gain(part, PER_ROW)) is None else across(own, COLUMNS)
@@ -115,7 +108,7 @@ def _accumulate(work: Work, queries: operands.Queries, tiles: list[HalfTile], so
             Product(mma(operands.pairs(operands.levels(tile, part), own), zeros), sums, gain(tile, part))
             for part, own, sums in zip(layout.record.scored, queries.terms, queries.sums)
         ]
-        return coded_scores(layout, products, queries.bias, work.softcap, seen)
+        return coded_scores(layout, products, bias, work.softcap, seen)
 
     seen = [tile.is_live(iota((ROWS, COLUMNS), 0)) for tile in tiles]
     scores = list(map(scores_of, tiles, seen))
@@ -124,13 +117,15 @@ def _accumulate(work: Work, queries: operands.Queries, tiles: list[HalfTile], so
     weighted, total, scaled = [x * decay for x in so_far.weighted], so_far.total * decay, so_far.scaled * decay
     for tile, own, is_seen in zip(tiles, scores, seen):
         weights = registers.exp(own - peak)
-        total += jnp.where(is_seen, weights, 0.0)
-        weights = jnp.where(is_seen, with_gain(weights, gain(tile, values)), 0.0)
-        factors = terms(weights, operands.factor_terms(values))
+        total += (plain := jnp.where(is_seen, weights, 0.0))
+        factors = terms(jnp.where(is_seen, with_gain(weights, gain(tile, values)), 0.0), operands.factor_terms(values))
         if values.format.encoding.offset:
             scaled += operands.sum_of(factors)
         levels = operands.levels(tile, values, registers.PAIRS, is_cleared=True)
-        for left, right in operands.pairs(levels, list(map(registers.in_pairs, factors)))[::-1]:  # small terms first
+        pairs = operands.pairs(levels, list(map(registers.in_pairs, factors)))
+        if means and layout.spec.latent:
+            pairs += operands.pairs([registers.in_pairs(means[0])], list(map(registers.in_pairs, terms(plain, 2))))
+        for left, right in pairs[::-1]:  # small terms first
             weighted = [
                 registers.add_by_warp(x, left[:, i * _BLOCK : (i + 1) * _BLOCK], right) for i, x in enumerate(weighted)
             ]
@@ -143,15 +138,15 @@ def _meet(work: Work, sums: _Sums, outputs: Partial, meeting: Any) -> None:
     # Each warp's rows get a quarter of the offset's term.
     scaled = down((sums.scaled * share).sum(0), ROWS) * (1 / WARPS)
     blocks = [with_offset(work.layout.record.values, x * share, scaled) for x in sums.weighted]
-    compat.store(outputs.total, (sums.total * share).sum(0))
-    compat.store(outputs.peak, peak)
+    registers.store(outputs.total, (sums.total * share).sum(0))
+    registers.store(outputs.peak, peak)
 
     def add_up(first: int, block: Array) -> None:
         own = (meeting.at[pl.ds(block * COLUMNS, COLUMNS), pl.ds(i * _BLOCK, _BLOCK)] for i in range(WARPS))
         total = functools.reduce(jnp.add, map(vectors.load, own))
-        compat.store(outputs.weighted.at[:, pl.ds((first + block) * _BLOCK, _BLOCK)], total)
+        registers.store(outputs.weighted.at[:, pl.ds((first + block) * _BLOCK, _BLOCK)], total)
 
     for first in range(0, len(blocks), _MEETING_BLOCKS):
-        own = join(blocks[first : first + _MEETING_BLOCKS])
-        compat.store(meeting.at[: own.shape[1]].transpose((1, 0)), plgpu.layout_cast(own, TRANSPOSED))
+        own = matrices.join(blocks[first : first + _MEETING_BLOCKS])
+        registers.store(meeting.at[: own.shape[1]].transpose((1, 0)), plgpu.layout_cast(own, matrices.TRANSPOSED))
         pl.loop(0, own.shape[1] // COLUMNS)(functools.partial(add_up, first))

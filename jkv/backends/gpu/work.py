@@ -1,6 +1,7 @@
 """What every kernel starts from: references to a storage and a call, and one segment and head of them."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,16 +14,16 @@ from jkv.arrays import div
 from jkv.backends.base import loadable
 from jkv.backends.gpu.matrices import ROWS, join
 from jkv.backends.gpu.tiles import as_rows
-from jkv.backends.gpu.vectors import Vectors, signs_for
+from jkv.backends.gpu.vectors import Vectors, copy_line, signs_for
 from jkv.backends.interface import Call, Segments, Sight
-from jkv.backends.watch import teaches
+from jkv.backends.learn import teaches
 from jkv.cache import exact
 from jkv.cache.addressing import Row
 from jkv.cache.layout import Layout
 from jkv.cache.record import Part, Parts
 from jkv.cache.storage import Storage
+from jkv.calibration.basis import Basis
 from jkv.encodings import floats
-from jkv.spec.basis import Basis
 from jkv.spec.format import rounded
 
 
@@ -30,11 +31,10 @@ from jkv.spec.format import rounded
 class Refs:
     """The kernels close over these. Each gets only those that it uses, and what it writes is written in place."""
 
-    storage: Storage  # with the codes `as_rows`, and the buffers `by_owner`
+    storage: Storage  # with the codes `as_rows`, the buffers `by_owner`, and the means `[runs, heads, dim]`
     call: Call  # with queries `[tokens, heads, group, dim]`, and a depth for each of a head's queries
     signs: Any
     heads: int
-    teaches: bool
     takes: Callable[[Array], Array] = lambda sizes: sizes > 0  # which segments; the others count as empty
 
     @classmethod
@@ -45,13 +45,13 @@ class Refs:
         if call.q is not None:
             q = loadable(call.q).reshape(len(call.q), heads, -1, call.q.shape[-1])
             options = jax.tree.map(jnp.atleast_1d, call.options._replace(softcap=call.options.usable_softcap))
-            depths = (
-                None if call.depths is None or call.width == 1 else jnp.pad(call.depths.repeat(q.shape[2]), (0, ROWS))
-            )
+            is_plain = call.depths is None or call.width == 1
+            depths = None if is_plain else jnp.pad(call.depths.repeat(q.shape[2]), (0, ROWS))
             own = dataclasses.replace(own, q=q, options=options, depths=depths)
         laid_out = storage._replace(codes=as_rows(storage.codes), buffers=exact.by_owner(storage.buffers))
+        laid_out = laid_out._replace(means=jax.tree.map(lambda x: x.reshape(-1, heads, x.shape[-1]), storage.means))
         laid_out, own, signs = jax.tree.map(jax.new_ref, (laid_out, own, jnp.asarray(signs_for(storage.layout.record))))
-        return cls(laid_out, own, signs, heads, teaches(storage.layout, call, heads))
+        return cls(laid_out, own, signs, heads)
 
     def frozen(self, like: Storage) -> Storage:
         return jax.tree.map(lambda ref, x: jax.freeze(ref).reshape(x.shape), self.storage, like)
@@ -74,7 +74,7 @@ class Refs:
         if self.call.width:
             segment = segment._replace(starts=index * self.call.width)
         row = rows.at(jnp.minimum(segment.rows, rows.counters.lengths.shape[0] - 1))
-        return Work(self, segment, row, head, vectors)
+        return Work(self, index, segment, row, head, vectors)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +82,7 @@ class Work:
     """A head's queries count through the segment, token after token. A token that it gives is in every vector."""
 
     refs: Refs
+    index: Array  # of the segment
     segment: Segments
     row: Row
     head: Array
@@ -95,12 +96,16 @@ class Work:
     def softcap(self) -> Array | None:
         return jax.tree.map(lambda ref: ref[0], self.refs.call.options.softcap)
 
+    @property
+    def scale(self) -> Array:
+        return self.refs.call.options.scale[0]
+
     def own(self, ref: Any) -> Any:
         """Of a leaf `[batch, heads, ...]`."""
         return ref.at[self.row.index, self.head]
 
     def basis(self, part: Part) -> Basis:
-        return self.vectors.basis(part, self.refs.storage.calibration, self.refs.signs, self.row.index, self.head)
+        return self.vectors.basis(part, self.refs.storage.calibration.given, self.refs.signs, self.row.index, self.head)
 
     def token_queries(self, token: Any) -> Any:
         """A reference `[group, dim]`."""
@@ -122,7 +127,7 @@ class Work:
 
             place = vectors.iota(part.dim if part else call.q.shape[3], 0)
             q = vectors.gathered(one, place, first, self.segment.sizes * group)
-        return q.astype(jnp.float32) * call.options.scale[0]
+        return q.astype(jnp.float32) * self.scale
 
     def sight(self, first: Any, places: Array, load: Callable[[Any], Array]) -> Sight:
         """That of the queries from `first` on, in the layout of their `places`, into which `load` reads."""
@@ -158,6 +163,45 @@ class Work:
             for i, part in enumerate(self.layout.record.parts)
         )
 
+    def copy_token(self, index: int, slot: Array, target: Any) -> None:
+        """One part of a token that is new, or that has an exact copy."""
+        part, segment = self.layout.record.parts[index], self.segment
+        new = self.refs.call.tokens[index].at[segment.starts + jnp.maximum(slot - segment.first, 0), self.head]
+        pl.when(slot >= segment.first)(lambda: copy_line(new, target, functools.partial(as_stored, part)))
+        for buffer in self.refs.storage.buffers if self.layout.sample_size > 1 else ():
+
+            @pl.when((slot < segment.first) & ((slot < self.layout.exact.first) == isinstance(buffer, exact.First)))
+            def _(buffer: exact.Buffer = buffer) -> None:
+                held = self.copy_of(buffer, index, buffer.cell(self.row, slot, slot))
+                copy_line(held, target, lambda x: floats.from_bits(x.astype(jnp.int32), part.format.dtype))
+
+    def held_query(self, slot: Array) -> Any:
+        """A reference to its bits."""
+        dim, ring = self.layout.spec.head_dim, self.refs.storage.calibration.queries
+        return ring.at[self.row.index, self.layout.recent_cell(slot), pl.ds(self.head * dim, dim)]
+
+    def copy_query(
+        self, slot: Array, oldest: Array, target: Any, start: int, change: Callable[[Array], Array] = lambda x: x
+    ) -> None:
+        """From its element `start` on, that which a row remembers of a token from the slot `oldest` on, or zeros."""
+        own = pl.ds(start, target.shape[0])
+        segment, has_new = self.segment, self.refs.call.q is not None and teaches(self.layout, self.refs.group)
+        is_new = (slot >= jnp.maximum(oldest, segment.first)) & has_new
+        is_held = (slot < segment.first) & (slot >= oldest)
+        pl.when(~(is_new | is_held))(lambda: copy_line(self.refs.signs.at[: target.shape[0]], target, lambda x: x * 0))
+        if has_new:
+            queries = self.token_queries(jnp.maximum(slot - segment.first, 0))
+            new = queries.at[lax.rem(jnp.abs(slot), self.refs.group), own]
+            narrow = functools.partial(floats.round_to, dtype=jnp.bfloat16)
+            pl.when(is_new)(lambda: copy_line(new, target, lambda x: change(narrow(x.astype(jnp.float32)))))
+        if self.refs.storage.calibration.queries is not None:
+            held = self.held_query(slot).at[own]
+            pl.when(is_held)(lambda: copy_line(held, target, lambda x: change(from_bfloat16(x))))
+
+    def stored_means(self, slot: Array) -> list[Any]:
+        """References to the bits of each part of its run's mean; none if the keys learn none."""
+        return [ref.at[jnp.maximum(self.row.run(slot), 0), self.head] for ref in self.refs.storage.means or ()]
+
     def joined(self, token: Parts) -> tuple[Array, Array]:
         """Its key and its value."""
         record = self.layout.record
@@ -167,3 +211,11 @@ class Work:
 def as_stored(part: Part, x: Array) -> Array:
     """Rounded to the logical dtype, in float32."""
     return x.astype(jnp.float32) if x.dtype == part.format.dtype else rounded(x, part.format)
+
+
+def from_bfloat16(bits: Array) -> Array:
+    return floats.from_bits(bits.astype(jnp.int32), jnp.bfloat16)
+
+
+def to_bfloat16(x: Array) -> Array:
+    return floats.to_bits(x, jnp.bfloat16)

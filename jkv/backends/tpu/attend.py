@@ -7,33 +7,32 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jkv.arrays import where_rows
 from jkv.backends.interface import Attended, Call, Sight
-from jkv.backends.tpu import memory
+from jkv.backends.tpu.encode import NewTokens
 from jkv.backends.tpu.flash import Floats, Inputs, Scalars, Scratch, Step
-from jkv.backends.tpu.grid import Grid, Pieces, Place, grid_for, padded
-from jkv.backends.tpu.operands import order_matrix
-from jkv.backends.tpu.products import rotation_matrix
+from jkv.backends.tpu.grid import Grid, Pieces, Place, grid_for, padded, visited_columns, vmem_limit
+from jkv.backends.tpu.operands import order_matrix, rotation_matrix
 from jkv.backends.tpu.tiles import SUBLANES, as_tiles
-from jkv.cache import exact
+from jkv.cache import exact, means
 from jkv.cache.layout import Layout
 from jkv.cache.record import Parts
 from jkv.cache.storage import Storage
-from jkv.spec.calibration import without_queries
+from jkv.calibration.given import without_queries
 
 
-def attend(storage: Storage, call: Call, records: Array | None) -> Attended:
-    """Over the cache, and over the call's tokens if it comes with their `records`. Padding gets anything."""
+def attend(storage: Storage, call: Call, new: NewTokens | None) -> Attended:
+    """Over the cache, and over the call's tokens if they come encoded. Padding gets anything."""
     layout, record, rows, options = storage.layout, storage.layout.record, storage.rows, call.options
     grid, own = grid_for(layout, call, storage.heads), storage.of_rows(call.segments.rows)
     tables, skips = None, None
     if rows.table is not None:
         skips = layout.skipped_tiles(layout.first_visible(jnp.maximum(call.segments.first, 0)))
-        tables = (memory.visited_columns(own.rows.table, own.rows.all(), skips[:, None])[:, None],) * 2
+        tables = (visited_columns(own.rows.table, own.rows.all(), skips[:, None])[:, None],) * 2
     scalars = Scalars(
         rows=dataclasses.replace(rows, table=None),
         skips=skips,
@@ -43,16 +42,22 @@ def attend(storage: Storage, call: Call, records: Array | None) -> Attended:
     )
     q = call.q.astype(jnp.bfloat16 if call.q.dtype == jnp.bfloat16 else jnp.float32)
     sinks = None if options.sinks is None else jnp.tile(options.sinks.reshape(-1, grid.group), grid.tokens)
-    calibration = storage.calibration and without_queries(storage.calibration)
+    calibration = storage.calibration.given and without_queries(storage.calibration.given)
     inputs = Inputs(
         codes=as_tiles(storage.codes),
-        records=records,
+        records=new and new.records,
+        means=[lax.collapse(x, 0, -3) for x in storage.means or ()],
+        new_means=[
+            x.astype(jnp.int32) for x in means.to_bits([x.mean for x in new.learned.bases if x.mean is not None])
+        ]
+        if new
+        else [],
         tables=tables,
         queries=grid.by_block(q.reshape(len(q), -1, grid.group, q.shape[-1])),
         sight=None if call.width == 1 else _sight(storage, call, grid),
         sinks=None if sinks is None else padded(sinks, 1, grid.queries)[..., None],
         held=_held(own, call),
-        band=None if records is None or not layout.exact.recent else _band(layout, call, grid),
+        band=None if new is None or not layout.exact.recent else _band(layout, call, grid),
         # Cut here: inside the kernel, Mosaic finds no layout for a piece of a row that begins after its first lanes.
         calibrations={part.name: part.calibration(calibration, part.of_key) for part in record.parts},
         rotations={part.name: rotation_matrix(part) for part in record.parts},
@@ -68,13 +73,11 @@ def attend(storage: Storage, call: Call, records: Array | None) -> Attended:
             grid=(grid.cores, grid.steps(scalars.pieces)),
             in_specs=[_blocks(grid, inputs)],
             out_specs=[jax.tree.map(lambda x: _of_block(grid, x), outputs)],
-            scratch_shapes=[Scratch.of(layout, grid)],
+            scratch_shapes=[Scratch.of(layout, grid, new is not None)],
         ),
         out_shape=[outputs],
         compiler_params=pltpu.CompilerParams(
-            dimension_semantics=("parallel", "arbitrary"),
-            vmem_limit_bytes=memory.vmem_limit(),
-            disable_bounds_checks=True,
+            dimension_semantics=("parallel", "arbitrary"), vmem_limit_bytes=vmem_limit(), disable_bounds_checks=True
         ),
         name="jkv_attend",
     )(scalars, inputs)[0]
@@ -154,6 +157,8 @@ def _blocks(grid: Grid, inputs: Inputs) -> Inputs:
     return Inputs(
         codes=in_hbm,
         records=None if inputs.records is None else in_hbm,
+        means=[in_hbm] * len(inputs.means),
+        new_means=[in_hbm] * len(inputs.new_means),
         tables=tables and tuple(of_segment(x, ahead, memory_space=pltpu.SMEM) for ahead, x in enumerate(tables)),
         queries=_of_block(grid, inputs.queries),
         sight=jax.tree.map(lambda x: _block(grid, (None, None, *x.shape[2:]), lambda at, _: (at.block,)), inputs.sight),

@@ -7,6 +7,7 @@ and adds the exact tokens.
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,16 +19,16 @@ from jax.experimental.pallas import tpu as pltpu
 from jkv.backends import scores
 from jkv.backends.interface import Attended, Options, Partial, Segments, Sight
 from jkv.backends.pallas import KERNEL_TILE, Blocks
-from jkv.backends.tpu.grid import Grid, Pieces, Place
-from jkv.backends.tpu.memory import among_visited
-from jkv.backends.tpu.operands import operand
-from jkv.backends.tpu.products import EXACT, product, rotation
+from jkv.backends.tpu.grid import Grid, Pieces, Place, among_visited
+from jkv.backends.tpu.operands import EXACT, operand, product, rotation
 from jkv.backends.tpu.tiles import words_at
 from jkv.cache.addressing import Row, Rows
 from jkv.cache.layout import Layout
 from jkv.cache.record import Part
+from jkv.calibration.basis import Basis
+from jkv.calibration.learning import RUN
+from jkv.encodings import floats
 from jkv.encodings.base import spread
-from jkv.spec.basis import Basis
 
 _SHORT = 4  # tiles; the last few of a row are computed in such runs
 
@@ -53,6 +54,8 @@ class Floats(NamedTuple):
 class Inputs(NamedTuple):
     codes: Any
     records: Any  # the call's own codes
+    means: list[Any]  # for each part of a key, if they learn any
+    new_means: list[Any]  # the same for each of the call's tokens
     tables: Any  # SMEM: the visited columns of the page table, for this step's row and the next one's
     queries: Any
     sight: Sight | None  # of each query; None if a row's queries share theirs
@@ -69,11 +72,12 @@ class Scratch(NamedTuple):
     bias: Any
     sums: Partial
     tiles: Any
+    means: list[Any]  # of each tile's first token, and of its last if it may be one of the call's
     semaphores: Any
     side: Any  # SMEM: which buffer the current tiles are in
 
     @classmethod
-    def of(cls, layout: Layout, grid: Grid) -> "Scratch":
+    def of(cls, layout: Layout, grid: Grid, has_new: bool) -> "Scratch":
         def per_query(width: int) -> Any:
             return pltpu.VMEM((grid.heads, grid.queries, width), jnp.float32)
 
@@ -82,6 +86,11 @@ class Scratch(NamedTuple):
             bias=per_query(1),
             sums=Partial(per_query(layout.record.values.dim), per_query(1), per_query(1)),
             tiles=pltpu.VMEM((2, grid.tiles, grid.heads, layout.record.words, 1, KERNEL_TILE), jnp.int32),
+            means=[
+                pltpu.VMEM((2, grid.tiles, 1 + has_new, grid.heads, 1, part.dim), jnp.int32)
+                for part in layout.record.scored
+                if layout.sample_size
+            ],
             semaphores=pltpu.SemaphoreType.DMA((2,)),
             side=pltpu.SMEM((1,), jnp.int32),
         )
@@ -161,14 +170,11 @@ class Step:
         at = self.grid.place(scalars.pieces, pl.program_id(0), pl.program_id(1) + ahead)
         segment, row = scalars.segments.at(at.segment), scalars.rows.at(scalars.row_of(at.segment))
         layout, first, shift = row.layout, self.grid.first_token(at.block), segment.starts - segment.first
-        start, stop = (
-            jnp.maximum(first, segment.starts),
-            jnp.minimum(first + self.grid.tokens, segment.starts + segment.counts),
-        )
+        start = jnp.maximum(first, segment.starts)
+        stop = jnp.minimum(first + self.grid.tokens, segment.starts + segment.counts)
         slots = (start - shift, stop - 1 - shift) if self.are_consecutive else (segment.first, segment.last)
-        earliest, latest = (
-            Sight.of(layout, jnp.where(start < stop, jnp.maximum(x, -1), -1), row.oldest_exact) for x in slots
-        )
+        bounds = (jnp.where(start < stop, jnp.maximum(x, -1), -1) for x in slots)
+        earliest, latest = (Sight.of(layout, x, row.oldest_exact) for x in bounds)
 
         def page(column: Array) -> Array:
             # Only a row with a fault could ask for a column that is not there.
@@ -198,28 +204,43 @@ class Step:
     def _fetch(self, work: _Work, index: Array, side: Any) -> None:
         turn, heads = self._turn(work, index), pl.ds(work.at.heads * self.grid.heads, self.grid.heads)
 
-        def fetch(codes: Any, tile_of: Any) -> None:
+        def fetch(codes: Any, means: list[Any], places: Callable[[Array], tuple[Array, ...]]) -> None:
+            """`places` gives the index of a tile in the codes, and those of its first and last means."""
+
             @pl.loop(0, turn.size)
             def _(i: Array) -> None:
-                source = codes.at[jnp.maximum(tile_of(turn.source.visits.at(turn.first + i)), 0), heads]
-                pltpu.make_async_copy(source, self.scratch.tiles.at[side, i], self.scratch.semaphores.at[side]).start()
+                tile, *ends = (jnp.maximum(x, 0) for x in places(turn.source.visits.at(turn.first + i)))
+                copies = [(codes.at[tile, heads], self.scratch.tiles.at[side, i])]
+                for source, target in zip(means, self.scratch.means):
+                    copies += [(source.at[ends[j], heads], target.at[side, i, j]) for j in range(target.shape[2])]
+                for source, target in copies:
+                    pltpu.make_async_copy(source, target, self.scratch.semaphores.at[side]).start()
 
-        pl.when(jnp.logical_not(turn.is_new))(lambda: fetch(self.inputs.codes, work.row.tile))
-        pl.when(turn.is_new)(lambda: fetch(self.inputs.records, lambda tile: tile))
+        def of_call(tile: Array) -> tuple[Array, Array, Array]:
+            first, last = work.segment.starts, work.segment.starts + work.segment.counts - 1
+            return tile, jnp.maximum(tile * KERNEL_TILE, first), jnp.minimum((tile + 1) * KERNEL_TILE - 1, last)
+
+        inputs = self.inputs  # a cache's tile is a run
+        pl.when(jnp.logical_not(turn.is_new))(
+            lambda: fetch(inputs.codes, inputs.means, lambda x: (work.row.tile(x), *[work.row.runs.tile(x)] * 2))
+        )
+        pl.when(turn.is_new)(lambda: fetch(inputs.records, inputs.new_means, of_call))
 
     def _compute(self, work: _Work, turn: _Turn, side: Array) -> None:
         size, held = self.grid.tiles, turn.size
         run = size if size % _SHORT else _SHORT
 
-        def wait(ref: Any) -> None:
-            """A semaphore counts bytes, so one wait serves any copies that add up to `ref`."""
-            pltpu.make_async_copy(ref, ref, self.scratch.semaphores.at[side]).wait()
+        def wait(*index: Array) -> None:
+            """A semaphore counts bytes, so one wait serves any copies that add up to a buffer."""
+            for ref in (self.scratch.tiles, *self.scratch.means):
+                own = ref.at[side, *index]
+                pltpu.make_async_copy(own, own, self.scratch.semaphores.at[side]).wait()
 
         def each_head(count: int, first: Any) -> None:
             pl.loop(0, self.grid.heads)(functools.partial(self._accumulate, work, turn, side, first, count))
 
-        pl.when(held == size)(lambda: wait(self.scratch.tiles.at[side]))
-        pl.loop(0, jnp.where(held == size, 0, held))(lambda i: wait(self.scratch.tiles.at[side, i]))
+        pl.when(held == size)(wait)
+        pl.loop(0, jnp.where(held == size, 0, held))(wait)
         pl.when(held > size - run)(lambda: each_head(size, 0))
         if run < size:
             pl.loop(0, jnp.where(held > size - run, 0, held), step=run)(functools.partial(each_head, run))
@@ -240,14 +261,38 @@ class Step:
         for part, ref in zip(layout.record.scored, scratch.queries):
             levels, gain = operand(part, words)
             products.append(scores.Product(*_with_levels(part, ref[head], levels, 0), gain))
-        found = scores.coded_scores(layout, products, scratch.bias[head], self._softcap, seen)
+        # A tile of the call's may lie in two runs. The second begins where the slots pass a multiple of 128.
+        is_second = slots & RUN - 1 < lanes & KERNEL_TILE - 1
+        bias, means = scratch.bias[head], self._means(layout, side, first, count, head)
+        for own, is_in in zip(means, (~is_second, is_second)):
+            each = functools.reduce(jnp.add, (product(ref[head], x, 1) for ref, x in zip(scratch.queries, own)))
+            columns = [jnp.broadcast_to(each[:, i : i + 1], (len(each), KERNEL_TILE)) for i in range(count)]
+            wide = jnp.concatenate(columns, 1)
+            bias += wide if len(means) == 1 else jnp.where(is_in, wide, 0)
+        found = scores.coded_scores(layout, products, bias, self._softcap, seen)
         weights, decay = self._softmax(head, found, seen)
 
         # A stale NaN would survive a weight of zero.
         values = layout.record.values
         levels, gain = operand(values, lambda rows: jnp.where(live, words(rows), 0))
         weighted = scores.with_offset(values, *_with_levels(values, scores.with_gain(weights, gain), levels, 1))
+        for own, is_in in zip(means * layout.spec.latent, (~is_second, is_second)):
+            own_weights, tile = jnp.where(is_in, weights, 0), lax.broadcasted_iota(jnp.int32, (len(weights), count), 1)
+            sums = (own_weights[:, i * KERNEL_TILE : (i + 1) * KERNEL_TILE].sum(1, keepdims=True) for i in range(count))
+            by_tile = functools.reduce(jnp.add, (jnp.where(tile == i, x, 0) for i, x in enumerate(sums)))
+            weighted += product(by_tile, own[0], 0)
         scratch.sums.weighted[head] = scratch.sums.weighted[head] * decay + weighted
+
+    def _means(self, layout: Layout, side: Array, first: Any, count: int, head: Array) -> list[list[Array]]:
+        """Of the tiles' first tokens, and perhaps of their last: each part `[tiles, dim]`, in the queries' order."""
+
+        def load(part: Part, ref: Any, end: int) -> Array:
+            x = floats.from_bits(ref[side, pl.ds(first, count), end, head, 0, :], jnp.bfloat16)
+            x = jnp.where(jnp.abs(x) < jnp.inf, x, 0)  # a stale NaN would survive a weight of zero
+            return self._reordered(part, x, back=False).astype(jnp.bfloat16)
+
+        ends = self.scratch.means[0].shape[2] if self.scratch.means else 0
+        return [[load(*each, end) for each in zip(layout.record.scored, self.scratch.means)] for end in range(ends)]
 
     def _sight(self, work: _Work) -> Sight:
         return work.sight if self.inputs.sight is None else Sight(*(ref[...] for ref in self.inputs.sight))
@@ -284,9 +329,8 @@ class Step:
         results = weighted / jnp.where(total == 0, 1.0, total), sums.peak[head] + jnp.log(total)
         for ref, x in zip(jax.tree.leaves(self.outputs), results):
             if not self.grid.width:  # the other pieces of the block keep their queries
-                start, stop = (
-                    (token - self.grid.first_token(work.at.block)) * self.grid.group for token in work.tokens
-                )
+                first = self.grid.first_token(work.at.block)
+                start, stop = ((token - first) * self.grid.group for token in work.tokens)
                 index = lax.broadcasted_iota(jnp.int32, x.shape, 0)
                 x = jnp.where((index >= start) & (index < stop), x, ref[head].astype(x.dtype))
             ref[head] = x.astype(ref.dtype)

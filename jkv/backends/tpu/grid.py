@@ -1,4 +1,4 @@
-"""How the attention kernel's work is cut into grid steps, and shared among a chip's cores.
+"""How the attention kernel's work is cut into grid steps that fit a core's VMEM, and its page table's SMEM.
 
 The queries lie in blocks of some tokens. A **piece** is one segment's part of a block, and a step takes one piece for
 a group of heads. In a packed call, several pieces may share a block.
@@ -8,20 +8,78 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.pallas import tpu as pltpu
 
 from jkv.arrays import ceil_div, div, largest_divisor, run_of
 from jkv.backends.interface import Call
 from jkv.backends.pallas import KERNEL_TILE
-from jkv.backends.tpu.memory import LEAST_VMEM, attention_bytes
 from jkv.backends.tpu.tiles import SUBLANES
+from jkv.cache.addressing import Row
 from jkv.cache.layout import Layout
 from jkv.spec.placement import first_device
 
+LEAST_VMEM = 16 * 2**20  # a v4's
+_MOST_VMEM = 32 * 2**20  # XLA keeps arrays in what the kernels leave
+
+# Four rows of the table are in SMEM at once: this step's and the next one's, each in two buffers. They get half of it.
+MOST_COLUMNS = 2**20 // 2 // 4 // 4
 _MOST_TILES = 16  # that are fetched at once
 _BUFFER_BYTES = 4 * 2**20  # of one of the two buffers for them in VMEM
 _SHARED_BYTES = LEAST_VMEM * 3 // 4  # that heads may fill together; the rest is for spilled registers
 _SCORES = 2**17  # computed at once
 _QUERIES = 256  # of a grid step, over all its heads
+
+
+def vmem_limit() -> int:
+    """Away from a TPU, what suits every chip."""
+    return min(pltpu.get_tpu_info().vmem_capacity_bytes, _MOST_VMEM) if pltpu.is_tpu_device() else LEAST_VMEM
+
+
+def attention_bytes(layout: Layout, heads: int, queries: int, tiles: int, floats: int) -> int:
+    """A bound on the buffers of a grid step with so many heads, each with so many queries, tiles and floats."""
+
+    def lanes(count: int) -> int:
+        return ceil_div(count, KERNEL_TILE) * KERNEL_TILE
+
+    record, narrow = layout.record, lanes(1)
+    key, value = sum(lanes(part.dim) for part in record.scored), lanes(record.values.dim)
+    # Each query has a sink and a log-sum-exp. Its sight is the same for all heads, and so are the floats' slots.
+    of_head = tiles * record.words * KERNEL_TILE + floats * (key + value) + queries * (key + value + 2 * narrow)
+    of_head += 2 * tiles * key * (layout.sample_size > 0)
+    shared = 3 * queries * narrow + lanes(floats) + 2 * (layout.spec.num_kv_heads + SUBLANES) * key
+    shared += sum(lanes(part.dim) ** 2 for part in record.parts)  # its rotation and its order, at half a word each
+    scratch = heads * queries * (key + value + 3 * narrow) + queries * lanes(floats)
+    return 4 * (2 * (heads * of_head + shared) + scratch)  # words of four bytes, all but the scratch in two buffers
+
+
+def column_count(layout: Layout) -> int:
+    """The most columns of the table that a row visits: a ring's tokens may begin mid-page."""
+    others = layout.most_visits - layout.keep_tiles
+    return _kept_columns(layout) + ceil_div(others, layout.page_tiles) + layout.is_ring
+
+
+def visited_columns(table: Array, rows: Row, skip: Array) -> Array:
+    """Of each row of the table, the columns of the kept tokens, and then those from `skip` tiles further on."""
+    layout, count = rows.layout, min(column_count(rows.layout), table.shape[1])
+    if not layout.is_ring:
+        return table[:, :count]
+    columns = jnp.arange(count, dtype=jnp.int32)
+    return rows.page(columns + _left_out(layout, columns, skip))
+
+
+def among_visited(layout: Layout, column: Array, skip: Array) -> Array:
+    """Where a column of the table lies in `visited_columns`."""
+    return column - _left_out(layout, column, skip)
+
+
+def _kept_columns(layout: Layout) -> int:
+    return ceil_div(layout.keep_tiles, layout.page_tiles)
+
+
+def _left_out(layout: Layout, column: Array, skip: Array) -> Array:
+    """How many columns before this one are not visited."""
+    kept, first = _kept_columns(layout), div(layout.keep_tiles + skip, layout.page_tiles)
+    return jnp.where(column < kept, 0, jnp.maximum(first - kept, 0))
 
 
 class Pieces(NamedTuple):
@@ -106,10 +164,8 @@ def cores(layout: Layout) -> int:
 def grid_for(layout: Layout, call: Call, heads: int) -> Grid:
     group, sharers = call.q.shape[1] // heads, cores(layout)
     tokens = min(call.most, 1 << max(_QUERIES // group, 1).bit_length() - 1)
-    queries, blocks = (
-        ceil_div(tokens * group, SUBLANES) * SUBLANES,
-        call.size // call.most * ceil_div(call.most, tokens),
-    )
+    queries = ceil_div(tokens * group, SUBLANES) * SUBLANES
+    blocks = call.size // call.most * ceil_div(call.most, tokens)
     tiles, floats = _tiles_at_once(layout, queries), _floats(layout, tokens)
     # Cores may not share a block, so those of a packed call share the heads.
     most = min(heads, _QUERIES // queries, heads * (blocks if call.width else 1) // sharers)

@@ -10,12 +10,16 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.experimental.pallas import tpu as pltpu
 
+from jkv.backends.pallas import terms
 from jkv.backends.tpu.tiles import SUBLANES, load, planes
 from jkv.cache.record import Field, Part
+from jkv.encodings.rotation import Rotation, by_product, integer_matrix
 from jkv.spec.format import WORD_BITS
+
+EXACT = 3  # bfloat16 terms hold a float32
 
 
 def operand(part: Part, rows: Any) -> tuple[Array, Array | None]:
@@ -34,9 +38,8 @@ def order_matrix(part: Part) -> np.ndarray | None:
     """Takes vectors to the order of `operand`, word by word and not plane by plane; None if that is their own."""
     if (native := _native(part)) is None:
         return None
-    return np.eye(part.dim, dtype=jnp.bfloat16)[
-        :, np.arange(part.dim).reshape(WORD_BITS // _bits(native), -1).T.ravel()
-    ]
+    order = np.arange(part.dim).reshape(WORD_BITS // _bits(native), -1).T.ravel()
+    return np.eye(part.dim, dtype=jnp.bfloat16)[:, order]
 
 
 def _bits(native: np.dtype) -> int:
@@ -72,3 +75,29 @@ def _extended(part: Part, words: Array, native: np.dtype) -> Array:
     bits, width = part.format.encoding.code_bits(part.format.dtype), _bits(native)
     signs = words & _repeated(1 << bits - 1, width)
     return functools.reduce(operator.or_, (signs << i for i in range(1, width - bits + 1)), words)
+
+
+def product(x: Array, factor: Array, axis: int, count: int = EXACT) -> Array:
+    """Of float32 rows with a matrix, along that axis of it.
+
+    A float32 matrix takes the MXU six passes. A bfloat16 one takes one, with `count` terms of `x` below each other.
+    """
+    axes = (((1,), (axis,)), ((), ()))
+    if factor.dtype == jnp.float32:
+        return lax.dot_general(x, factor, axes, "highest", jnp.float32)
+    stacked = x if count == 1 else jnp.concatenate([term.astype(x.dtype) for term in terms(x, count)])
+    each = lax.dot_general(stacked.astype(factor.dtype), factor, axes, "default", jnp.float32)
+    first, *others = (each[i * len(x) : (i + 1) * len(x)] for i in range(count))
+    return sum(others, first)
+
+
+def rotation_matrix(part: Part) -> np.ndarray | None:
+    """The input that `rotation` needs. bfloat16 holds its entries unless the dim has an odd factor above 256."""
+    if not part.format.encoding.rotated:
+        return None
+    matrix = integer_matrix(part.dim)
+    return matrix.astype(jnp.bfloat16) if abs(matrix).max() <= 256 else matrix
+
+
+def rotation(matrix: Any) -> Rotation:
+    return by_product(lambda x, transposed: product(x, matrix[...], int(transposed)))

@@ -5,12 +5,17 @@ import math
 import operator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 
 from jkv.backends.pallas import is_interpreted
-from jkv.cache.record import Field, Part
+from jkv.cache.layout import Layout
+from jkv.cache.record import Field, Part, Parts
 from jkv.encodings.base import Encoded
+from jkv.spec.format import decode
 
 SUBLANES = 8
 
@@ -53,3 +58,27 @@ def load(part: Part, rows: Any) -> Encoded:
         return planes(field, rows(field.rows), field.planes, field.extract)[: field.dim]
 
     return part.load(unpack, lambda i: rows(slice(i, i + 1))[0])
+
+
+def read(layout: Layout, codes: Array, tiles: Array) -> Parts:
+    parts, heads, codes = layout.record.parts, codes.shape[-4], as_tiles(codes)
+
+    def kernel(_: Any, tile: Any, *outputs: Any) -> None:
+        for part, out in zip(parts, outputs):
+            out[...] = decode(part.format, load(part, lambda rows: tile[rows, 0, :]), 0)
+
+    decoded = pl.pallas_call(
+        kernel,
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=1,
+            grid=(len(tiles), heads),
+            in_specs=[pl.BlockSpec((None, None, *codes.shape[2:]), lambda i, h, ids: (ids[i], h, 0, 0, 0))],
+            out_specs=[
+                pl.BlockSpec((None, None, part.dim, layout.tile), lambda i, h, _: (i, h, 0, 0)) for part in parts
+            ],
+        ),
+        out_shape=[jax.ShapeDtypeStruct((len(tiles), heads, part.dim, layout.tile), jnp.float32) for part in parts],
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel")),
+        name="jkv_read",
+    )(tiles, codes)
+    return tuple(x.swapaxes(-1, -2) for x in decoded)

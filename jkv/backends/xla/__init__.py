@@ -1,19 +1,16 @@
 """The back end in plain JAX, for any device and any encoding. It works a chunk at a time."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from jax import Array, lax
+from jax import lax
 
 from jkv.arrays import ceil_div, zero_after
 from jkv.backends.base import Backend, Target, marked
-from jkv.backends.floats import CHUNK, Own, Queries, Unquantized, normalized
+from jkv.backends.floats import CHUNK, Own, Queries, Unquantized, as_seen, normalized
 from jkv.backends.interface import Attended, Call, Partial, Sight, flat
-from jkv.backends.masks import as_seen
 from jkv.backends.xla import attend, tiles
-from jkv.backends.xla.chunks import in_chunks
+from jkv.backends.xla.chunks import Chunk, in_chunks
 from jkv.cache.layout import Layout
-from jkv.cache.record import Parts
 from jkv.cache.storage import Storage
 from jkv.spec.reach import Reach
 
@@ -37,15 +34,12 @@ class Xla(Backend):
         return None
 
     def write(self, storage: Storage, call: Call) -> Storage:
-        def run(storage: Storage, _: Any, tokens: Parts, slots: Array) -> tuple[None, Storage]:
-            return None, self.write_chunk(storage, tokens, slots)
-
-        return in_chunks(storage, call.without_queries(), run)[1]
+        return in_chunks(storage, call, lambda *given: (None, self.write_chunk(*given)), attends=False)[1]
 
     def attend(self, storage: Storage, call: Call) -> Attended:
-        def run(storage: Storage, q: Array, _: Any, slots: Array) -> tuple[Attended, Storage]:
-            queries = _queries(storage, call, q, slots).before(storage.ends)
-            return normalized(self.attend_chunk(storage, queries, []), q), storage
+        def run(storage: Storage, chunk: Chunk) -> tuple[Attended, Storage]:
+            queries = _queries(storage, chunk).before(storage.ends)
+            return normalized(self.attend_chunk(storage, queries, []), chunk.q), storage
 
         return in_chunks(storage, call, run)[0]
 
@@ -55,40 +49,42 @@ class Xla(Backend):
             return super().attend_with_own(storage, call, own, early)
         q, floats = call.by_segment(call.q), [] if early is None else as_seen(storage.layout, own.slots, early, None)
         floats += as_seen(storage.layout, own.slots, own, call.mask)
-        queries = _queries(storage, call, q, own.slots).before(storage.ends)
+        queries = _queries(storage, Chunk(q, None, own.slots, call.options)).before(storage.ends)
         return flat(normalized(self.attend_chunk(storage, queries, floats), q))
 
     def attend_and_write(self, storage: Storage, call: Call) -> tuple[Attended, Storage]:
-        def run(storage: Storage, q: Array, tokens: Parts, slots: Array) -> tuple[Attended, Storage]:
-            whole, storage = self.step_chunk(storage, _queries(storage, call, q, slots), tokens, slots)
-            return normalized(whole, q), storage
+        def run(storage: Storage, chunk: Chunk) -> tuple[Attended, Storage]:
+            whole, storage = self.step_chunk(storage, _queries(storage, chunk), chunk)
+            return normalized(whole, chunk.q), storage
 
-        attended, storage = in_chunks(self.watch(storage, call), call, run)
+        attended, storage = in_chunks(storage, call, run)
         return marked(attended, storage, call), storage
 
-    def write_chunk(self, storage: Storage, tokens: Parts, slots: Array) -> Storage:
-        """The tokens are `[batch, tokens, heads, dim]`. A row's slots are consecutive, and then -1 for padding."""
-        tokens = storage.layout.record.rounded(tokens)
-        return storage.finish_write(tiles.write(storage, self.encode(storage, tokens), slots), tokens, slots)
+    def write_chunk(self, storage: Storage, chunk: Chunk) -> Storage:
+        storage = tiles.complete_samples(storage, chunk.as_call())
+        return tiles.Encoder(storage, chunk.as_call()).write(storage)
 
     def attend_chunk(self, storage: Storage, queries: Queries, own: Sequence[Unquantized]) -> Partial:
         """Attention over the codes, the exact tokens, the chunk's `own` tokens and the sinks."""
         return attend.attend(storage, queries, own)
 
-    def step_chunk(self, storage: Storage, queries: Queries, tokens: Parts, slots: Array) -> tuple[Partial, Storage]:
+    def step_chunk(self, storage: Storage, queries: Queries, chunk: Chunk) -> tuple[Partial, Storage]:
         """Both together. The queries meet the new tokens as floats, and the write comes last."""
-        layout, sight, new = storage.layout, Sight(*(x[..., None] for x in queries.sight)), slots[:, None]
-        seen = (new >= 0) & layout.in_range(new, sight.low, sight.end)
-        own = Own.of(storage, tokens, slots, self.decoded).as_seen(layout, seen, sight.sees_copy(layout, new))
-        whole = self.attend_chunk(storage, queries.before(storage.ends), own)
+        layout, sight, new = storage.layout, Sight(*(x[..., None] for x in queries.sight)), chunk.slots[:, None]
+        storage = tiles.complete_samples(storage, call := chunk.as_call())
+        encoder, seen = tiles.Encoder(storage, call), (new >= 0) & layout.in_range(new, sight.low, sight.end)
+        decoded = encoder.decoded() if Own.shows_codes(layout, call.width) else None
+        own = Own(call.by_segment(encoder.tokens), call.by_segment(decoded), chunk.slots)
+        own_floats = own.as_seen(layout, seen, sight.sees_copy(layout, new))
+        whole = self.attend_chunk(storage, queries.before(storage.ends), own_floats)
         # Unless XLA knows that the reads come first, the write goes into a copy of the cache.
         whole, storage = lax.optimization_barrier((whole, storage))
-        return whole, self.write_chunk(storage, tokens, slots + zero_after(whole.total)[:, None])
+        return whole, encoder.write(storage, zero_after(whole.total))
 
 
-def _queries(storage: Storage, call: Call, q: Array, slots: Array) -> Queries:
-    sight = Sight.of(storage.layout, slots, storage.rows.counters.oldest_exact[:, None])
-    return Queries.of(q, storage.heads, sight, call.options)
+def _queries(storage: Storage, chunk: Chunk) -> Queries:
+    sight = Sight.of(storage.layout, chunk.slots, storage.rows.counters.oldest_exact[:, None])
+    return Queries.of(chunk.q, storage.heads, sight, chunk.options)
 
 
 BACKEND = Xla()

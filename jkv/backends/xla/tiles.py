@@ -1,12 +1,16 @@
-"""Moves records into and out of the tiles. Their leading axes stay unmerged: on a CPU, a reshape copies the cache."""
+"""Encodes records and moves them into and out of tiles, whose leading axes stay apart: on a CPU, a reshape copies."""
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkv.arrays import ceil_div, pick, unraveled
+from jkv.arrays import ceil_div, only_if, pick, unraveled
+from jkv.backends import learn
+from jkv.backends.interface import Call
+from jkv.cache import means
 from jkv.cache.layout import Layout
 from jkv.cache.record import Part, Parts
 from jkv.cache.storage import Storage
+from jkv.calibration import learning
 from jkv.encodings.base import Encoded
 from jkv.spec.format import decode
 
@@ -35,7 +39,7 @@ def read(layout: Layout, codes: Array, tiles: Array) -> Parts:
     return tuple(decode(part.format, load(part, codes, tiles), -2).swapaxes(-1, -2) for part in layout.record.parts)
 
 
-def write(storage: Storage, encoded: list[Encoded], slots: Array) -> Array:
+def _write(storage: Storage, encoded: list[Encoded], slots: Array) -> Array:
     """The codes, with a record at each slot."""
     records = storage.layout.record.pack(encoded)
     tiles = storage.rows.all().target(slots, slots.max(1, keepdims=True))
@@ -74,3 +78,43 @@ def _corners(codes: Array, tiles: Array, word: int, lanes: Array | int) -> Array
     """Every axis is indexed, in order: given less, XLA transposes the whole array around a scatter."""
     zeros = jnp.zeros_like(tiles)
     return jnp.stack([*unraveled(tiles, codes.shape[:-4]), zeros, zeros + word, zeros, zeros + lanes], -1)
+
+
+class Encoder:
+    """For a call with a segment of one width for each row."""
+
+    def __init__(self, storage: Storage, call: Call) -> None:
+        self.call, self.learned = call, learn.learn(storage, call)
+        self.tokens = storage.layout.record.rounded(call.tokens)
+        self.encoded = [basis.encode(x) for basis, x in zip(self.learned.bases, self.tokens)]
+
+    def decoded(self) -> Parts:
+        return tuple(basis.decode(x) for basis, x in zip(self.learned.bases, self.encoded))
+
+    def write(self, storage: Storage, after: Array | None = None) -> Storage:
+        """It waits for `after`, a zero for each row."""
+        call, learned = self.call, self.learned
+        if after is not None:
+            call = call.having(first=call.segments.first + after)
+            learned = learned if learned.ids is None else learned._replace(ids=learned.ids + after[0])
+        codes = _write(storage, call.by_segment(self.encoded), call.slots)
+        storage = learn.record(storage, call, learned, self.decoded)
+        return storage.finish_write(codes, call.by_segment(self.tokens), call.slots)
+
+
+def complete_samples(storage: Storage, call: Call) -> Storage:
+    """Gives its final mean to each run whose sample the call completes, and encodes the run's stored tokens again."""
+    if (size := storage.layout.sample_size) < 2:
+        return storage
+    segments = call.segments
+    is_due = learning.resumed(size, segments.first, segments.counts, storage.rows.counters.oldest_exact) > 0
+
+    def run(arrays: tuple[Array, Parts]) -> tuple[Array, Parts]:
+        old = storage._replace(codes=arrays[0], means=arrays[1])
+        sample, back = learn.from_sample_start(old, call, size)
+        new = Encoder(old, sample := sample.having(sizes=size * is_due))
+        slots = jnp.where(jnp.arange(size) < back[:, None], sample.slots, -1)
+        return _write(old, sample.by_segment(new.encoded), slots), means.write(old.means, *new.learned[1:])
+
+    codes, own = only_if(is_due.any(), run, (storage.codes, storage.means))
+    return storage._replace(codes=codes, means=own)

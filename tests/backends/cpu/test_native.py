@@ -65,7 +65,7 @@ def each_path():
 def session(spec, page_size, group, check=True):
     rng, tokens = np.random.default_rng(0), min(spec.retention.span, 1100) - 9
     calibration = random_calibration(rng, spec)
-    cache, model = jkv.init(spec, 2, backend="cpu", calibration=calibration), Model(spec, 2, calibration)
+    cache, model = jkv.init(spec, 2, backend="cpu", calibration=calibration), Model(spec, 2, calibration, page_size)
     if page_size:
         pages = -(-(tokens + 9) // page_size)
         cache = jkv.init_paged(
@@ -94,7 +94,7 @@ def test_the_plain_path_is_always_there():
 
 
 @pytest.mark.parametrize("preset", ["dense", "8bit", "4bit"])
-@pytest.mark.usefixtures("unwatched")
+@pytest.mark.usefixtures("unrated")
 def test_magnitudes_long_tails_and_stale_nan(preset):
     spec, rng = make_spec(jkv.Full(2048), preset, "bfloat16", exact=None), np.random.default_rng(0)
     q, k, v = random_qkv(rng, spec, 4, 2048)
@@ -139,7 +139,7 @@ def test_a_cache_attends_in_the_process_that_unpickles_it():
 
 
 @pytest.mark.parametrize("preset", ["8bit", "4bit"])
-@pytest.mark.usefixtures("unwatched")
+@pytest.mark.usefixtures("unrated")
 def test_nan_survives_integer_products(preset):
     spec = make_spec(jkv.Full(64), preset, "bfloat16", exact=None)
     q, k, v = random_qkv(np.random.default_rng(0), spec, 4, 32)
@@ -151,9 +151,9 @@ def test_nan_survives_integer_products(preset):
 
 @pytest.mark.parametrize(
     ("index", "value", "message"),
-    [(14, 99, "tile id"), (14, -1, "tile id"), (13, 9999, "length"), (15, -1, "length"), (19, 99, "tile id")],
+    [(7, 99, "owner"), (7, -1, "owner"), (14, -1, "length"), (16, 9999, "length"), (19, 2**31 - 9, "length")],
 )
-def test_the_kernel_checks_every_tile_id_and_length(index, value, message):
+def test_the_kernel_checks_every_owner_and_length(index, value, message):
     def spoiled(geometry, arrays, *rest, call=job.call):
         arrays[index] = 0 * arrays[index] + value
         return call(geometry, arrays, *rest)
@@ -200,12 +200,12 @@ def test_without_a_compiler_the_build_succeeds(tmp_path):
 
 @pytest.fixture(scope="module")
 def recorded():
-    """Every job of every case: its geometry, its arrays, and its results."""
+    """Every job of every case: its geometry, how many of its results are new, its arrays, and its results."""
     found = []
 
     def recording(geometry, arrays, *rest, call=job.call):
-        head, results = bytes(geometry), call(geometry, arrays, *rest)
-        jax.debug.callback(lambda *both: found.append((head, *jax.tree.map(np.array, both))), arrays, results)
+        head, results = (bytes(geometry), len(rest[0])), call(geometry, arrays, *rest)
+        jax.debug.callback(lambda *both: found.append((*head, *jax.tree.map(np.array, both))), arrays, results)
         return results
 
     jax.clear_caches()
@@ -231,8 +231,8 @@ def built(folder, compiler, paths, flags):
 
 
 def assert_replays(command, recorded):
-    for geometry, arrays, results in recorded:
-        fresh, written = results[:4], results[4:]
+    for geometry, count, arrays, results in recorded:
+        fresh, written = results[:count], results[count:]
         strings = [geometry, *(x.tobytes() for x in arrays), *(bytes(x.nbytes) for x in fresh)]
         stream = np.uint64(len(strings)).tobytes() + b"".join(np.uint64(len(x)).tobytes() + x for x in strings)
         output = subprocess.run(command, input=stream, stdout=subprocess.PIPE, check=True).stdout
@@ -240,9 +240,9 @@ def assert_replays(command, recorded):
         for like in [*written, *fresh]:
             found.append(np.frombuffer(output, like.dtype, like.size, start).reshape(like.shape))
             start += like.nbytes
-        *stored, weighted, total, peak, records = found
-        for actual, expected in zip([*stored, records], [*written, fresh[3]]):
-            assert not expected.size or (actual != expected).mean() < 0.02
+        stored, (weighted, total, peak) = found[: len(written)], found[len(written) :][:3]
+        for actual, expected in zip(stored, written):
+            assert not expected.size or (~np.isclose(actual, expected, 1e-3 * (actual.dtype.kind == "f"))).mean() < 0.02
         # A path that multiplies bytes finds a slightly different peak, and its sums are relative to that.
         (out, lse), (expected_out, expected_lse) = normalized(weighted, total, peak), normalized(*fresh[:3])
         np.testing.assert_allclose(out, expected_out, atol=2e-2 * np.abs(expected_out).max(initial=0))

@@ -9,7 +9,7 @@ import pytest
 import jkv
 from benchmarks.chips import step_shapes
 from jkv.backends import layout_for
-from jkv.backends.tpu import memory
+from jkv.backends.tpu import grid
 from jkv.cache.addressing import Rows
 from jkv.cache.kvcache import Counters
 from jkv.cache.pages import entries
@@ -66,7 +66,7 @@ def test_vectors_too_long_for_a_chips_vmem_are_refused():
     with on_chip("TPU v4"), refused("16 MiB of VMEM", "backend"):
         jkv.plan(spec, 1, backend="tpu")
     with on_chip("TPU v6e"):
-        assert jkv.plan(spec, 1, backend="tpu").total_bytes and memory.vmem_limit() == 32 * MIB
+        assert jkv.plan(spec, 1, backend="tpu").total_bytes and grid.vmem_limit() == 32 * MIB
 
 
 @pytest.mark.parametrize(("retention", "most"), [(jkv.Window(4096, keep=4), 1024), (jkv.Full(2**22), 0.51 * MIB)])
@@ -99,8 +99,8 @@ def test_the_visited_columns_hold_every_page_of_a_window(keep, page_size):
         rows = Rows(layout, 20 * layout.page_tiles, counters, None, table).all()
         visits, turns = rows.visits(query, query), np.arange(layout.most_visits, dtype=np.int32)
         page = rows.visited(turns, visits.skip) // layout.page_tiles  # which is also its column
-        held = memory.visited_columns(table, rows, visits.skip)
-        return turns < visits.tiles, page, entries(held, memory.among_visited(layout, page, visits.skip))
+        held = grid.visited_columns(table, rows, visits.skip)
+        return turns < visits.tiles, page, entries(held, grid.among_visited(layout, page, visits.skip))
 
     is_made, expected, found = map(np.asarray, pages(np.arange(1, 2000, dtype=np.int32)))
     np.testing.assert_array_equal(found[is_made], expected[is_made])

@@ -3,6 +3,8 @@
 // Scores follow backends/scores.py.
 #pragma once
 
+#include <initializer_list>
+
 #include "floats.h"
 #include "nibbles.h"
 
@@ -32,6 +34,7 @@ struct Group {
   int size;
   float *queries[2];  // for each part of the key
   float offsets[2][kGroup], query_units[2][kGroup], bias[kGroup], peak[kGroup];
+  float biases[kMostChunks][kGroup];  // with the products with each chunk's mean
   int low[kGroup], high[kGroup];
   Floats total[kGroup], scaled[kGroup];  // sums of the weights, plain and times the values' gains
   Floats decay;                          // what this turn shrinks earlier weights by; lane i is for query i % kGroup
@@ -61,8 +64,9 @@ class Attention {
     weighted_vectors_ = values_.seats * kGroup / (values_.is_in_bytes() ? 4 : kLanes);
     for (uint32_t *&spare : spare_)
       spare = memory.take<uint32_t>(Walk::place_of_copy(g_, turn_chunks_) + size_t(g_.words) * Walk::stride(g_));
-    decoded_ = memory.take<Floats>(most_decoded), rotated_ = memory.take<float>(g_.key_dim);
-    queries_ = memory.take<float>(most_queries * g_.key_dim);
+    decoded_ = memory.take<Floats>(most_decoded), mean_ = memory.take<float>(g_.key_dim);
+    for (float **each : {&queries_, &turned_}) *each = memory.take<float>(most_queries * g_.key_dim);
+    of_means_ = memory.take<float>(has_value_means() ? most_queries * g_.values().dim : 0);
     groups_ = memory.take<Group>(ceil_div(most_queries, kGroup));
     for (int i = 0; i < ceil_div(most_queries, kGroup); i++) {
       float *queries[2] = {};
@@ -90,6 +94,7 @@ class Attention {
       int next_count = walk.take(following, turn_chunks_, spare_[side ^ 1]);
       for (int c = 0; c < min(count, next_count); c++) chunks[c].soon = following[c].words;
       for (int c = count; c % kStrip; c++) chunks[c] = chunks[c - 1];  // decoded, then ignored
+      prefetch_means(following, next_count), find_biases(chunks, count, queries);
       for (int k = 0; k < g_.key_parts; k++) score(k, chunks, count);
       for (int i = 0; i < group_count_; i++) weigh(groups_[i], chunks, count);
       add_values(chunks, count);
@@ -119,6 +124,7 @@ class Attention {
   Range begin(int queries) {
     Range seen = {INT32_MAX, 0};
     group_count_ = ceil_div(queries, kGroup);
+    if (has_value_means()) __builtin_memset(of_means_, 0, queries * g_.values().dim * sizeof(float));
     const int elements = queries * g_.key_dim;
     load_numbers(job_.queries, g_.query_dtype, first_result() * g_.key_dim, elements, queries_);
     set_each(queries_, elements, [scale = *job_.scale](auto x) { return x * scale; }, queries_);
@@ -135,9 +141,10 @@ class Attention {
       if (group.high[g] > 0) seen = {min(seen.begin, group.low[g]), max(seen.end, group.high[g])};
       for (int k = 0; k < g_.key_parts; k++) {
         const Basis basis = Basis::of(job_, g_.parts[k], head_);
-        group.bias[g] += basis.query(queries_ + i * g_.key_dim + g_.parts[k].start, rotated_);
+        float *turned = turned_ + i * g_.key_dim + g_.parts[k].start;
+        group.bias[g] += basis.query(queries_ + i * g_.key_dim + g_.parts[k].start, turned);
         float sum = 0;
-        each_seat(keys_[k], [&](int e, int seat) { sum += group.queries[k][seat * kGroup + g] = rotated_[e]; });
+        each_seat(keys_[k], [&](int e, int seat) { sum += group.queries[k][seat * kGroup + g] = turned[e]; });
         const jkv::Field &field = keys_[k].field;
         group.query_units[k][g] = keys_[k].is_in_bytes() ? byte_query(group.queries[k], g, field.words, sum)
                                   : keys_[k].is_paired() ? pair_query(group.queries[k], g, field.words, 32 / field.width)
@@ -164,6 +171,51 @@ class Attention {
     return {bound(split), bound(split + 1)};
   }
 
+  // A latent's values are keys, and so have their mean.
+  bool has_value_means() const { return g_.sample && g_.values().start >= 0; }
+  static bool begins_run(const Chunk *chunks, int c) { return !c || chunks[c].slot / jkv::kRun != chunks[c - 1].slot / jkv::kRun; }
+
+  void prefetch_means(const Chunk *chunks, int count) const {
+    for (int c = 0; g_.sample && c < count; c++)
+      for (int k = 0; k < g_.key_parts && begins_run(chunks, c); k++) {
+        const uint16_t *mean = job_.mean(k, head_, chunks[c].slot);
+        for (int e = 0; e < g_.parts[k].dim; e += 32) __builtin_prefetch(mean + e);
+      }
+  }
+
+  void load_mean(int k, int slot) {
+    load_numbers(job_.mean(k, head_, slot), jkv::kBfloat16, 0, g_.parts[k].dim, mean_ + g_.parts[k].start);
+  }
+
+  void find_biases(const Chunk *chunks, int count, int queries) {
+    for (int c = 0; c < ceil_div(count, kStrip) * kStrip; c++) {
+      const bool is_new = g_.sample && begins_run(chunks, c);
+      for (Group *group = groups_; group < groups_ + group_count_; group++)
+        __builtin_memcpy(group->biases[c], c && !is_new ? group->biases[c - 1] : group->bias, sizeof group->bias);
+      if (!is_new) continue;
+      for (int k = 0; k < g_.key_parts; k++) load_mean(k, chunks[c].slot);
+      for (int i = 0; i < queries; i++)
+        groups_[i / kGroup].biases[c][i % kGroup] += dot(turned_ + i * g_.key_dim, mean_, g_.key_dim);
+    }
+  }
+
+  // Adds the runs' means under a group's weights, which are still scores.
+  void add_value_means(const Group &group, const Chunk *chunks, int count) {
+    const int dim = g_.values().dim;
+    float *sums = of_means_ + (&group - groups_) * kGroup * dim;
+    for (int g = 0; g < group.size; g++)
+      set_each(sums + g * dim, dim, [decay = group.decay[g]](auto x) { return x * decay; }, sums + g * dim);
+    for (int first = 0, end = 1; first < count; first = end++) {
+      while (end < count && !begins_run(chunks, end)) end++;
+      load_mean(0, chunks[first].slot);
+      for (int g = 0; g < group.size; g++) {
+        Floats weights = {};
+        for (int c = first; c < end; c++) weights += exp_of(group.scores[c][g] - group.peak[g]);
+        set_each(sums + g * dim, dim, [w = sum_of(weights)](auto x, auto mean) { return x + w * mean; }, sums + g * dim, mean_);
+      }
+    }
+  }
+
   // Adds one part of the keys to the scores.
   void score(int k, const Chunk *chunks, int count) {
     const Operand &keys = keys_[k];
@@ -175,10 +227,10 @@ class Attention {
         with_constant(group->size, [&](auto size) {
           multiply(size, group->queries[k], products);
           JKV_UNROLL for (int g = 0; g < size.value; g++) {
-            const float offset = group->offsets[k][g], unit = group->query_units[k][g], bias = group->bias[g];
+            const float offset = group->offsets[k][g], unit = group->query_units[k][g];
             JKV_UNROLL for (int c = 0; c < kStrip; c++) {
               Floats &score = group->scores[first + c][g];
-              score = (products[c][g] * unit + offset) * gains[c] + (k ? score : filled(bias));
+              score = (products[c][g] * unit + offset) * gains[c] + (k ? score : filled(group->biases[first + c][g]));
             }
           }
         });
@@ -208,7 +260,7 @@ class Attention {
   }
 
   // Turns a group's scores into weights for the values' levels.
-  void weigh(Group &group, const Chunk *chunks, int count) const {
+  void weigh(Group &group, const Chunk *chunks, int count) {
     const float softcap = *job_.softcap;
     const Ints lanes = lane_numbers(Lanes{});
     Floats peaks = filled(kMasked), earlier_peaks = peaks;
@@ -232,6 +284,7 @@ class Attention {
       peaks = lanes % kGroup == g ? filled(group.peak[g]) : peaks;
     }
     group.decay = exp_of(earlier_peaks - peaks);
+    if (has_value_means()) add_value_means(group, chunks, count);
 
     Floats gains[kMostChunks];
     for (int c = 0; c < count; c++) gains[c] = chunks[c].gain(g_.values());
@@ -244,7 +297,7 @@ class Attention {
           total += weight, scaled += group.scores[c][g] = weight * gains[c];
         }
       };
-      g_.values().dtype == jkv::kBfloat16 ? exponentiate(std::true_type{}) : exponentiate(std::false_type{});
+      g_.values().dtype == jkv::kBfloat16 && !has_value_means() ? exponentiate(std::true_type{}) : exponentiate(std::false_type{});
       group.total[g] = group.total[g] * group.decay[g] + total;
       group.scaled[g] = group.scaled[g] * group.decay[g] + scaled;
       narrow_weights(group, g, count);
@@ -336,6 +389,7 @@ class Attention {
       const float offset = values.offset ? values.offset * sum_of(group.scaled[g]) : 0;
       float *out = result.weighted + at * values.dim;
       each_seat(values_, [&](int e, int seat) { out[e] = weighted_at(group, g, seat) + offset; });
+      if (has_value_means()) set_each(out, values.dim, [](auto x, auto y) { return x + y; }, out, of_means_ + i * values.dim);
       float &total = result.total[at] = sum_of(group.total[g]), &peak = result.peak[at] = group.peak[g];
       Basis::of(job_, values, head_).leave(out, total);
       if (split == 0) floats_.add(queries_ + i * g_.key_dim, head_, first_query_ + i, {out, &total, &peak});
@@ -368,7 +422,8 @@ class Attention {
   int turn_chunks_, weighted_vectors_, group_count_ = 0;
   uint32_t *spare_[2];
   Floats *decoded_;
-  float *queries_, *rotated_;  // the first are scaled, and in the true basis
+  float *queries_, *turned_;  // scaled: in the true basis, and in that of the codes
+  float *mean_, *of_means_;   // a run's, and for each query the weighted sum of them
   Group *groups_;
 };
 

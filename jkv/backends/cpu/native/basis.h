@@ -1,4 +1,4 @@
-// One vector at a time, with its elements in the lanes: products, and the basis of jkv/spec/basis.py.
+// One vector at a time, with its elements in the lanes: products, and the basis of jkv/calibration/basis.py.
 #pragma once
 
 #include "job.h"
@@ -44,10 +44,13 @@ struct Basis {
     return {part.dim, job.signs, job.key_mean + at, job.key_scale + at};
   }
 
-  void enter(const float *x, float *out) const {
-    if (!mean) return rotate(x, out);
+  void calibrate(const float *x, float *out) const {
     set_each(out, dim, [](auto x, auto mean, auto scale) { return (x - mean) / scale; }, x, mean, scale);
-    rotate(out, out);
+  }
+
+  void enter(const float *x, float *out) const {
+    if (mean) calibrate(x, out);
+    rotate(mean ? out : x, out);
   }
 
   // Gives the bias.
@@ -67,16 +70,16 @@ struct Basis {
       set_each(x, dim, [=](auto x, auto mean, auto scale) { return x * scale + weight * mean; }, x, mean, scale);
   }
 
- private:
-  int odd() const { return dim / (dim & -dim); }
-  float norm() const { return 1 / (odd() * __builtin_sqrt(dim & -dim)); }
-
   void rotate(const float *x, float *out) const {
     if (!signs) return set_each(out, dim, [](auto x) { return x; }, x);
     set_each(out, dim, [](auto x, auto sign) { return x * sign; }, x, signs);
     mix(out);
     set_each(out, dim, [norm = norm()](auto x) { return x * norm; }, out);
   }
+
+ private:
+  int odd() const { return dim / (dim & -dim); }
+  float norm() const { return 1 / (odd() * __builtin_sqrt(dim & -dim)); }
 
   // A reflection of each run of `odd` elements, then Walsh-Hadamard across the runs.
   void mix(float *x) const {

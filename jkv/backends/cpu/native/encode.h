@@ -3,47 +3,94 @@
 
 #include <initializer_list>
 
-#include "basis.h"
-#include "numbers.h"
+#include "learn.h"
+#include "noise.h"
+#include "tokens.h"
 
 namespace {
 
 // Makes the records of one block's and head's new tokens. Its vectors are padded with zeros to whole numbers of lanes.
 class Encoder {
  public:
-  Encoder(const jkv::Job &job, Arena &memory) : job_(job), g_(job.geometry) {
+  Encoder(const jkv::Job &job, Arena &memory)
+      : job_(job), g_(job.geometry), run_mean_(job, memory), hints_(job, memory), noise_(job, memory) {
     const int most = ceil_div(max(g_.key_dim, g_.values().dim), kLanes);
-    for (Floats **vector : {&x_, &points_, &errors_, &savings_}) *vector = memory.take<Floats>(most);
-    directions_ = memory.take<Floats>(jkv::kDirections * most);
+    for (Floats **vector : {&x_, &mean_, &points_, &errors_, &savings_}) *vector = memory.take<Floats>(most);
+    directions_ = memory.take<Floats>(jkv::kHints * most);
     codes_ = memory.take<Words>(most), record_ = memory.take<uint32_t>(g_.words);
   }
 
   void run(int64_t head) {
-    uint32_t *records = job_.records + head * g_.words * g_.tokens;
-    __builtin_memset(records, 0, size_t(g_.words) * g_.tokens * sizeof(uint32_t));
+    const int64_t block = head / g_.heads;
+    const int count = job_.count(block), first = job_.first_slot(block);
+    __builtin_memset(job_.records + head * g_.words * g_.tokens, 0, size_t(g_.words) * g_.tokens * sizeof(uint32_t));
+    if (!count) return;
+    noise_.begin(head, count);
     for (int i = 0; i < g_.part_count; i++) {
-      const Basis basis = begin(g_.parts[i], head);
-      for (int token = 0; token < g_.tokens; token++) {
-        if (g_.writes && job_.slots[head / g_.heads * g_.tokens + token] < 0) break;
-        x_[size_ - 1] = Floats{};
-        load_new_token(job_, i, head, token, as_floats(x_));
-        basis.enter(as_floats(x_), as_floats(x_));
-        pack(encode(), records + token);
-      }
+      const bool learns = g_.sample && i < g_.key_parts;
+      encode_part(i, head, {first - (learns && g_.writes ? resumed(job_, block, count) : 0), first + count}, learns);
     }
+    noise_.observe();
   }
 
  private:
-  Basis begin(const jkv::Part &part, int64_t head) {
-    part_ = &part, dim_ = part.dim, size_ = ceil_div(dim_, kLanes), bits_ = part.low.width + part.high.width;
-    top_ = 1u << (bits_ - 1), has_axes_ = false;
+  // Any stored tokens among the slots are exact for every query that is waiting, so they go straight into the cache.
+  void encode_part(int index, int64_t head, Range slots, bool learns) {
+    const jkv::Part &part = g_.parts[index];
     const Basis basis = Basis::of(job_, part, head);
-    __builtin_memset(directions_, 0, jkv::kDirections * size_ * sizeof(Floats));
-    for (int j = 0; basis.mean && bits_ < 8 && j < jkv::kDirections; j++) {
-      basis.query(job_.directions[j] + head * g_.key_dim + part.start, as_floats(direction(j)));
-      has_axes_ |= j > 0 && product(direction(j), direction(j)) > 0;
+    const int first = job_.first_slot(head / g_.heads);
+    part_ = &part, dim_ = part.dim, size_ = ceil_div(dim_, kLanes), bits_ = part.low.width + part.high.width;
+    top_ = 1u << (bits_ - 1), guides_ = 0, are_given_ = false;
+    __builtin_memset(directions_, 0, jkv::kHints * size_ * sizeof(Floats));
+    __builtin_memset(mean_, 0, size_ * sizeof(Floats));
+    hints_.clear();
+    for (int age = learns ? min(g_.hints - 1, slots.begin % jkv::kRun) : 0; age > 0; age--)
+      hints_.add(part, head, slots.begin - age);
+
+    for (int slot = slots.begin; slot < slots.end; slot++) {
+      if (learns && (slot == slots.begin || slot % jkv::kRun == 0)) {
+        uint16_t *bits = job_.mean(index, head, slot);
+        if (slot % jkv::kRun == 0) run_mean_.learn(index, head, slot, slots.end, bits);
+        load_numbers(bits, jkv::kBfloat16, 0, dim_, as_floats(mean_));
+      }
+      if (basis.mean) choose_directions(basis, head, slot, learns);
+      x_[size_ - 1] = Floats{};
+      load_token(job_, index, head, slot, as_floats(x_));
+      basis.enter(as_floats(x_), as_floats(x_));
+      for (int i = 0; learns && i < size_; i++) x_[i] -= mean_[i];
+      const float gain = encode();
+      if (slot < first) {
+        if (uint32_t *record = job_.stored_record(head, slot)) pack(gain, record, g_.tile);
+        continue;
+      }
+      const size_t token = slot - first, vector = (head / g_.heads * g_.tokens + token) * g_.heads + head % g_.heads;
+      pack(gain, job_.records + head * g_.words * g_.tokens + token, g_.tokens);
+      if (!g_.writes) decode(basis, gain, job_.decoded[index] + vector * dim_);
+      if (float *key = part.start < 0 ? nullptr : noise_.place_for(token)) decode(basis, gain, key + part.start);
     }
-    return basis;
+  }
+
+  // The hints, or without any the calibration's.
+  void choose_directions(const Basis &basis, int64_t head, int slot, bool learns) {
+    if (learns) {
+      hints_.add(*part_, head, slot);
+      if (const int count = hints_.directions(dim_, slot, as_floats(directions_), size_ * kLanes))
+        return void((guides_ = count, are_given_ = false));
+    }
+    if (exchange(are_given_, true)) return;
+    guides_ = 0;
+    for (int j = 0; j < jkv::kHints; j++) {
+      basis.query(job_.directions[j] + head * g_.key_dim + part_->start, as_floats(direction(j)));
+      if (product(direction(j), direction(j)) > 0) guides_ = j + 1;
+    }
+  }
+
+  // The vector that was last encoded.
+  void decode(const Basis &basis, float gain, float *out) {
+    for (int i = 0; i < size_ && part_->kind >= jkv::kFp8; i++)
+      x_[i] = (part_->kind == jkv::kFp8 ? Fp8{}(codes_[i], 0) : points_[i]) * gain + mean_[i];
+    basis.leave(as_floats(x_), 1);
+    __builtin_memcpy(out, x_, dim_ * sizeof(float));
   }
 
   // Leaves the codes, and gives their gain.
@@ -58,13 +105,13 @@ class Encoder {
       return gain;
     }
     const float gain = bits_ >= 8 ? round_by_peak() : search();
-    if (has_axes_) refine(gain);
+    if (guides_) refine(gain);
     for (int i = 0; i < size_; i++) codes_[i] = gain == gain ? nearest_short(points_[i] - part_->offset) : Words{};
     return gain;
   }
 
   // As in cache/record.py.
-  void pack(float gain, uint32_t *record) const {
+  void pack(float gain, uint32_t *record, size_t stride) const {
     const uint32_t *codes = reinterpret_cast<const uint32_t *>(codes_);
     for (const jkv::Field *field : {&part_->low, &part_->high}) {
       if (!field->width) continue;
@@ -73,10 +120,12 @@ class Encoder {
       __builtin_memset(record_, 0, field->words * sizeof(uint32_t));
       for (int e = 0, bit = 0; e < dim_; bit += field->width)
         for (int word = 0; word < field->words && e < dim_; word++, e++) record_[word] |= (codes[e] >> shift & mask) << bit;
-      for (int word = 0; word < field->words; word++) record[size_t(field->row + word) * g_.tokens] = record_[word];
+      for (int word = 0; word < field->words; word++) record[(field->row + word) * stride] = record_[word];
     }
-    if (const int half = part_->first_scale; part_->has_gain)
-      record[size_t(half / 2) * g_.tokens] |= ((Words)filled(gain))[0] >> 16 << half % 2 * 16;
+    if (!part_->has_gain) return;
+    uint32_t &scales = record[part_->first_scale / 2 * stride];
+    const int shift = part_->first_scale % 2 * 16;
+    scales = (scales & ~(0xFFFFu << shift)) | ((Words)filled(gain))[0] >> 16 << shift;
   }
 
   static float *as_floats(Floats *x) { return reinterpret_cast<float *>(x); }
@@ -140,12 +189,12 @@ class Encoder {
   void refine(float gain) {
     for (int round = 0; round < jkv::kRounds; round++) {
       for (int i = 0; i < size_; i++) errors_[i] = points_[i] - x_[i] / or_one(gain);
-      float misses[jkv::kDirections];
-      for (int j = 0; j < jkv::kDirections; j++) misses[j] = product(errors_, direction(j));
+      float misses[jkv::kHints];
+      for (int j = 0; j < guides_; j++) misses[j] = product(errors_, direction(j));
       Floats most = {};
       for (int i = 0; i < size_; i++) {
         Floats slope = errors_[i], curvature = filled(1);
-        for (int j = 0; j < jkv::kDirections; j++)
+        for (int j = 0; j < guides_; j++)
           slope += misses[j] * direction(j)[i], curvature += direction(j)[i] * direction(j)[i];
         const Floats moved = errors_[i] = points_[i] - with_sign(filled(1), (Words)slope);
         savings_[i] = is_element(i) & (magnitude(moved) < top_) ? 2 * magnitude(slope) - curvature : Floats{};
@@ -159,11 +208,15 @@ class Encoder {
 
   const jkv::Job &job_;
   const jkv::Geometry &g_;
+  RunMean run_mean_;
+  Hints hints_;
+  Noise noise_;
   const jkv::Part *part_ = nullptr;
   int dim_ = 0, size_ = 0, bits_ = 0;  // `size_` counts vectors
   float top_ = 0;
-  bool has_axes_ = false;
-  Floats *x_, *points_, *errors_, *savings_, *directions_;
+  int guides_ = 0;          // how many directions there are
+  bool are_given_ = false;  // those
+  Floats *x_, *mean_, *points_, *errors_, *savings_, *directions_;
   Words *codes_;
   uint32_t *record_;
 };

@@ -15,7 +15,7 @@ class Finisher {
   void run(int64_t head) {
     for (int split = 1; split < job_.splits; split++)
       for (int i = 0; i < g_.queries(); i++) merge(job_.of_split(split), head * g_.queries() + i);
-    for (int token = 0; g_.writes && token < g_.tokens; token++) write(head, token);
+    for (int token = 0, count = g_.writes ? job_.count(head / g_.heads) : 0; token < count; token++) write(head, token);
   }
 
  private:
@@ -31,13 +31,17 @@ class Finisher {
 
   // In order, so that of the tokens that share a cell the last one stays.
   void write(size_t head, int token) const {
-    const size_t at = head / g_.heads * g_.tokens + token;
-    const int slot = job_.slots[at], tile = job_.targets[at];
-    if (slot < 0) return;
-    if (tile >= 0) {
+    const int slot = job_.first_slot(head / g_.heads) + token;
+    if (uint32_t *column = job_.stored_record(head, slot)) {
       const uint32_t *record = job_.records + head * g_.words * g_.tokens + token;
-      uint32_t *column = job_.codes + (size_t(tile) * g_.heads + head % g_.heads) * g_.words * g_.tile + slot % g_.tile;
       for (size_t word = 0; word < size_t(g_.words); word++) column[word * g_.tile] = record[word * g_.tokens];
+    }
+    for (int i = 0; i < g_.key_parts && g_.sample && slot % jkv::kRun == 0; i++)
+      if (uint16_t *mean = job_.stored_mean(i, head, slot))
+        __builtin_memcpy(mean, job_.mean(i, head, slot), g_.parts[i].dim * sizeof(uint16_t));
+    if (job_.held_queries) {
+      if (!load_query(job_, head, slot, vector_)) __builtin_memset(vector_, 0, g_.key_dim * sizeof(float));
+      store_numbers(vector_, g_.key_dim, job_.held_queries, jkv::kBfloat16, place_of_query(g_, head, slot));
     }
     for (int i = 0; i < g_.part_count && (slot < g_.first || g_.recent_cells); i++) {
       load_new_token(job_, i, head, token, vector_);

@@ -41,18 +41,9 @@ class FloatTokens {
 
  private:
   void load_copy(size_t head, int slot) {
-    const int start = job_.start(head / g_.heads);
     float *key = keys_ + size_t(count_) * g_.key_dim, *value = values_ + size_t(count_) * value_dim_;
-    for (int i = 0; i < g_.part_count; i++) {
-      const jkv::Part &part = g_.parts[i];
-      float *out = part.start < 0 ? value : key + part.start;
-      if (slot >= start) {
-        load_new_token(job_, i, head, slot - start, out);
-      } else {
-        const Copy copy = (slot < g_.first ? Copy::among_first : Copy::among_recent)(job_, i, head, slot);
-        load_numbers(copy.array, part.dtype, copy.at, part.dim, out);
-      }
-    }
+    for (int i = 0; i < g_.part_count; i++)
+      load_token(job_, i, head, slot, g_.parts[i].start < 0 ? value : key + g_.parts[i].start);
     if (g_.values().start >= 0) __builtin_memcpy(value, key + g_.values().start, value_dim_ * sizeof(float));
     slots_[count_++] = slot;
   }

@@ -68,11 +68,19 @@ bool fits(const Part &part, int record_words) {
   return !scales || (part.first_scale >= 0 && part.first_scale <= 2 * int64_t(record_words) - scales);
 }
 
+bool fits(const Addressing &each, int columns) {
+  return each.count > 0 && std::min({each.kept, each.ring, each.per_page}) >= 0 && (each.per_page > 0) == (columns > 0) &&
+         each.per_page <= each.count;
+}
+
 const char *check(const Geometry &g) {
   if (!is_among(g.part_count, {1, 2}) || g.key_parts < 1 || g.key_parts > g.part_count ||
       !is_among(g.value_part, {0, g.part_count - 1}) || !is_float(g.query_dtype) || g.key_dim > kMostDim ||
-      std::min({g.heads, g.words, g.tile, g.blocks, g.key_dim}) < 1 || int64_t(g.query_tokens) * g.group > INT32_MAX ||
-      std::min({g.keep, g.first, g.recent_cells, g.query_tokens, g.group, g.query_tokens + g.tokens - 1}) < 0)
+      std::min({g.owners, g.heads, g.words, g.tile, g.blocks, g.key_dim}) < 1 || int64_t(g.query_tokens) * g.group > INT32_MAX ||
+      std::min({g.keep, g.first, g.recent_cells, g.query_tokens, g.group, g.query_tokens + g.tokens - 1}) < 0 ||
+      g.sample < 0 || g.sample > std::max(g.recent_cells, 1) || g.hints < 0 || g.hints > kHints ||
+      g.hints > std::max(g.recent_cells, 1) || (g.teaches && !g.group) || (g.sample && !g.parts[0].is_rotated) ||
+      !fits(g.tiles, g.columns) || (g.sample && !fits(g.runs, g.columns)))
     return "the geometry is invalid";
   for (int i = 0; i < g.part_count; i++) {
     const Part &part = g.parts[i];
@@ -114,11 +122,12 @@ const char *bind(Job &job, const Call &call) {
   for (const float **statistic : {&job.key_mean, &job.key_scale, job.directions, job.directions + 1,
                                   job.directions + 2, job.directions + 3})
     binder.take(*statistic, {bool(g.parts[0].is_rotated), b, h, g.key_dim});
+  binder.take(job.owners, {b}), binder.take(job.oldest_exact, {b}), binder.take(job.table, {b, g.columns});
+  if (g.group) binder.take(job.scale, {1});
   if (queries) {
     binder.take(job.queries, {b, h, queries, g.key_dim}, g.query_dtype);
-    binder.take(job.scale, {1}), binder.take(job.softcap, {1}), binder.take(job.sinks, {h, queries});
+    binder.take(job.softcap, {1}), binder.take(job.sinks, {h, queries});
     for (const int32_t **bound : {&job.low, &job.high, &job.end}) binder.take(*bound, {b, g.query_tokens});
-    binder.take(job.tiles, {b, g.visits}), binder.take(job.skip, {b});
   }
   if (g.floats) {
     binder.take(job.float_keys, {b, h, g.floats, g.key_dim});
@@ -127,48 +136,37 @@ const char *bind(Job &job, const Call &call) {
   }
   for (int i = 0; i < g.part_count && g.tokens; i++)
     binder.take(job.tokens[i], {b, g.tokens, h, g.parts[i].dim}, g.parts[i].given);
-  if (g.writes) binder.take(job.slots, {b, g.tokens}), binder.take(job.targets, {b, g.tokens});
-  if (queries || g.writes) {
-    if (g.first) binder.take(job.first_owner, {b});
-    binder.take(job.codes, {g.tiles, h, g.words, g.tile});
-    for (int i = 0; i < g.part_count && g.recent_cells; i++)
-      binder.take(job.recent[i], {b, g.recent_cells, h, g.parts[i].dim}, g.parts[i].dtype);
-    for (int i = 0; i < g.part_count && g.first; i++)
-      binder.take(job.first[i], {g.first_owners, g.first, h, g.parts[i].dim}, g.parts[i].dtype);
-  }
+  if (g.tokens) binder.take(job.slots, {b, g.tokens});
+  if (g.tokens && g.group) binder.take(job.new_queries, {b, g.tokens, h, g.group, g.key_dim}, g.query_dtype);
+  binder.take(job.codes, {g.owners, g.tiles.count, h, g.words, g.tile});
+  for (int i = 0; i < g.part_count && g.recent_cells; i++)
+    binder.take(job.recent[i], {b, g.recent_cells, h, g.parts[i].dim}, g.parts[i].dtype);
+  const int32_t pages = g.columns ? g.tiles.count / g.tiles.per_page : 1;
+  for (int i = 0; i < g.part_count && g.first; i++)
+    binder.take(job.first[i], {g.columns ? g.owners : b, pages, g.first, h, g.parts[i].dim}, g.parts[i].dtype);
+  for (int i = 0; i < g.key_parts && g.sample; i++)
+    binder.take(job.means[i], {g.owners, g.runs.count, h, g.parts[i].dim}, kBfloat16);
+  if (g.sample && g.recent_cells) binder.take(job.held_queries, {b, g.recent_cells, h, g.key_dim}, kBfloat16);
+  if (g.is_lossy) binder.take(job.noise, {b, h, g.noise_size()});
   binder.take(job.result.weighted, {b, h, queries, value_dim});
   binder.take(job.result.total, {b, h, queries}), binder.take(job.result.peak, {b, h, queries});
-  binder.take(job.records, {b, h, g.words, g.tokens});
+  for (int i = 0; i < g.part_count && g.tokens && !g.writes; i++)
+    binder.take(job.decoded[i], {b, g.tokens, h, g.parts[i].dim});
   return binder.error();
-}
-
-// Every token that a block's queries reach must be new, or in a tile of its list.
-const char *check_reads(const Job &job, int64_t block) {
-  const Geometry &g = job.geometry;
-  const int64_t skip = job.skip[block], keep_tiles = (int64_t(g.keep) + g.tile - 1) / g.tile, start = job.start(block);
-  int64_t needed = 0;
-  for (int64_t i = block * g.query_tokens; i < (block + 1) * g.query_tokens; i++) {
-    const int64_t low = job.low[i], high = job.high[i], end = job.end[i], last = (std::min(high, start) - 1) / g.tile;
-    if (end <= 0 && high <= 0) continue;
-    if (end > INT32_MAX - (1 << 16) || high > end || end > start + g.tokens || low < 0 || skip < 0)
-      return "a length is out of range";
-    if (std::min(high, start) <= 0) continue;
-    if (skip && low / g.tile < keep_tiles + skip) return "a query sees a tile that its list skips";
-    needed = std::max({needed, std::min(last + 1, keep_tiles), last - skip + 1});
-  }
-  if (needed > g.visits) return "a length reaches past the list of tiles";
-  const int32_t *tiles = job.tiles + block * g.visits;
-  bool in_range = std::all_of(tiles, tiles + needed, [&](int32_t id) { return id >= 0 && id < g.tiles; });
-  return in_range ? nullptr : "a tile id is out of range";
 }
 
 const char *check_block(const Job &job, int64_t block) {
   const Geometry &g = job.geometry;
-  for (int64_t i = block * g.tokens; g.writes && i < (block + 1) * g.tokens; i++)
-    if (job.targets[i] >= g.tiles) return "a tile id is out of range";
-  if (job.first_owner && (job.first_owner[block] < 0 || job.first_owner[block] >= g.first_owners))
-    return "a page id is out of range";
-  return g.queries() ? check_reads(job, block) : nullptr;
+  constexpr int64_t kMostSlots = INT32_MAX - (1 << 16);
+  const int64_t first = job.first_slot(block), stop = first + job.count(block);
+  if (job.owners[block] < 0 || job.owners[block] >= g.owners) return "a row's owner is out of range";
+  if (first != INT32_MAX && stop > kMostSlots) return "a slot is out of range";
+  for (int64_t i = block * g.query_tokens; i < (block + 1) * g.query_tokens; i++) {
+    const int64_t high = job.high[i], end = job.end[i];
+    if ((end > 0 || high > 0) && (end > std::min(kMostSlots, stop) || high > end || job.low[i] < 0))
+      return "a length is out of range";
+  }
+  return nullptr;
 }
 
 }  // namespace
@@ -187,7 +185,11 @@ const char *prepare(Job &job, const Call &call, int threads, Scratch &memory) {
   job.splits = 1;
   if (const int64_t unsplit = count_items(job, kAttend); unsplit && threads > 1)
     job.splits = std::clamp<int64_t>((kItemsAThread * threads - 1) / unsplit + 1, 1, std::max(1, g.span / kLeastSplit));
-  job.later_splits = static_cast<float *>(memory.at_least((job.splits - 1) * job.floats_of_a_split() * sizeof(float)));
+  const size_t heads = size_t(g.blocks) * g.heads, partials = (job.splits - 1) * job.floats_of_a_split();
+  const size_t words = heads * g.words * g.tokens, means = g.sample ? heads * g.new_runs() * g.key_dim : 0;
+  job.records = static_cast<uint32_t *>(memory.at_least(4 * (words + partials) + 2 * means));
+  job.later_splits = reinterpret_cast<float *>(job.records + words);
+  job.new_means = reinterpret_cast<uint16_t *>(job.later_splits + partials);
   return nullptr;
 }
 
@@ -209,8 +211,46 @@ Partial Job::of_split(int split) const {
   return {own + 2 * queries, own, own + queries};
 }
 
-int32_t Job::start(int64_t block) const {
-  return geometry.writes && slots[block * geometry.tokens] >= 0 ? slots[block * geometry.tokens] : INT32_MAX;
+int Job::count(int64_t block) const {
+  const int32_t *own = slots + block * geometry.tokens;
+  return std::find_if(own, own + geometry.tokens, [](int32_t slot) { return slot < 0; }) - own;
+}
+
+int64_t Job::find(const Addressing &each, int64_t block, int logical) const {
+  int64_t own = logical;
+  if (each.per_page) {
+    const int column = each.per_page == 1 ? logical : logical / each.per_page;
+    const int64_t page = table[block * geometry.columns + std::min(column, geometry.columns - 1)];
+    own = (page - column) * each.per_page + logical;
+  } else if (each.ring && logical > each.kept) {
+    own = each.kept + (logical - each.kept) % each.ring;
+  }
+  return own >= 0 && own < each.count ? owners[block] * int64_t(each.count) + own : -1;
+}
+
+uint32_t *Job::stored_record(int64_t head, int slot) const {
+  const Geometry &g = geometry;
+  const int64_t tile = find(g.tiles, head / g.heads, slot / g.tile);
+  return tile < 0 ? nullptr : codes + (tile * g.heads + head % g.heads) * g.words * g.tile + slot % g.tile;
+}
+
+uint16_t *Job::stored_mean(int part, int64_t head, int slot) const {
+  const Geometry &g = geometry;
+  const int64_t run = find(g.runs, head / g.heads, slot / kRun);
+  return run < 0 ? nullptr : means[part] + (run * g.heads + head % g.heads) * g.parts[part].dim;
+}
+
+uint16_t *Job::mean(int part, int64_t head, int slot) const {
+  const Geometry &g = geometry;
+  if (const int first = first_slot(head / g.heads); slot / kRun * kRun >= first)
+    return new_means + (head * g.new_runs() + slot / kRun - first / kRun) * g.key_dim + g.parts[part].start;
+  uint16_t *stored = stored_mean(part, head, slot);
+  return stored ? stored : means[part];
+}
+
+int64_t Job::first_owner(int64_t block) const {
+  const Geometry &g = geometry;
+  return g.columns ? std::max<int64_t>(find(g.tiles, block, 0), 0) / g.tiles.per_page : block;
 }
 
 Scratch::~Scratch() { std::free(data_); }

@@ -15,7 +15,8 @@ struct Field {
   int32_t row, words, width;
 };
 
-constexpr int kTrials = 16, kDirections = 4, kRounds = 8;  // as in encodings/rotated_int.py
+constexpr int kTrials = 16, kRounds = 8;             // as in encodings/rotated_int.py
+constexpr int kRun = 128, kHints = 4, kSamples = 4;  // as in calibration/
 
 // A vector in a token's record. It decodes to `(level + offset) * gain`.
 struct Part {
@@ -34,20 +35,33 @@ struct Part {
   float table[256];            // of kTable: each code's level
 };
 
+// Where a row has its tiles, or its runs' means, as in cache/addressing.py.
+struct Addressing {
+  int32_t count;       // of an owner
+  int32_t kept, ring;  // of a contiguous row; the latter is 0 unless it is a ring
+  int32_t per_page;    // 0 for contiguous rows
+};
+
 struct Geometry {
-  int32_t tiles, heads, words, tile;  // the shape of the codes
-  int32_t blocks, visits;
-  int32_t query_tokens, group;  // a head has `query_tokens * group` queries
+  int32_t owners, heads, words, tile;  // with `tiles.count`, the shape of the codes
+  Addressing tiles, runs;
+  int32_t blocks, columns;      // the latter of the page table
+  int32_t query_tokens, group;  // a head has `query_tokens * group` queries that attend
   Kind query_dtype;
-  int32_t tokens, writes;  // how many new ones a block has, and whether they go into the cache
+  int32_t tokens, writes;  // how many new ones a block has, and whether they go into the cache or are only decoded
   int32_t floats;
-  int32_t keep, span;                         // of the retention
-  int32_t first, first_owners, recent_cells;  // of the exact tokens
+  int32_t keep, span;              // of the retention
+  int32_t first, recent_cells;     // of the exact tokens
+  int32_t sample, hints, teaches;  // the first is 0 unless the keys calibrate themselves
+  int32_t is_lossy, coded_from;    // the latter is the first slot whose query sees a code
+  float value_error;
   int32_t key_dim, key_parts, part_count, value_part;
   Part parts[2];
 
   int32_t queries() const { return query_tokens * group; }
   const Part &values() const { return parts[value_part]; }
+  int32_t new_runs() const { return tokens / kRun + 2; }
+  int32_t noise_size() const { return 2 * kSamples * key_dim + values().dim + 4; }
 };
 
 // Attention over some of the tokens, as in ../../interface.py.
@@ -57,35 +71,53 @@ struct Partial {
 
 struct Job {
   Geometry geometry;
-  const float *signs;                   // of the rotation, as many as the longest part has elements
-  const float *key_mean, *key_scale;    // [blocks, heads, key_dim] if the keys are rotated
-  const float *directions[kDirections];  // the same: the queries' mean and axes
+  const float *signs;                 // of the rotation, as many as the longest part has elements
+  const float *key_mean, *key_scale;  // [blocks, heads, key_dim] if the keys are rotated
+  const float *directions[kHints];    // the same: the queries' mean and axes
+  const int32_t *owners, *oldest_exact, *table;  // [blocks], and [blocks, columns]
+  const float *scale;
 
   const void *queries;                     // [blocks, heads, queries, key_dim], in the true basis
-  const float *scale, *softcap;            // a softcap of 0 is none
+  const float *softcap;                    // 0 is none
   const float *sinks;                      // [heads, queries]; -inf for none
   const int32_t *low, *high, *end;         // [blocks, query_tokens]: a `Sight`, which takes in the new tokens
-  const int32_t *tiles, *skip;             // [blocks, visits] and [blocks]
   const float *float_keys, *float_values;  // [blocks, heads, floats, dim]: further tokens
   const int32_t *seen;                     // [blocks, queries, floats]
 
-  const void *tokens[2];           // for each part, [blocks, tokens, heads, dim]
-  const int32_t *slots, *targets;  // [blocks, tokens]: each one's slot and tile, or -1
-  const int32_t *first_owner;      // [blocks]
+  const void *tokens[2];    // for each part, [blocks, tokens, heads, dim]
+  const int32_t *slots;     // [blocks, tokens]: consecutive, and then -1
+  const void *new_queries;  // [blocks, tokens, heads, group, key_dim], if there is a group
 
   uint32_t *codes;
   void *first[2], *recent[2];  // for each part, [owners or blocks, cells, heads, dim]
+  uint16_t *means[2];          // for each part of a key, [runs, heads, dim]
+  uint16_t *held_queries;      // [blocks, cells, heads, key_dim]
+  float *noise;                // [blocks, heads, noise_size]
 
   Partial result;     // which is that of the first split until the last phase
-  uint32_t *records;  // [blocks, heads, words, tokens]: those of the new tokens
+  float *decoded[2];  // like `tokens`
 
+  uint32_t *records;    // [blocks, heads, words, tokens]: those of the new tokens
+  uint16_t *new_means;  // [blocks, heads, new_runs, key_dim]: of the runs that begin among them
   int32_t splits;       // runs of the tokens that are attended to apart
   float *later_splits;  // room for their partials
 
   Partial of_split(int split) const;
   int64_t floats_of_a_split() const;
   // The slot of a block's first new token, or one past any slot.
-  int32_t start(int64_t block) const;
+  int32_t first_slot(int64_t block) const {
+    return geometry.tokens && slots[block * geometry.tokens] >= 0 ? slots[block * geometry.tokens] : INT32_MAX;
+  }
+  // How many of its new tokens are no padding.
+  int count(int64_t block) const;
+  // The flat index of a block's logical tile or run; -1 if it has none.
+  int64_t find(const Addressing &addressing, int64_t block, int logical) const;
+  // These count `head` through all the blocks, and give null for a slot that has no place.
+  uint32_t *stored_record(int64_t head, int slot) const;
+  uint16_t *stored_mean(int part, int64_t head, int slot) const;
+  // The same, but also of a run that begins among the new tokens, and never null.
+  uint16_t *mean(int part, int64_t head, int slot) const;
+  int64_t first_owner(int64_t block) const;
 };
 
 struct Buffer {

@@ -39,21 +39,25 @@ void store_numbers(const float *numbers, int size, void *array, jkv::Kind dtype,
   });
 }
 
-// One part of a new token, rounded to its logical dtype as in spec/format.py. `head` counts through all the blocks.
+// To the nearest in a narrower dtype, as in spec/format.py.
+void round_numbers(float *numbers, int size, jkv::Kind dtype) {
+  const float largest = dtype == jkv::kBfloat16 ? 0x1.fep127f : 65504;
+  each_vector(size, [&](int e, auto count) {
+    Floats x = {};
+    __builtin_memcpy(&x, numbers + e, count * 4);
+    const Floats own = magnitude(x), in_range = own > largest ? with_sign(filled(largest), (Words)x) : x;
+    x = own < __builtin_inff() ? round_to(in_range, dtype) : x == x ? x : filled(__builtin_nanf(""));
+    __builtin_memcpy(numbers + e, &x, count * 4);
+  });
+}
+
+// One part of a new token, rounded to its logical dtype. `head` counts through all the blocks.
 void load_new_token(const jkv::Job &job, int index, size_t head, int token, float *out) {
   const jkv::Geometry &g = job.geometry;
   const jkv::Part &part = g.parts[index];
   const size_t vector = (head / g.heads * g.tokens + token) * g.heads + head % g.heads;
   load_numbers(job.tokens[index], part.given, vector * part.dim, part.dim, out);
-  if (part.dtype == jkv::kFloat32 || part.dtype == part.given) return;
-  const float largest = part.dtype == jkv::kBfloat16 ? 0x1.fep127f : 65504;
-  each_vector(part.dim, [&](int e, auto count) {
-    Floats x = {};
-    __builtin_memcpy(&x, out + e, count * 4);
-    const Floats size = magnitude(x), in_range = size > largest ? with_sign(filled(largest), (Words)x) : x;
-    x = size < __builtin_inff() ? round_to(in_range, part.dtype) : x == x ? x : filled(__builtin_nanf(""));
-    __builtin_memcpy(out + e, &x, count * 4);
-  });
+  if (part.dtype != jkv::kFloat32 && part.dtype != part.given) round_numbers(out, part.dim, part.dtype);
 }
 
 // Where one part of a slot's exact copy lies, as in cache/exact.py.
@@ -63,7 +67,7 @@ struct Copy {
 
   static Copy among_first(const jkv::Job &job, int index, size_t head, int slot) {
     const jkv::Geometry &g = job.geometry;
-    const size_t cell = size_t(job.first_owner[head / g.heads]) * g.first + slot;
+    const size_t cell = size_t(job.first_owner(head / g.heads)) * g.first + slot;
     return {job.first[index], (cell * g.heads + head % g.heads) * g.parts[index].dim};
   }
 
@@ -73,5 +77,35 @@ struct Copy {
     return {job.recent[index], (cell * g.heads + head % g.heads) * g.parts[index].dim};
   }
 };
+
+// One part of a token that is new, or that has an exact copy.
+void load_token(const jkv::Job &job, int index, size_t head, int slot, float *out) {
+  const jkv::Geometry &g = job.geometry;
+  if (const int first = job.first_slot(head / g.heads); slot >= first)
+    return load_new_token(job, index, head, slot - first, out);
+  const Copy copy = (slot < g.first ? Copy::among_first : Copy::among_recent)(job, index, head, slot);
+  load_numbers(copy.array, g.parts[index].dtype, copy.at, g.parts[index].dim, out);
+}
+
+void load_new_query(const jkv::Job &job, size_t head, int token, int member, float *out) {
+  const jkv::Geometry &g = job.geometry;
+  const size_t vector = ((head / g.heads * g.tokens + token) * g.heads + head % g.heads) * g.group + member;
+  load_numbers(job.new_queries, g.query_dtype, vector * g.key_dim, g.key_dim, out);
+}
+
+size_t place_of_query(const jkv::Geometry &g, size_t head, int slot) {
+  return ((head / g.heads * g.recent_cells + slot % g.recent_cells) * g.heads + head % g.heads) * g.key_dim;
+}
+
+// That which a row remembers of a new or recent token, if it has one. The heads of a group take turns.
+bool load_query(const jkv::Job &job, size_t head, int slot, float *out) {
+  const jkv::Geometry &g = job.geometry;
+  const int first = job.first_slot(head / g.heads);
+  if (slot < first ? slot < job.oldest_exact[head / g.heads] : !g.teaches) return false;
+  if (slot < first) return load_numbers(job.held_queries, jkv::kBfloat16, place_of_query(g, head, slot), g.key_dim, out), true;
+  load_new_query(job, head, slot - first, slot % g.group, out);
+  if (g.query_dtype != jkv::kBfloat16) round_numbers(out, g.key_dim, jkv::kBfloat16);
+  return true;
+}
 
 }  // namespace

@@ -54,7 +54,7 @@ struct Range {
 class Walk {
  public:
   Walk(const jkv::Job &job, int block, int head, Range kept, Range others)
-      : job_(job), g_(job.geometry), block_(block), head_(head), start_(job.start(block)), range_(kept), next_(others) {}
+      : job_(job), g_(job.geometry), block_(block), head_(head), start_(job.first_slot(block)), rest_(kept), next_(others) {}
 
   // Copies lie as in a tile, and so have the stride of the other chunks.
   static int stride(const jkv::Geometry &g) { return max(g.tile, kLanes); }
@@ -90,7 +90,11 @@ class Walk {
   };
 
   bool is_done() {
-    if (range_.begin >= range_.end) range_ = next_, next_ = {0, 0};
+    if (range_.begin < range_.end) return false;
+    if (rest_.begin >= rest_.end) rest_ = next_, next_ = {0, 0};
+    // A chunk's keys must have one mean.
+    range_ = {rest_.begin, g_.sample ? min(rest_.end, (rest_.begin / jkv::kRun + 1) * jkv::kRun) : rest_.end};
+    rest_.begin = range_.end;
     return range_.begin >= range_.end;
   }
 
@@ -99,11 +103,13 @@ class Walk {
       const uint32_t *words = job_.records + (size_t(block_) * g_.heads + head_) * g_.words * g_.tokens;
       return {words + (slot - start_), g_.tokens, 0, range_.end - slot};
     }
-    const int logical = slot / g_.tile, lane = slot % g_.tile;
-    const int visit = int64_t(logical) * g_.tile < g_.keep ? logical : logical - job_.skip[block_];
-    const size_t id = job_.tiles[size_t(block_) * g_.visits + visit];
-    const uint32_t *words = job_.codes + (id * g_.heads + head_) * g_.words * g_.tile;
-    return {words + lane, g_.tile, lane, min(g_.tile - lane, stored_end() - slot)};
+    const int lane = slot % g_.tile;
+    return {tile_at(slot / g_.tile) + lane, g_.tile, lane, min(g_.tile - lane, stored_end() - slot)};
+  }
+
+  // Only a row with a fault lacks one.
+  const uint32_t *tile_at(int logical) const {
+    return job_.codes + (max<int64_t>(job_.find(g_.tiles, block_, logical), 0) * g_.heads + head_) * g_.words * g_.tile;
   }
 
   int stored_end() const { return min(range_.end, start_); }
@@ -111,13 +117,14 @@ class Walk {
   // In pages of one token, a record's words lie side by side.
   Chunk transposed(uint32_t *copy) {
     const int slot = exchange(range_.begin, range_.begin + kLanes), words = g_.words;
-    const int32_t *ids = job_.tiles + size_t(block_) * g_.visits + (slot - job_.skip[block_]);
-    auto record = [&](int lane) { return job_.codes + (size_t(ids[lane]) * g_.heads + head_) * words; };
-    for (int lane = kAhead; lane < min(kAhead + kLanes, stored_end() - slot); lane++) prefetch({record(lane), 1, 0, 1});
+    const uint32_t *records[kLanes];
+    for (int lane = 0; lane < kLanes; lane++) records[lane] = tile_at(slot + lane);
+    for (int lane = kAhead; lane < min(kAhead + kLanes, stored_end() - slot); lane++)
+      prefetch({tile_at(slot + lane), 1, 0, 1});
     for (int next = 0; next < words; next += kLanes) {
       const int row = min(next, words - kLanes);
       Floats square[kLanes];
-      JKV_UNROLL for (int lane = 0; lane < kLanes; lane++) square[lane] = (Floats)load(record(lane) + row);
+      JKV_UNROLL for (int lane = 0; lane < kLanes; lane++) square[lane] = (Floats)load(records[lane] + row);
       transpose(square);
       __builtin_memcpy(copy + row * kLanes, square, sizeof square);
     }
@@ -156,7 +163,7 @@ class Walk {
   const jkv::Job &job_;
   const jkv::Geometry &g_;
   int block_, head_, start_;
-  Range range_, next_;
+  Range range_ = {0, 0}, rest_, next_;
 };
 
 // Whether `widen` can put codes of 2, 3, 5 or 6 bits into one field of 4 or 8: their fields' words must line up.

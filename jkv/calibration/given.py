@@ -1,4 +1,4 @@
-"""The statistics of a layer's keys and queries that the rotated encodings use: how they are measured, and checked."""
+"""A calibration that a caller gives: how it is measured from a layer's keys and queries, and how it is checked."""
 
 import dataclasses
 import functools
@@ -39,21 +39,24 @@ class Calibration:
     query_axes: tuple[Array, ...] = ()
 
 
-def neutral_like(calibration: Calibration) -> Calibration:
-    """That which changes nothing, with the same shapes."""
-    zeros = jax.tree.map(jnp.zeros_like, calibration)
-    return dataclasses.replace(zeros, key_scale=zeros.key_scale + 1)
+def neutral(*shape: int) -> Calibration:
+    """That which changes nothing."""
+    zeros: Any = np.zeros(shape, np.float32)
+    return Calibration(zeros, zeros + 1, zeros, (zeros,) * QUERY_AXES)
 
 
 def is_neutral(calibration: Calibration) -> Array:
-    pairs = zip(jax.tree.leaves(calibration), jax.tree.leaves(neutral_like(calibration)))
-    return jnp.array([(x == y).all() for x, y in pairs]).all()
+    return are_equal(calibration, neutral())
+
+
+def are_equal(first: Calibration, second: Calibration) -> Array:
+    """One answer for all the heads, as from `is_usable`."""
+    return functools.reduce(jnp.logical_and, jax.tree.leaves(jax.tree.map(jnp.equal, first, second))).all((-2, -1))
 
 
 def without_queries(calibration: Calibration) -> Calibration:
     """All that decoding needs."""
-    absent: Any = None
-    return Calibration(calibration.key_mean, calibration.key_scale, absent)
+    return Calibration(calibration.key_mean, calibration.key_scale, None)  # type: ignore[arg-type]
 
 
 @standard_promotion
@@ -120,7 +123,8 @@ def _statistics(q: Array, k: Array) -> Calibration:
 def from_moments(queries: Moments, keys: Moments) -> Calibration:
     (query_mean, query_covariance), (key_mean, key_covariance) = queries.pooled(), keys.pooled()
     key_variance, query_variance = (x.diagonal(0, 1, 2) for x in (key_covariance, query_covariance))
-    scale = jnp.exp(balance(key_variance, query_variance))
+    logs = jnp.log(_deviation(key_variance) / _deviation(query_variance)) / 2
+    scale = jnp.exp(logs - channel_mean(logs))  # that which minimises the variance of a score's error
     query_spread = jnp.sqrt(channel_mean(jnp.square(_deviation(query_variance) * scale)))
     axes = _leading_axes(lax.stop_gradient(query_covariance * scale[:, None] * scale[..., None])) / scale
     return Calibration(key_mean, scale, query_mean / query_spread, tuple(axes))
@@ -131,29 +135,18 @@ def channel_mean(x: Array) -> Array:
     return spread(x.sum(-1), x) * (1 / x.shape[-1])
 
 
-def balance(key_variance: Array, query_variance: Array) -> Array:
-    """The log of the scale for each channel that minimises the variance of a score's error."""
-    logs = jnp.log(_deviation(key_variance) / _deviation(query_variance)) / 2
-    return logs - channel_mean(logs)
-
-
 def _deviation(variance: Array) -> Array:
     """A channel that was still in the sample may move later, so none is trusted to be tiny."""
     return jnp.maximum(std := jnp.sqrt(variance), 0.1 * channel_mean(std) + 1e-6)
 
 
 def _leading_axes(covariance: Array) -> Array:
-    """`[axes, heads, dim]`."""
+    """`[axes, heads, dim]`, such that the covariance is about `I + sum(axis axis')`, times a constant."""
     variances, vectors = jnp.linalg.eigh(covariance)  # the largest come last
     count = min(QUERY_AXES, variances.shape[1] - 1)
     rest = variances[:, : variances.shape[1] - count].mean(-1, keepdims=True)
-    lengths = axis_length(variances, rest, variances.mean(-1, keepdims=True))
+    lengths = jnp.sqrt(jnp.maximum(variances - rest, 0) / (rest + _DAMPING * variances.mean(-1, keepdims=True) + 1e-12))
     return jnp.moveaxis(vectors * lengths[:, None], -1, 0)[::-1][:count]
-
-
-def axis_length(along: Array, elsewhere: Array, overall: Array) -> Array:
-    """From mean variances, such that the covariance is about `I + sum(axis axis')`, times a constant."""
-    return jnp.sqrt(jnp.maximum(along - elsewhere, 0) / (elsewhere + _DAMPING * overall + 1e-12))
 
 
 def check_calibration(calibration: Calibration, heads: int, dim: int) -> Calibration:
@@ -164,9 +157,8 @@ def check_calibration(calibration: Calibration, heads: int, dim: int) -> Calibra
         raise KVCacheError(f"query_axes must be a tuple of up to {QUERY_AXES} arrays", "calibration.query_axes")
     axes = (*axes, *[np.zeros((heads, dim), np.float32)] * (QUERY_AXES - len(axes)))
     named = statistics(dataclasses.replace(calibration, query_axes=axes))
-    mean, scale, query, *axes = (
-        floating(f"calibration.{name}", x, (heads, dim)).astype(jnp.float32) for name, x in named.items()
-    )
+    arrays = (floating(f"calibration.{name}", x, (heads, dim)) for name, x in named.items())
+    mean, scale, query, *axes = (x.astype(jnp.float32) for x in arrays)
     checked = Calibration(mean, scale, query, tuple(axes))
     if not is_traced(usable := is_usable(checked)) and not usable:
         raise Fault.BAD_CALIBRATION.error()
