@@ -67,9 +67,11 @@ def named_rows(cache: KVCache, rows: Array) -> tuple[Array, Array]:
     """A caller's row numbers within this batch shard, past its last for none, and a fault for each of its rows.
 
     A number out of range stands for the nearest row, which is flagged so that the fault is not silent.
+    As `[1, count]` they are this shard's own list, and a row of another is out of range.
     """
     batch = len(cache.lengths)
-    nearest = jnp.clip(rows, 0, batch * batch_shards(cache.placement) - 1)
+    low, shards = (first_row(cache), 1) if rows.ndim == 2 else (0, batch_shards(cache.placement))
+    nearest = jnp.clip(rows := rows.ravel(), low, low + batch * shards - 1)
     own = nearest - first_row(cache)
     own = jnp.where((rows != -1) & (own >= 0) & (own < batch), own, batch)
     return own, largest_at(Fault.BAD_INDEX.where((nearest != rows) | repeated(own)), own, batch)

@@ -25,6 +25,7 @@ from jkv.inputs import Numbers, integers
 from jkv.spec.layer import CacheSpec
 from jkv.spec.placement import Placement, batch_shards
 from jkv.spec.retention import Retention
+from jkv.step.call import check_rows
 
 # One array for all the layers, or one for each retention.
 ByRetention = Numbers | Table | Mapping[Retention, Numbers | Table]
@@ -82,7 +83,8 @@ def set_pages(
         lengths: Integers `[lines]`: how many tokens the pages hold already. A plain table needs them, unless its rows
             are empty.
         rows: Integers `[lines]`: the row for each line, or -1 for none. The other rows stay as they are, and cost
-            nothing. By default there is a line for each row, in order.
+            nothing. By default there is a line for each row, in order. As `[batch shards, lines of each]`, every
+            shard gets only its own lines.
 
     Returns:
         The caches. It is a fault if the pages do not hold a row's tokens.
@@ -90,8 +92,8 @@ def set_pages(
     if probes.are_in(caches):
         return probes.edit(caches, lambda bare: set_pages(bare, table, lengths, rows=rows))
     tree = paged_tree(caches)
-    rows = None if rows is None else integers("rows", rows, ("lines",))
-    lines = tree.rows if rows is None else len(rows)
+    rows = check_rows(next(iter(tree.caches.values())), rows, "lines")
+    lines = tree.rows if rows is None else rows.size
     kinds = collections.defaultdict(list)
     for name, cache in tree.caches.items():
         kinds[kind_of(cache) or name].append(name)
@@ -124,8 +126,8 @@ def _checked(table: Table | Numbers, cache: KVCache, lines: int) -> Table | Arra
 def _set_pages(
     layers: list[KVCache], table: Table | Array, lengths: Array | None, rows: Array | None
 ) -> tuple[list[KVCache], list[Array]]:
-    axes, lines = list(map(axes_of, layers)), "b" if rows is None else ""
-    run = per_shard(layout_of(layers[0]), assign_to_layers, (axes, lines, lines, ""), (axes, [x.lengths for x in axes]))
+    axes, lines = list(map(axes_of, layers)), "b" if rows is None or rows.ndim == 2 else ""
+    run = per_shard(layout_of(layers[0]), assign_to_layers, (axes, *[lines] * 3), (axes, [x.lengths for x in axes]))
     return run(layers, table, lengths, rows)
 
 

@@ -18,6 +18,7 @@ from jkv.cache.kvcache import KVCache, layout_of
 from jkv.errors import Fault, KVCacheError, integer
 from jkv.inputs import Numbers, Shape, binary, floating, integers, not_binary, real
 from jkv.spec.layer import value_dim_of
+from jkv.spec.placement import batch_shards
 
 _SMALL_BUCKETS, _LEAST_POWER = (1, 8, 32), 128
 
@@ -120,6 +121,14 @@ def check_layer(cache: KVCache, layer: Any) -> Array | None:
     if not is_traced(layer):
         integer("layer", int(layer), 0, len(cache.lengths) - 1)
     return index
+
+
+def check_rows(cache: KVCache, rows: Numbers | None, name: str) -> Array | None:
+    """One list, or one for each batch shard."""
+    if rows is None:
+        return None
+    rows = integers("rows", rows)
+    return integers("rows", rows, (batch_shards(cache.placement), name) if rows.ndim == 2 else (name,))
 
 
 def check_masks(call: Arguments) -> tuple[Arguments, Array]:

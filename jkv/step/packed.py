@@ -1,5 +1,6 @@
 """Attention over one flat list of tokens, as serving engines hand it over."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +19,7 @@ from jkv.cache.views import named_rows, on_layer
 from jkv.errors import Fault, KVCacheError
 from jkv.inputs import Numbers, integers
 from jkv.step import plan
-from jkv.step.call import Mode, bucket, check_layer, check_options, check_queries, check_tokens, pad, unpad
+from jkv.step.call import Mode, bucket, check_layer, check_options, check_queries, check_rows, check_tokens, pad, unpad
 
 
 @standard_promotion
@@ -48,7 +49,8 @@ def attend_packed(
             `query_starts[i + 1]`, perhaps none. The other tokens are padding. Starts that decrease or pass the end
             are a fault of every segment's row.
         rows: Integers `[segments]`: the row of each segment, or -1 for none. The other rows stay as they are, and
-            cost nothing. By default there is a segment for each row, in order.
+            cost nothing. By default there is a segment for each row, in order. If this and `query_starts` lead with
+            an axis of batch shards, each shard has its own equal share of the tokens, and none leaves its devices.
         scale: As in `attend`.
         softcap: As in `attend`.
         sinks: As in `attend`.
@@ -60,16 +62,21 @@ def attend_packed(
     batch = batch_size(cache, stacked=layer is not None)
     q = check_queries(cache, q, ("tokens",))
     arrays = (q, *check_tokens(cache, k, v, (len(q),)))
-    rows = None if rows is None else integers("rows", rows, ("segments",))
-    if rows is not None and not len(rows):
+    rows = check_rows(cache, rows, "segments")
+    if rows is not None and not rows.size:
         raise KVCacheError("rows must have at least one entry; -1 names no row", "rows")
-    segments = _Packing(integers("query_starts", query_starts, ((batch if rows is None else len(rows)) + 1,)), rows)
+    *shards, count = (batch,) if rows is None else rows.shape
+    segments = _Packing(integers("query_starts", query_starts, (*shards, count + 1)), rows)
+    if shards:
+        probes.refuse_probes(cache, "tokens that are split over batch shards")
+        if len(q) % shards[0]:
+            raise KVCacheError(f"{len(q)} tokens do not split into {shards[0]} batch shards", "q")
     options, layer = check_options(cache, q.shape[1], scale, softcap, sinks), check_layer(cache, layer)
 
     def run(cache: KVCache) -> tuple[Array, KVCache, Any]:
-        size = bucket(len(q), cache, arrays, segments, options, layer)
+        size = len(q) if shards else bucket(len(q), cache, arrays, segments, options, layer)
         padded = arrays if size == len(q) else jax.tree.map(lambda x: pad(x, size, 0), arrays)
-        out, updated, faults = _attend_packed(cache, padded, segments, len(q), options, layer)
+        out, updated, faults = _attend_packed(cache, padded, segments, len(q) // math.prod(shards), options, layer)
         report_step(cache, faults, calibration_state(updated).noise)
         return unpad(out, q, 0, cache), updated, None
 
@@ -104,9 +111,11 @@ def _attend_packed(
     cache: KVCache, arrays: Any, segments: _Packing, total: Array, options: Options, layer: Array | None
 ) -> tuple[Array, KVCache, Array]:
     layout, heads = layout_of(cache), QueryHeads(layout_of(cache), arrays[0].shape[1])
+    split = batch_axes(layout) if segments.starts.ndim == 2 else ()
 
     def local(cache: KVCache, arrays: Any, segments: Any, total: Array, options: Options, layer: Array | None) -> Any:
-        q, tokens, (starts, rows) = arrays[0], layout.record.split(*arrays[1:]), segments.at_least_two()
+        q, tokens = arrays[0], layout.record.split(*arrays[1:])
+        starts, rows = jax.tree.map(jnp.ravel, segments).at_least_two()
         is_bad = ((starts < jnp.pad(starts[:-1], (1, 0))) | (starts > total)).any()
         starts, sizes = (jnp.where(is_bad, 0, x) for x in (starts[:-1], jnp.diff(starts)))
         fault = Fault.BAD_STARTS.where(is_bad, options.fault)
@@ -117,7 +126,7 @@ def _attend_packed(
                 own = (lax.dynamic_slice_in_dim(x, first_row(cache), len(misnamed)) for x in (starts, sizes))
                 segments = Segments(None, *own)
             else:
-                named, misnamed = named_rows(cache, rows)
+                named, misnamed = named_rows(cache, rows[None] if split else rows)
                 segments = Segments(named, starts, sizes * (named < len(misnamed)))
             call = Call(segments, heads.filled(q), tokens, options)
             attended, cache, faults = plan.run(counters.flag(cache, misnamed), call, fault, Mode())
@@ -126,10 +135,11 @@ def _attend_packed(
         out, *rest = on_layer(cache, layer, step)
         out = heads.own(jnp.where(is_bad, jnp.nan, out), q)
         # Each token belongs to one batch shard, and is zero on the others.
-        return lax.psum(out, batch_axes(layout)) if batch_axes(layout) else out, *rest
+        return lax.psum(out, batch_axes(layout)) if batch_axes(layout) and not split else out, *rest
 
-    axes, like_q = axes_of(cache), jax.P(None, heads.axes or None)
-    inputs = (axes, (like_q, ".h", ".h"), "", "", Options._make(["", "", "h"]), "")
+    axes, like_q = axes_of(cache), jax.P(split or None, heads.axes or None)
+    tokens, lists = ("bh", "b") if split else (".h", "")
+    inputs = (axes, (like_q, tokens, tokens), lists, "", Options._make(["", "", "h"]), "")
     run = per_shard(layout, local, inputs, (like_q, axes, axes.lengths))
     out, updated, faults = run(cache, without_gradient(arrays), segments, total, without_gradient(options), layer)
     return heads.like(out, arrays[0]), updated, faults

@@ -1,6 +1,7 @@
 """`attend_packed` gives what `attend` gives."""
 
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import pytest
 import jkv
 from tests.model import Model
 from tests.support import (
+    COLLECTIVES,
     assert_close,
     assert_reads_like,
     assert_same,
@@ -70,6 +72,22 @@ def test_a_placed_stack():
     for counts in ([20, 0, 5, 1], [1, 1, 1, 27]):
         stack = assert_packs_like(stack, model, rng, counts, 32, layer=1)
     assert stack.lengths.tolist() == [[0] * 4, [21, 1, 6, 28]]
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+@pytest.mark.slow
+def test_tokens_that_are_split_over_batch_shards_stay_there():
+    cache = jkv.init(make_spec(jkv.Full(4)), 4, placement=jkv.Placement(jax.make_mesh((2,), ("data",)), "data"))
+    tokens, starts = [x[0] for x in numbered([1, 3, 5, 0, 7, 9, 11, 13])], np.int32([[0, 2, 3], [0, 1, 4]])
+    tokens = jax.device_put(tokens, jax.NamedSharding(cache.placement.mesh, jax.P("data")))
+    step = jax.jit(jkv.attend_packed).lower(cache, *tokens, starts, rows=(rows := np.int32([[1, 0], [2, 3]]))).compile()
+    out, after = step(cache, *tokens, starts, rows=rows)
+    assert np.asarray(out)[:, 0, 0].tolist() == [1, 2, 5, 0, 7, 9, 10, 11]
+    assert held(after) == [[5], [1, 3], [7], [9, 11, 13]] and not re.search(COLLECTIVES, step.as_text())
+    with refused("out of range", "rows"):  # of the other shard
+        jkv.attend_packed(cache, *tokens, starts, rows=[[1, 2], [3, -1]])
+    with refused("7 tokens do not split"):
+        jkv.attend_packed(cache, *(np.asarray(x)[:7] for x in tokens), starts, rows=rows)
 
 
 @pytest.mark.parametrize("starts", [[0, 5, 3, 6, 8], [0, 1, 2, 3, 9], [-1, 1, 2, 3, 4]])
