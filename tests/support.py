@@ -2,6 +2,9 @@ import contextlib
 import importlib.util
 import json
 import os
+import socket
+import subprocess
+import sys
 import zlib
 from pathlib import Path
 
@@ -137,6 +140,23 @@ def compilations():
         yield events
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return f"127.0.0.1:{server.getsockname()[1]}"
+
+
+def run_hosts(module, count, devices, *arguments):
+    """As processes on loopback. Each gets the address, the arguments and its index."""
+    variables = os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}"}
+    command = [sys.executable, "-m", module, free_address(), *arguments]
+    workers = [subprocess.Popen([*command, str(i)], cwd=ROOT, env=variables) for i in range(count)]
+    try:
+        assert [worker.wait(240) for worker in workers] == [0] * count
+    finally:
+        for worker in workers:
+            worker.kill()
 
 
 def split_safetensors(payload):

@@ -11,8 +11,10 @@ import hashlib
 import importlib.metadata
 import os
 import signal
+import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,7 @@ from jkv.cache.layout import Layout
 from jkv.cache.leaves import allocate, blueprint
 from jkv.cache.record import Part
 from jkv.calibration.given import QUERY_AXES, Calibration
+from jkv.create.hosts import shared_failure
 from jkv.folders import cache_folder
 from jkv.spec.format import decode, encode
 from jkv.spec.layer import value_dim_of
@@ -58,26 +61,23 @@ def is_trusted(layout: Layout) -> bool:
     if not local:  # they can be compiled for, but not run on
         return True
     spec = dataclasses.replace(layout.spec, num_kv_heads=2, retention=_WINDOW)
-    return _verdict(backends.layout_for(spec, layout.backend, None, layout.page_size), local[0], local != devices)
+    hosts = layout.placement and tuple(sorted({each.process_index for each in devices}))
+    return _verdict(backends.layout_for(spec, layout.backend, None, layout.page_size), local[0], hosts)
 
 
 @functools.cache
-def _verdict(layout: Layout, device: Any, spans_hosts: bool) -> bool:
-    def decide() -> str | None:
+def _verdict(layout: Layout, device: Any, hosts: tuple[int, ...] | None) -> bool:
+    def check() -> str | None:
         try:
-            failure = _remembered_failure(layout, device)
+            return _remembered_failure(layout, device)
         except Exception as error:  # tracing and pickling run a user's encoding, which may raise anything
-            failure = _brief(repr(error))
-        if spans_hosts:
-            from jax.experimental import multihost_utils
-
-            if multihost_utils.process_allgather(np.array(failure is not None)).any():
-                return failure or "they failed on another host"
-        return failure
+            return _brief(repr(error))
 
     # A new thread is outside the caller's trace and mesh.
     with ThreadPoolExecutor(1) as pool:
-        failure = pool.submit(decide).result()
+        failure = pool.submit(
+            shared_failure, f"{layout.backend} {layout.spec} {layout.page_size}", check, hosts
+        ).result()
     if failure:
         backends.warn_once(
             layout.backend,
@@ -137,19 +137,24 @@ def _as_traced(part: Part) -> str:
 
 
 def _failure_behind_marker(layout: Layout, device: Any, passed: Path) -> str | None:
-    """A lock ends with its process. So whoever holds it and finds the marker knows that a trial died."""
-    marker = passed.with_suffix(".started")
+    """A lock ends with its process. So whoever holds it and finds its host's marker knows that a trial died.
+
+    A shared home may have no locks between hosts, so another host's marker counts only once it is old.
+    """
+    marker = passed.with_suffix(f".{socket.gethostname()}.started")
     try:
         passed.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(passed.with_suffix(".lock"), timeout=_TIMEOUT):
             if passed.exists():  # in the process that held the lock
                 return None
-            if marker.exists():
-                return f"an earlier process crashed or was killed during it; delete {marker} to try again"
+            for each in passed.parent.glob(f"{passed.name}.*.started"):
+                with contextlib.suppress(FileNotFoundError):
+                    if each == marker or time.time() - each.stat().st_mtime > _TIMEOUT:
+                        return f"an earlier process crashed or was killed during it; delete {each} to try again"
             marker.touch()
             if (failure := _failure(layout, device)) is None:
                 passed.touch()
-            marker.unlink()
+            marker.unlink(missing_ok=True)
             return failure
     except filelock.Timeout:
         return f"another process has been at it for {_TIMEOUT} seconds"

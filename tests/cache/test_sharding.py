@@ -1,11 +1,7 @@
 """Four CPU devices in this process, and two real processes over loopback."""
 
 import json
-import os
 import re
-import socket
-import subprocess
-import sys
 from unittest import mock
 
 import jax
@@ -27,6 +23,7 @@ from tests.support import (
     random_calibration,
     random_qkv,
     refused,
+    run_hosts,
 )
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
@@ -185,14 +182,4 @@ def test_a_url_goes_to_orbax_whole(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_two_processes(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
-    command = [sys.executable, "-m", "tests.cache.two_processes", f"127.0.0.1:{port}", str(tmp_path / "checkpoint")]
-    workers = [subprocess.Popen([*command, str(i)], env=environment) for i in range(2)]
-    try:
-        assert [worker.wait(240) for worker in workers] == [0, 0]
-    finally:
-        for worker in workers:
-            worker.kill()
+    run_hosts("tests.cache.two_processes", 2, 2, tmp_path / "checkpoint")

@@ -19,7 +19,7 @@ import jkv
 from jkv import backends
 from jkv.backends import cpu, xla
 from jkv.create import first_use
-from tests.support import HAS_GPU_KERNELS, ROOT, make_spec, pair
+from tests.support import HAS_GPU_KERNELS, ROOT, make_spec, pair, run_hosts
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the CPU plays the device")
 
@@ -190,7 +190,7 @@ def test_a_success_is_remembered_until_any_of_the_source_changes(trial, monkeypa
     copy = shutil.copytree(ROOT / "jkv", tmp_path / "copy", ignore=shutil.ignore_patterns("*.so", "__pycache__"))
     monkeypatch.setattr(backends, "__file__", copy / "backends/__init__.py")
     assert chosen() == chosen() == "cpu" and trial.call_count == 1
-    (copy / "spec/basis.py").write_text("changed")
+    (copy / "calibration/basis.py").write_text("changed")
     assert chosen() == "cpu" and trial.call_count == 2
 
 
@@ -217,10 +217,20 @@ def test_the_new_format_of_a_convert_is_checked_unless_the_back_end_was_named(tr
         assert converted("auto").backend == "xla"
 
 
-def test_a_failure_on_one_host_counts_on_all(trial):
-    gathered = mock.patch("jax.experimental.multihost_utils.process_allgather", lambda own: own | True)
-    with gathered, pytest.warns(UserWarning, match="another host"):
-        assert not first_use._verdict(backends.layout_for(SPEC, "cpu", None, 0), jax.devices()[0], True)
+@pytest.mark.slow
+def test_hosts_share_a_verdict_and_wait_for_none_outside_their_mesh():
+    run_hosts("tests.create.three_hosts", 3, 1)
+
+
+def test_another_hosts_marker_is_a_crash_only_once_it_is_old(trial, tmp_path):
+    assert chosen() == "cpu"
+    (passed,) = (path for path in tmp_path.glob("jkv/checked/*") if not path.suffix)
+    marker = passed.rename(passed.with_suffix(".elsewhere.started"))
+    assert chosen() == "cpu" and trial.call_count == 2
+    passed.unlink()
+    os.utime(marker, (0, 0))
+    with pytest.warns(UserWarning, match="crashed.*elsewhere"):
+        assert chosen() == "xla"
 
 
 @pytest.mark.slow
