@@ -6,11 +6,11 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from jkv.cli import evaluate, generate, inspect, plan, process, selftest
+from jkv.cli import evaluate, fit, generate, inspect, plan, process, selftest
 from jkv.cli.common import say
 from jkv.errors import KVCacheError
 
-_COMMANDS = {"generate": generate, "eval": evaluate, "plan": plan, "inspect": inspect, "selftest": selftest}
+_COMMANDS = {"generate": generate, "eval": evaluate, "fit": fit, "plan": plan, "inspect": inspect, "selftest": selftest}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -19,6 +19,7 @@ from jkv.errors import KVCacheError, integer
 from jkv.units import parse_count
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHARACTERS_PER_TOKEN = 32  # far more than any text has
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PIECE = 2**16
 
@@ -51,14 +52,15 @@ def presets(options: argparse.Namespace) -> list[str]:
 
 
 def add_fit(parser: Any, what: str) -> None:
-    parser.add_argument("--fit", type=argument(_bits), metavar="BITS", help=f"{what}; see jkv.fit")
+    parser.add_argument("--fit", type=bits, metavar="BITS", help=f"{what}; see jkv.fit")
 
 
 def add_keep(parser: argparse.ArgumentParser, what: str) -> None:
     parser.add_argument("--keep", type=positive, metavar="TOKENS", help=f"{what}; it loses more than quantizing does")
 
 
-def _bits(text: str) -> float:
+@argument
+def bits(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)

@@ -11,14 +11,13 @@ import numpy as np
 
 from jkv.cli import common
 from jkv.cli.common import printable, say
-from jkv.cli.fitted import fitted_for, with_formats
+from jkv.cli.fit import fitted_for, with_formats
 from jkv.errors import KVCacheError, integer
 from jkv.saving.container import replacing
 from jkv.spec.format import DTYPES
 from jkv.units import table_text
 
 _LEAST_TOKENS = 32
-_CHARACTERS_PER_TOKEN = 32  # far more than any text has
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +44,7 @@ def run(options: argparse.Namespace) -> None:
         raise KVCacheError(f"--plot must end in .png, .svg or .pdf, got {options.plot}", "plot")
     checkpoint, tokenizer = Checkpoint(options.model), models.Tokenizer(options.model)
     context = min(options.context, checkpoint.config.max_positions)
-    most = context * options.windows * _CHARACTERS_PER_TOKEN
+    most = context * options.windows * common.CHARACTERS_PER_TOKEN
     tokens = tokenizer.encode(common.read_text(options.text, most) if options.text else held_out_text()[:most])
     if (length := min(context, len(tokens))) < _LEAST_TOKENS:
         raise KVCacheError(f"a window needs at least {_LEAST_TOKENS} tokens, got {length}", "text")

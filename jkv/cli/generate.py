@@ -12,7 +12,7 @@ import jkv
 from jkv.cache.trees import tree_of
 from jkv.cli import common, prompt_cache
 from jkv.cli.common import say, write_generated
-from jkv.cli.fitted import fitted_for, with_formats
+from jkv.cli.fit import fitted_for, with_formats
 from jkv.errors import KVCacheError, integer
 from jkv.spec.format import DTYPES
 from jkv.units import parse_count, size_text
@@ -199,13 +199,14 @@ def _empty_caches(
     options: argparse.Namespace, checkpoint: "Checkpoint", model: "Decoder", tokenizer: "Tokenizer", capacity: int
 ) -> list:
     rollback = prompt_cache.ROLLBACK if options.save_prompt_cache else 0
-    settings: Any = {"rollback": rollback, "backend": options.backend, "keep": options.keep}
-    empty = functools.partial(model.init_caches, 1, capacity, **settings)
+    empty = functools.partial(model.init_caches, 1, capacity, rollback=rollback, backend=options.backend)
     if options.fit:
         context, dtype = min(_FIT_CAPACITY, checkpoint.config.max_positions), model.norm.weight.dtype.name
-        return with_formats(fitted_for(model, tokenizer, checkpoint.fingerprint, options.fit, context, dtype), empty())
+        return with_formats(
+            fitted_for(model, tokenizer, checkpoint.fingerprint, options.fit, context, dtype), empty(keep=options.keep)
+        )
     options.preset = options.preset or "4bit"
-    return empty(options.preset, calibration=False if options.no_calibration else None)
+    return empty(options.preset, keep=options.keep, calibration=False if options.no_calibration else None)
 
 
 def _stream(tokenizer: "Tokenizer", tokens: Iterator[int], after: list[int]) -> int:

@@ -23,7 +23,7 @@ def run(capsys, tmp_path, monkeypatch, tiny_folder):
 
     def run(line, *more, code=0):
         command, *arguments = line.split()
-        model = ["--model", str(tiny_folder)] * (command in ("generate", "eval", "plan"))
+        model = ["--model", str(tiny_folder)] * (command in ("generate", "eval", "fit", "plan"))
         try:
             status = main([command, *model, *arguments, *more])
         except SystemExit as exit:
@@ -190,6 +190,14 @@ def test_a_full_disk_leaves_the_previous_plot_whole(tmp_path, name):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.slow
+def test_fit_writes_a_file_of_fitted_formats(run, tmp_path):
+    printed = run(f"fit --preset k8v4 --context 128 --output {tmp_path}/fitted").out
+    fitted = jkv.Fitted.load(tmp_path / "fitted")
+    assert printed == f"{fitted}\n" and all(x.calibration and x.choice == jkv.PRESETS["k8v4"] for x in fitted.layers)
+    assert "there is no folder" in run(f"fit --output {tmp_path}/no/fitted", code=1).err
 
 
 @pytest.mark.slow
