@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -17,43 +16,54 @@ from jkv.models.files import ModelFiles
 from tests.sglang import serve
 
 PROMPT, ANSWER, REQUESTS = 384, 64, 8
+MODES = {
+    "one device": ("llama", {}),
+    "dp_size=2, tp_size=4": ("llama", {"dp_size": 2, "tp_size": 4}),
+    "the same on two hosts": ("llama", {"dp_size": 2, "tp_size": 4, "nnodes": 2}),
+    "the hybrid pool": ("mimo", {}),
+    "a latent": ("deepseek", {}),
+}
 
 
 def tiny(run: Any) -> dict[str, Any]:
+    figures = {}
     with tempfile.TemporaryDirectory() as folder:
-        model = serve.tiny_model(Path(folder))
-        native, dense = (run(model, install, serve.prompts())["tokens"] for install in (None, {"preset": "dense"}))
-        log = run(model, {}, [], dtype="bfloat16", log_level="info")["log"]
-    same = sum(a == b for a, b in zip(native, dense, strict=True))
-    return {f"tiny Llama, of {len(native)} answers the native ones": same, "room at dim 128, 4bit over bf16": room(log)}
+        folders = {family: serve.tiny_model(Path(folder, family), family) for family, _ in MODES.values()}
+        native = {family: run(model, None, serve.prompts())["tokens"] for family, model in folders.items()}
+        for name, (family, options) in MODES.items():
+            dense = run(folders[family], {"preset": "dense"}, serve.prompts(), **options)["tokens"]
+            same = sum(a == b for a, b in zip(native[family], dense, strict=True))
+            figures[f"native answers of {len(dense)}, with {name}"] = same
+        for name, family in {"at dim 128": "llama", "with five sliding layers to a full one": "mimo"}.items():
+            figures[f"room {name}, 4bit over bf16"] = room(run, folders[family])
+    return figures
 
 
-def room(log: str) -> float:
-    tokens, unquantized = map(int, re.findall(r"room for (\d+) tokens, or (\d+)", log)[0])
-    return tokens / unquantized
+def room(run: Any, model: str) -> float:
+    facts = run(model, {}, [], dtype="bfloat16", disable_precompile=True)["information"]
+    return facts["room"] / facts["room_in_engine_cache"]
 
 
 def trained(run: Any) -> dict[str, Any]:
-    """The engine answers prompts greedily. Its answers are then fed to contiguous caches with its calibration."""
+    """The engine answers prompts greedily. Its answers are then fed to contiguous caches."""
     model, text = models.load(MODEL, dtype="float32"), models.Tokenizer(MODEL).encode(held_out_text())
     folder, waves = str(ModelFiles(MODEL, "config.json").folder), [[text[i * 512 :][:PROMPT]] for i in range(REQUESTS)]
     found = run(folder, {}, waves, ANSWER, disable_overlap_schedule=True)
 
-    def log_p(tokens: list[int], preset: str, **options: Any) -> jax.Array:
-        logits, _ = model(np.int32([tokens[:-1]]), model.init_caches(1, 512, preset, **options))
+    def log_p(tokens: list[int], preset: str) -> jax.Array:
+        logits, _ = model(np.int32([tokens[:-1]]), model.init_caches(1, 512, preset))
         return jax.nn.log_softmax(logits[0, -ANSWER:])
 
     kls = []
     for (prompt,), answer, logits in zip(waves, found["tokens"], found["logits"], strict=True):
         exact, in_engine = log_p(prompt + answer, "dense"), jax.nn.log_softmax(np.array(logits[-ANSWER:]))
-        contiguous = log_p(prompt + answer, "4bit", calibration=list(found["calibrations"]))
+        contiguous = log_p(prompt + answer, "4bit")
         kls.append([float((np.exp(exact) * (exact - other)).sum(-1).mean()) for other in (in_engine, contiguous)])
     in_engine, contiguous = map(float, np.mean(kls, 0))
-    log = run(folder, {}, [], dtype="bfloat16", log_level="info", disable_precompile=True)["log"]
     return {
         "SmolLM2, KL of 4bit in the engine": in_engine,
         "SmolLM2, KL of 4bit, contiguous": contiguous,
-        "room at dim 64, 4bit over bf16": room(log),
+        "room at dim 64, 4bit over bf16": room(run, folder),
     }
 
 

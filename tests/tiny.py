@@ -22,12 +22,12 @@ CONFIG = {
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}<s>assistant: "
 
 
-def weights(seed=0, hidden=32, queries=128, keys=64, norms=("input", "post_attention")):
+def weights(seed=0, hidden=32, queries=128, keys=64, norms=("input", "post_attention"), layers=2):
     layer = {"self_attn.q_proj": (queries, hidden), "self_attn.k_proj": (keys, hidden)}
     layer |= {"self_attn.v_proj": (keys, hidden), "self_attn.o_proj": (hidden, queries)}
     layer |= {"mlp.gate_proj": (48, hidden), "mlp.up_proj": (48, hidden), "mlp.down_proj": (hidden, 48)}
     layer |= {f"{name}_layernorm": (hidden,) for name in norms}
-    shapes = {f"model.layers.{i}.{name}": shape for i in range(2) for name, shape in layer.items()}
+    shapes = {f"model.layers.{i}.{name}": shape for i in range(layers) for name, shape in layer.items()}
     shapes |= {"model.embed_tokens": (258, hidden), "model.norm": (hidden,), "lm_head": (258, hidden)}
     rng = np.random.default_rng(seed)
     return {f"{name}.weight": np.float32(rng.normal(len(s) == 1, 0.25, s)) for name, s in shapes.items()}

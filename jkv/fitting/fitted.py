@@ -14,7 +14,7 @@ from jkv.encodings import Dense
 from jkv.errors import KVCacheError
 from jkv.fitting.fidelity import Fidelity, emptied_like, empty_tree
 from jkv.saving import files
-from jkv.saving.container import FilePath
+from jkv.saving.container import FilePath, Limits, Reader
 from jkv.saving.pairing import paired
 from jkv.spec.layer import SHAPE_FIELDS, CacheSpec, Preset
 from jkv.spec.retention import Full
@@ -121,6 +121,13 @@ class Fitted:
 
     def _repr_html_(self) -> str:
         return f"{table_html(self._rows())}<p>{self._summary()}</p>"
+
+
+def check_file(path: FilePath) -> None:
+    """As far as that needs no device."""
+    with open(path, "rb") as file:
+        if "fitted" not in files.examine(Reader(file, Limits()), Limits()).metadata:
+            raise KVCacheError(f"{path} holds caches, but no result of jkv.fit", "metadata")
 
 
 def _fidelity(figures: dict[str, Any]) -> Fidelity:

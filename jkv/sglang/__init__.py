@@ -1,9 +1,9 @@
-"""jkv as the KV cache of the sglang-jax engine."""
+"""jkv as the KV cache of the sglang-jax engine. `python -m jkv.sglang` starts its server."""
 
 import importlib.util
 
 from jkv.errors import KVCacheError, one_of
-from jkv.fitting.fitted import Fitted
+from jkv.fitting.fitted import Fitted, check_file
 from jkv.saving.container import FilePath
 from jkv.spec.layer import PRESETS
 
@@ -22,6 +22,8 @@ def install(preset: str = "4bit", *, fitted: Fitted | FilePath | None = None) ->
         KVCacheError: If the engine is missing, or of a version that jkv does not know.
     """
     one_of("preset", preset, PRESETS)
+    if fitted is not None and not isinstance(fitted, Fitted):
+        check_file(fitted)
     if importlib.util.find_spec("sgl_jax") is None:
         raise KVCacheError("jkv.sglang needs sglang-jax, which is not installed", "sglang")
     from jkv.sglang.versions import check_version

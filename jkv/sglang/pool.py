@@ -1,4 +1,4 @@
-"""The engine's KV pool: its size and its formats."""
+"""The engine's KV pool: its size and its formats. Rows and tokens count for each data-parallel rank."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,34 +7,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from jkv.arrays import ceil_div
 from jkv.cache.kvcache import KVCache
 from jkv.errors import MAX_LENGTH
 from jkv.fitting.fitted import Fitted
 from jkv.paging.tables import init_paged
 from jkv.planning import plan
 from jkv.spec.layer import CacheSpec
-from jkv.spec.placement import Placement
+from jkv.spec.placement import Placement, batch_shards
+from jkv.spec.retention import Window
 
 # Each row has exact tokens, a calibration and a table in every layer, so the engine's thousands would crowd out pages.
 _MOST_ROWS, _ROWS_SHARE = 256, 0.05
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass
-class Pool:
-    """With the names that the engine asks a pool for."""
-
-    caches: list[KVCache]
-    size: int = dataclasses.field(metadata={"static": True})
-    kv_sharding = None
-
-    @property
-    def mem_usage(self) -> float:
-        return sum(cache.nbytes for cache in self.caches) / 2**30
-
-    def replace_buffer(self, caches: Sequence[KVCache]) -> None:
-        self.caches = list(caches)
+_MANY_PAGES = 2**14
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,13 +30,16 @@ class Design:
     page_size: int
     context: int
     placement: Placement | None = None
+    window_share: float = 1.0  # of the tokens, that a sliding layer has room for
 
-    def caches(self, rows: int, tokens: int) -> list[KVCache]:
-        """The engine counts its pages from 1."""
-        pages = {"num_pages": ceil_div(tokens, self.page_size) + 1, "page_size": self.page_size}
+    def caches(self, rows: int, tokens: int, window_tokens: int | None = None) -> list[KVCache]:
+        """The engine counts each rank's pages from 1."""
+        ranks, in_windows = batch_shards(self.placement), window_tokens or int(tokens * self.window_share)
+        options: Any = {"page_size": self.page_size, "max_length": self.context, "placement": self.placement}
+        pages = ((in_windows if isinstance(x.retention, Window) else tokens) // self.page_size + 1 for x in self.specs)
         return [
-            init_paged(spec, rows, **pages, max_length=self.context, calibration=own, placement=self.placement)
-            for spec, own in zip(self.specs, self.calibrations)
+            init_paged(spec, rows * ranks, num_pages=count * ranks, calibration=own, **options)
+            for spec, own, count in zip(self.specs, self.calibrations, pages)
         ]
 
     def shapes(self, rows: int, tokens: int) -> list[KVCache]:
@@ -66,13 +53,20 @@ class Design:
         return int(np.clip(_ROWS_SHARE * budget // each, 1, _MOST_ROWS))
 
     def most_tokens(self, rows: int, budget: int) -> int:
-        none, one = (self.bytes_per_device(rows, tokens) for tokens in (0, self.page_size))
-        return min(max(budget - none, 0) // (one - none), MAX_LENGTH // self.page_size - 1) * self.page_size
-
-    def with_fitted(self, fitted: Fitted) -> "Design":
-        caches = fitted.apply(self.shapes(1, 0))
-        specs, calibrations = zip(*((cache.spec, cache.calibration) for cache in caches))
-        return dataclasses.replace(self, specs=specs, calibrations=calibrations)
+        none, many = (self.bytes_per_device(rows, pages * self.page_size) for pages in (0, _MANY_PAGES))
+        pages = max(budget - none, 0) * _MANY_PAGES // (many - none)
+        return min(pages, MAX_LENGTH // self.page_size // batch_shards(self.placement) - 1) * self.page_size
 
     def with_preset(self, preset: str) -> "Design":
         return dataclasses.replace(self, specs=[spec.with_preset(preset) for spec in self.specs])
+
+    def with_fitted(self, fitted: Fitted) -> "Design":
+        """With more devices than KV heads, the engine repeats each head."""
+        copies = max(1, min(x.num_kv_heads for x in self.specs) // min(x.spec.num_kv_heads for x in fitted.layers))
+        specs = [dataclasses.replace(x, num_kv_heads=x.num_kv_heads // copies) for x in self.specs]
+        caches = fitted.apply(dataclasses.replace(self, specs=specs, placement=None).shapes(1, 0))
+        return dataclasses.replace(
+            self,
+            specs=[dataclasses.replace(x.spec, num_kv_heads=x.spec.num_kv_heads * copies) for x in caches],
+            calibrations=jax.tree.map(lambda x: np.repeat(np.asarray(x), copies, 0), [x.calibration for x in caches]),
+        )

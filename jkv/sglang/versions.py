@@ -14,27 +14,30 @@ _PARAMETERS = {
     f"{_RUNNER}._get_attention_backend": "self",
     f"{_RUNNER}._profile_available_bytes": "self total_device_memory",
     f"{_RUNNER}.profile_max_num_token": "self total_device_memory",
+    f"{_RUNNER}._compute_cell_size": "self",
+    f"{_RUNNER}.set_num_token_hybrid": "self",
     f"{_RUNNER}._resolve_max_num_reqs": "self max_num_reqs",
     f"{_RUNNER}._maybe_wrap_hybrid_kv_pool": "self token_to_kv_pool_class kvcache_kwargs",
+    f"{_RUNNER}._init_pools": "self max_num_reqs dp_size",
     f"{_RUNNER}.forward": "self forward_batch logits_metadata",
     "layers.radix_attention:RadixAttention.__call__": "self q k v forward_batch token_to_kv_pool kwargs",
     "managers.schedule_batch:Req.adjust_max_prefix_ids": "self",
     "managers.schedule_batch:Req.check_finished": "self new_accepted_len",
-    "managers.scheduler_output_processor_mixin:release_kv_cache": "req tree_cache is_insert allow_overallocated",
+    "mem_cache.radix_cache:RadixCache.cache_finished_req": "self req is_insert",
+    "mem_cache.radix_cache:RadixCache.cache_unfinished_req": "self req",
+    "mem_cache.swa_radix_cache:SWARadixCache.cache_finished_req": "self req is_insert",
+    "mem_cache.swa_radix_cache:SWARadixCache.cache_unfinished_req": "self req chunked",
+    "managers.scheduler:run_scheduler_loop_thread_after_create": "server_args port_args",
     "managers.scheduler:run_scheduler_process": "server_args port_args dp_rank pipe_writer",
     "server_args:ServerArgs.check_server_args": "self",
 }
 # The one value that jkv covers of each of these options.
 _COVERED = {
-    "dp_size": 1,
-    "nnodes": 1,
     "speculative_algorithm": None,
     "pd_disaggregation": "",
     "disaggregation_mode": "null",
     "hicache_storage": "disable",
     "enable_unified_radix_tree": False,
-    "enable_lora": False,
-    "enable_static_lora": False,
     "multimodal": False,
     "is_embedding": False,
 }
@@ -55,6 +58,7 @@ def check_version() -> None:
 
 
 def check_options(options: Any) -> None:
+    refuse(sparse_attention=options.attention_backend == "dsa_sparse")
     for name, covered in _COVERED.items():
         if (value := getattr(options, name)) and value != covered:
             raise KVCacheError(f"jkv.sglang does not cover {name}={value!r}", name)
