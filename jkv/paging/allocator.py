@@ -29,7 +29,7 @@ class Allocator:
         self._idle: collections.OrderedDict[int, None] = collections.OrderedDict()  # least recently used first
         self._spills = spills
         self.to_spill: dict[int, Prefix] = {}  # evicted pages, which the device still has
-        self.to_load: dict[int, list[Contents]] = {}
+        self.to_load: dict[int, tuple[int, list[Contents]]] = {}  # with the stamp of the hit, which a trim renews
 
     @property
     def free(self) -> int:

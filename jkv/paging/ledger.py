@@ -2,7 +2,7 @@
 
 import array
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -66,7 +66,7 @@ class Ledger:
         digests = [root, *chain(root, tokens, self.page_size, columns)]
         return Search(digests, self.page_size, self._reach, self.pages, self._shelf)
 
-    def open(self, request: Hashable, prefix: list[int], search: Search, now: int) -> None:
+    def open(self, request: Hashable, prefix: list[int], search: Search, now: Callable[[], int]) -> None:
         self._check_new(request)
         count, needed, pages = len(prefix) // self.page_size, search.columns(len(prefix)), self.pages
         state = self._requests[request] = _Request(search.digests[: count + 1], prefix, array.array("i", [-1] * count))
@@ -75,10 +75,10 @@ class Ledger:
             state.pages[column] = page
         for column in (column for column in needed if state.pages[column] < 0):
             page = state.pages[column] = pages.allocate()
-            pages.to_load[page] = search.stored[column]
+            pages.to_load[page] = int(pages.stamps[page]), search.stored[column]
             pages.remember(page, state.digests, column)
         if self._shelf is not None and search.stored:
-            self._shelf.touch(state.digests[1:], now)
+            self._shelf.touch(state.digests[1:], now())
         # The pages of the rollback slack come along if the device has them.
         for column in range(self._reach.oldest_held(len(prefix)) // self.page_size if self._reach else 0, count):
             if state.pages[column] < 0:
@@ -166,7 +166,11 @@ class Ledger:
     def check_trim(self, request: Hashable, n: int) -> None:
         state = self._between_steps(request)
         length = len(state.tokens) - integer("n", n, 0, len(state.tokens))
-        if n and self._reach and self._reach.oldest_needed(length - 1) < min(state.oldest, length):
+        if (
+            n
+            and self._reach
+            and self._reach.oldest_needed(self._reach.oldest_query(length)) < min(state.oldest, length)
+        ):
             raise KVCacheError(f"trimming {n} tokens needs some that the window has left", "n")
 
     def trim(self, request: Hashable, n: int) -> None:
@@ -188,18 +192,18 @@ class Ledger:
             self.pages.release(page)
         del self._requests[request]
 
-    def spill(self, caches: object, everything: bool, now: int) -> None:
+    def spill(self, caches: object, everything: bool, now: Callable[[], int]) -> None:
         """It also checks the caches for `load`, which cannot raise once it has donated them."""
         pages = self.pages
         loaded = ((page, each) for page, each in pages.prefix_of.items() if page not in pages.to_load)
         known = list(loaded) if everything else []
         if self._shelf is not None and (known or pages.to_spill or pages.to_load):
-            self._shelf.spill(caches, self._shard, self.num_pages, [*known, *pages.to_spill.items()], now)
+            self._shelf.spill(caches, self._shard, self.num_pages, [*known, *pages.to_spill.items()], now())
             pages.to_spill = {}
 
     def load(self, caches: Caches) -> Caches:
         if self._shelf is not None and self.pages.to_load:
-            due = {(page, int(self.pages.stamps[page])): each for page, each in self.pages.to_load.items()}
+            due = {(page, stamp): each for page, (stamp, each) in self.pages.to_load.items()}
             caches, self.pages.to_load = self._shelf.load(caches, self._shard, due), {}
         return caches
 

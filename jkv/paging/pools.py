@@ -1,6 +1,5 @@
 """The calls of a pool of pages, which keeps a ledger for each retention among a model's layers."""
 
-import time
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from jkv.cache.trees import Caches
 from jkv.errors import KVCacheError, expect_type, integer
 from jkv.paging.ledger import Ledger
 from jkv.paging.prefixes import checked_tokens, longest
-from jkv.paging.store import PageStore
+from jkv.paging.store import PageStore, clock_of
 from jkv.paging.tables import by_retention, paged_tree, shard_pages
 from jkv.spec.layer import CacheSpec
 from jkv.spec.placement import batch_shards
@@ -32,6 +31,7 @@ class PagePools:
 
     def __init__(self, caches: object, *, store: PageStore | None = None, shard: int = 0) -> None:
         expect_type("store", store, PageStore | None, "a PageStore")
+        self._store = store
         self._is_hybrid = bool(paged_tree(caches).arrays)  # pages hold no recurrent state, so it gets no hits
         self._ledgers: dict[Any, Ledger] = {}
         for retention, named in by_retention(caches).items():
@@ -84,7 +84,7 @@ class PagePools:
         """
         tokens = checked_tokens(tokens)
         searches = [ledger.search(tokens, namespace) for ledger in self._ledgers.values()]
-        length, now = longest(searches, self._most(most)), time.time_ns()
+        length, now = longest(searches, self._most(most)), clock_of(self._store)
         for ledger, search in zip(self._ledgers.values(), searches):
             ledger.open(request, tokens[:length], search, now)
         return length
@@ -134,7 +134,7 @@ class PagePools:
             caches: The model's caches. With a store they are donated: use only the result afterwards.
             everything: Also copies every full page to the store, as before a shutdown.
         """
-        now = time.time_ns()
+        now = clock_of(self._store)
         for ledger in self._ledgers.values():
             ledger.spill(caches, everything, now)
         for ledger in self._ledgers.values():
@@ -205,6 +205,7 @@ class PagePool(PagePools):
     ) -> None:
         sizes = integer("num_pages", num_pages, 1), integer("page_size", page_size, 1)
         expect_type("store", store, PageStore | None, "a PageStore")
+        self._store = store
         expect_type("spec", spec, CacheSpec | None if store is None else CacheSpec, "a CacheSpec")
         width = ceil_div(spec.retention.span, sizes[1]) if spec and isinstance(spec.retention, Full) else 0
         self._is_hybrid = False

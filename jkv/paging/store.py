@@ -1,19 +1,18 @@
 """Pages that a pool has evicted, and which of them a budget keeps."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
 import re
+import sqlite3
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-import filelock
 import numpy as np
 
-from jkv.arrays import on_host
 from jkv.cache.contents import Contents
 from jkv.cache.kvcache import KVCache, layout_of
 from jkv.cache.trees import Caches
@@ -29,96 +28,84 @@ from jkv.units import parse_bytes
 
 _SUFFIX = ".jkv-page"
 _PAGE_NAME = re.compile("[0-9a-f]{64}" + re.escape(_SUFFIX))
+_FAILURES = (OSError, sqlite3.Error)
+_TICK = 2**31  # more than a text has pages
+_SCHEMA = """
+PRAGMA synchronous = OFF;
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS pages (key TEXT PRIMARY KEY, used INTEGER, nbytes INTEGER);
+CREATE INDEX IF NOT EXISTS by_use ON pages (used);
+CREATE TABLE IF NOT EXISTS total AS SELECT 0 AS nbytes;
+CREATE TRIGGER IF NOT EXISTS added AFTER INSERT ON pages BEGIN UPDATE total SET nbytes = nbytes + new.nbytes; END;
+CREATE TRIGGER IF NOT EXISTS removed AFTER DELETE ON pages BEGIN UPDATE total SET nbytes = nbytes - old.nbytes; END;
+"""
 
 
-class Entry(NamedTuple):
-    used: int
-    key: str
-    nbytes: int
-
-
-class Memory:
+class Memory(dict[str, bytes]):
     def __init__(self) -> None:
-        self._pages: dict[str, tuple[int, bytes]] = {}
-        self.nbytes = 0
+        self._index = sqlite3.connect(":memory:", check_same_thread=False)
+        self._index.executescript(_SCHEMA)
 
-    def locked(self) -> contextlib.AbstractContextManager:
-        return contextlib.nullcontext()
+    def index(self) -> contextlib.AbstractContextManager[sqlite3.Connection]:
+        """One transaction."""
+        return self._index
 
-    def entries(self) -> list[Entry]:
-        return list(filter(None, map(self.entry, self._pages)))
-
-    def entry(self, key: str) -> Entry | None:
-        return Entry(self._pages[key][0], key, len(self._pages[key][1])) if key in self._pages else None
-
-    def read(self, key: str) -> bytes:
-        return self._pages[key][1]
-
-    def write(self, key: str, payload: bytes, used: int) -> None:
-        self._pages[key] = used, payload
-
-    def touch(self, key: str, used: int) -> None:
-        if key in self._pages:
-            self.write(key, self.read(key), used)
+    def sizes(self) -> dict[str, int]:
+        return {key: len(payload) for key, payload in self.items()}
 
     def remove(self, key: str) -> None:
-        del self._pages[key]
+        self.pop(key, None)
 
 
 class Folder:
-    """The files are the only record of the pages, so a killed process can leave no index behind that is wrong.
-
-    Their total is kept beside them, so that a write need not list them. It errs high, and each listing corrects it.
-    """
+    """A file for each page. The index holds only their order and sizes, and is made again from them if it is lost."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._total, self._unfinished = path / ".jkv-bytes", path / ".jkv-unfinished"
-
-    @property
-    def nbytes(self) -> int:
-        with contextlib.suppress(FileNotFoundError, ValueError):
-            return int(self._total.read_bytes())
-        return sum(entry.nbytes for entry in self.entries())
-
-    @nbytes.setter
-    def nbytes(self, total: int) -> None:
-        self._total.write_bytes(b"%d" % total)
+        self._path, self._index, self._unfinished = path, path / ".jkv-index", path / ".jkv-unfinished"
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """For whoever writes or removes a page. A file that is unfinished then is a killed process's."""
+    def index(self) -> Iterator[sqlite3.Connection]:
+        """One transaction, which keeps other writers out. A file that is unfinished then is a killed process's."""
         self._path.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(self._path / ".jkv-lock"):
-            self._unfinished.unlink(missing_ok=True)
-            yield
+        with contextlib.closing(sqlite3.connect(self._index, timeout=600)) as index, index:
+            try:
+                index.executescript(_SCHEMA)
+                self._unfinished.unlink(missing_ok=True)
+                if not index.execute("SELECT 1 FROM pages").fetchone():
+                    self.reconcile(index)
+                yield index
+            except sqlite3.DatabaseError as error:
+                if type(error) is sqlite3.DatabaseError:  # damaged, and not merely busy or full
+                    self._index.unlink(missing_ok=True)
+                raise
 
-    def entries(self) -> list[Entry]:
-        names = os.listdir(self._path) if self._path.is_dir() else []
-        keys = (name.removesuffix(_SUFFIX) for name in filter(_PAGE_NAME.fullmatch, names))
-        return list(filter(None, map(self.entry, keys)))
+    def reconcile(self, index: sqlite3.Connection) -> None:
+        """Pages that the index lacks become its oldest."""
+        sizes, listed = self.sizes(), dict(index.execute("SELECT key, used FROM pages"))
+        index.executemany("DELETE FROM pages WHERE key = ?", zip(listed.keys() - sizes.keys()))
+        ages = enumerate(sizes.items(), min(listed.values(), default=0) - len(sizes))
+        index.executemany("INSERT OR IGNORE INTO pages VALUES (?, ?, ?)", ((key, age, n) for age, (key, n) in ages))
 
-    def entry(self, key: str) -> Entry | None:
-        try:
-            status = self._file(key).stat()
-        except OSError:
-            return None
-        return Entry(status.st_mtime_ns, key, status.st_size)
+    def sizes(self) -> dict[str, int]:
+        """The oldest file first."""
+        found = []
+        for name in filter(_PAGE_NAME.fullmatch, os.listdir(self._path) if self._path.is_dir() else []):
+            with contextlib.suppress(OSError):
+                found.append(((status := (self._path / name).stat()).st_mtime_ns, name, status.st_size))
+        return {name.removesuffix(_SUFFIX): size for _, name, size in sorted(found)}
 
-    def read(self, key: str) -> bytes:
+    def __contains__(self, key: str) -> bool:
+        return os.path.exists(self._file(key))
+
+    def __getitem__(self, key: str) -> bytes:
         return self._file(key).read_bytes()
 
-    def write(self, key: str, payload: bytes, used: int) -> None:
+    def __setitem__(self, key: str, payload: bytes) -> None:
         try:
             self._unfinished.write_bytes(payload)
-            os.utime(self._unfinished, ns=(used, used))
             self._unfinished.replace(self._file(key))
         finally:
             self._unfinished.unlink(missing_ok=True)
-
-    def touch(self, key: str, used: int) -> None:
-        with contextlib.suppress(OSError):  # it is gone, or the folder is only for reading
-            os.utime(self._file(key), ns=(used, used))
 
     def remove(self, key: str) -> None:
         self._file(key).unlink(missing_ok=True)
@@ -149,49 +136,61 @@ class PageStore:
         if paged_tree(caches).arrays:
             raise KVCacheError("pages do not hold recurrent state, so a hybrid model cannot start on them", "caches")
         self._holder: Memory | Folder = Memory()
-        self._oldest: list[Entry] = []  # as last listed, the oldest last
         if folder is not None:
             (path := Path(folder).expanduser().resolve()).mkdir(parents=True, exist_ok=True)
-            self._holder = Folder(path)
-            with contextlib.suppress(OSError), self._holder.locked():  # a folder that is only for reading still hits
-                self._list()
+            self._holder = holder = Folder(path)
+            for _ in range(2):  # the first try may only clear a damaged index
+                with contextlib.suppress(*_FAILURES), holder.index() as index:  # a folder for reading only still hits
+                    holder.reconcile(index)
+                    break
         self._shelves = {retention: Shelf(self, model, layers) for retention, layers in by_retention(caches).items()}
 
     @property
     def nbytes(self) -> int:
         """What it holds now."""
-        return sum(entry.nbytes for entry in self._holder.entries())
+        return sum(self._holder.sizes().values())
 
     def __len__(self) -> int:
-        return len(self._holder.entries())
+        return len(self._holder.sizes())
 
     def _put(self, key: str, payload: bytes, used: int) -> None:
-        """Unless room for it would cost a page that was used later."""
-        holder = self._holder
-        with holder.locked():
-            if len(payload) > self.budget or holder.entry(key):
-                return
-            while holder.nbytes + len(payload) > self.budget:
-                if not self._oldest or holder.entry(self._oldest[-1].key) is None:
-                    self._list()
-                elif holder.entry(self._oldest[-1].key) != self._oldest[-1]:
-                    self._oldest.pop()
-                elif self._oldest[-1].used < used:
-                    self._remove(self._oldest.pop().key)
-                else:
+        """Unless room for it would cost a page that was used later. Those go only once it is safely there."""
+        with contextlib.ExitStack() as undo:
+            with self._holder.index() as index:
+                if key in self._holder:
                     return
-            holder.nbytes += len(payload)
-            holder.write(key, payload, used)
+                index.execute("DELETE FROM pages WHERE key = ?", [key])
+                if (evicted := self._to_evict(index, len(payload), used)) is None:
+                    return
+                self._holder[key] = payload
+                undo.callback(self._holder.remove, key)
+                index.executemany("DELETE FROM pages WHERE key = ?", zip(evicted))
+                index.execute("INSERT INTO pages VALUES (?, ?, ?)", [key, used, len(payload)])
+            undo.pop_all()
+        for each in evicted:
+            self._holder.remove(each)
 
-    def _list(self) -> None:
-        self._oldest = sorted(self._holder.entries(), reverse=True)
-        self._holder.nbytes = sum(entry.nbytes for entry in self._oldest)
+    def _to_evict(self, index: sqlite3.Connection, nbytes: int, used: int) -> list[str] | None:
+        excess, keys = index.execute("SELECT nbytes FROM total").fetchone()[0] + nbytes - self.budget, []
+        older = index.execute("SELECT key, nbytes FROM pages WHERE used < ? ORDER BY used", [used])
+        with contextlib.closing(older):  # or it would keep its lock
+            while excess > 0 and (page := older.fetchone()):
+                keys.append(page[0])
+                excess -= page[1]
+        return None if excess > 0 else keys
 
-    def _remove(self, key: str) -> None:
-        if entry := self._holder.entry(key):
-            total = self._holder.nbytes
-            self._holder.remove(key)
-            self._holder.nbytes = total - entry.nbytes
+
+def clock_of(store: PageStore | None) -> Callable[[], int]:
+    """One moment, later than any use of the store's pages. It is counted, so no clock can be wrong."""
+
+    @functools.cache
+    def now() -> int:
+        assert store is not None
+        with contextlib.suppress(*_FAILURES), store._holder.index() as index:
+            return index.execute("SELECT coalesce(max(used), 0) FROM pages").fetchone()[0] + _TICK
+        return 0
+
+    return now
 
 
 def shelf_of(store: PageStore, retention: Retention, page_size: int) -> "Shelf":
@@ -203,7 +202,7 @@ def shelf_of(store: PageStore, retention: Retention, page_size: int) -> "Shelf":
 class Shelf:
     """A store as the pool of one retention uses it. Pages go by the pool's digests of namespace and text.
 
-    The pages of a text count as used a nanosecond apart, the first one last, since without it the others are no use.
+    The pages of a text count as used one after another, the first one last, since without it the others are no use.
     """
 
     def __init__(self, store: PageStore, model: str, layers: dict[str, KVCache]) -> None:
@@ -213,31 +212,33 @@ class Shelf:
         self._retention, self.page_size = first.spec.retention, layout_of(first).page_size
 
     def __contains__(self, digest: bytes) -> bool:
-        return self._holder.entry(self._key(digest)) is not None
+        return self._key(digest) in self._holder
 
     def _key(self, digest: bytes) -> str:
         """Any pool can read a page of version 1. Those of version 2 have other keys, since not every pool can."""
         plain, with_means = (hashlib.sha256(self._identity + digest + tag).hexdigest() for tag in (b"", b"2"))
-        return plain if self._format.version == "1" or self._holder.entry(plain) else with_means
+        return plain if self._format.version == "1" or plain in self._holder else with_means
 
     def get(self, digest: bytes) -> list[Contents] | None:
         """A page that it contained; None if that is gone, cannot be read now, or proves damaged."""
         try:
-            return self._format.read(self._holder.read(key := self._key(digest)), key)
+            return self._format.read(self._holder[key := self._key(digest)], key)
         except FileNotFoundError:  # another process has evicted it
             pass
         except OSError as error:
             warnings.warn(f"the stored page {key} cannot be read now, and counts as a miss: {error}", stacklevel=5)
         except KVCacheError as error:
-            with contextlib.suppress(OSError), self._holder.locked():
-                self._store._remove(key)
+            with contextlib.suppress(*_FAILURES), self._holder.index() as index:
+                self._holder.remove(key)
+                index.execute("DELETE FROM pages WHERE key = ?", [key])
             warnings.warn(f"the stored page {key} is damaged, and counts as a miss: {error}", stacklevel=5)
         return None
 
     def touch(self, digests: Sequence[bytes], now: int) -> None:
         """Of a text's pages."""
-        for column, digest in enumerate(digests):
-            self._holder.touch(self._key(digest), now - column)
+        uses = [(now - column, self._key(digest)) for column, digest in enumerate(digests)]
+        with contextlib.suppress(*_FAILURES), self._holder.index() as index:
+            index.executemany("UPDATE pages SET used = ? WHERE key = ?", uses)
 
     def spill(self, caches: object, shard: int, num_pages: int, pages: list[tuple[int, Prefix]], now: int) -> None:
         """Checks the caches, and stores some pages of a batch shard."""
@@ -263,9 +264,10 @@ class Shelf:
         return tree.rebuilt((tree.caches | filled).values())
 
     def _keep(self, key: str, contents: list[Contents], used: int) -> None:
-        # The pool only hears that tokens were written. The device knows.
-        if all((np.diff(on_host(each.written)) == self.page_size).all() for each in contents):
+        # The pool only hears that tokens were written. Each device knows.
+        written = (shard.data for each in contents for shard in each.written.addressable_shards)
+        if all((np.diff(np.asarray(x)) == self.page_size).all() for x in written):
             try:
                 self._store._put(key, self._format.write(contents, key), used)
-            except (KVCacheError, OSError) as error:
+            except (KVCacheError, *_FAILURES) as error:
                 warnings.warn(f"a page could not be stored: {error}", stacklevel=5)

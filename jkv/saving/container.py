@@ -26,6 +26,7 @@ DTYPES = tuple(_NAMES.values())
 _DTYPES = {code: jnp.dtype(name) for code, name in _NAMES.items()}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _PIECE_BYTES = 4 * 2**20
+_ABANDONED = 3600  # seconds since a temporary file was last written
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -175,6 +176,7 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
     temporary = target.with_name(f".jkv-{secrets.token_hex(8)}.tmp")
     try:
         with open(temporary, "xb") as file:
+            _remove_leftovers(temporary)
             if target.exists():
                 shutil.copymode(target, temporary)
             yield file
@@ -184,3 +186,11 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
         raise
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _remove_leftovers(fresh: Path) -> None:
+    """Of saves that were killed. Their age is told by the file system's own clock."""
+    for other in fresh.parent.glob(f".jkv-{'[0-9a-f]' * 16}.tmp"):
+        with contextlib.suppress(OSError):
+            if fresh.stat().st_mtime - other.stat().st_mtime > _ABANDONED:
+                other.unlink()

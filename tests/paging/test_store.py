@@ -1,6 +1,7 @@
 """Pages that leave the device and come back."""
 
 import dataclasses
+import os
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -253,26 +254,57 @@ def test_a_store_touches_only_what_it_wrote(tmp_path):
 
 
 def test_stores_on_one_folder_share_its_budget_and_its_pages(tmp_path, monkeypatch):
-    def store_text(store, namespace):
-        pool = jkv.PagePools(cache := filled(), store=store)
-        pool.open("r", namespace=namespace)
-        pool.reserve("r", 16)
-        pool.advance("r", TEXT[:16])
-        pool.swap(cache, everything=True)
-
-    def hits(store):
-        return [jkv.PagePools(empty(), store=store).match(TEXT, namespace=name) for name in "abc"]
-
     monkeypatch.chdir(tmp_path)
     budget = stored()[0].nbytes // 2 * 5
     first, second = (jkv.PageStore(empty(), budget, model="a", folder="pages") for _ in range(2))
     monkeypatch.chdir("/")
     shutil.rmtree(tmp_path / "pages")
-    store_text(first, "a")
-    store_text(second, "b")
+    keep(first, "a")
+    keep(second, "b")
     assert jkv.PagePools(empty(), store=second).open("r", TEXT, namespace="a") == 16
-    store_text(first, "c")
+    keep(first, "c")
     assert hits(first) == hits(second) == [16, 8, 16] and first.nbytes == budget
+
+
+def keep(store, namespace):
+    pool = jkv.PagePools(cache := filled(), store=store)
+    pool.open("r", namespace=namespace)
+    pool.reserve("r", 16)
+    pool.advance("r", TEXT[:16])
+    pool.swap(cache, everything=True)
+
+
+def hits(store):
+    return [jkv.PagePools(empty(), store=store).match(TEXT, namespace=name) for name in "abc"]
+
+
+@pytest.mark.parametrize("mishap", ["clock", "write", "index"])
+def test_the_order_and_the_budget_survive(mishap, tmp_path, monkeypatch):
+    def opened():
+        return jkv.PageStore(empty(), stored()[0].nbytes // 2 * 5, model="a", folder=tmp_path)
+
+    keep(opened(), "a")
+    for path in tmp_path.glob("*.jkv-page") if mishap == "clock" else ():
+        os.utime(path, (2**32, 2**32))
+    if mishap == "index":
+        (tmp_path / ".jkv-index").write_bytes(b"garbage" * 1000)
+    keep(store := opened(), "b")
+    if mishap == "write":
+        with monkeypatch.context() as patch, pytest.warns(UserWarning, match="could not be stored"):
+            patch.setattr(Path, "write_bytes", mock.Mock(side_effect=OSError(28, "No space left on device")))
+            keep(store, "c")
+        assert hits(store) == [16, 16, 0]
+    keep(store, "c")
+    assert hits(store)[1:] == [16, 16] and store.nbytes == store.budget and (mishap == "index" or hits(store)[0] == 8)
+
+
+def test_a_hit_in_the_store_can_be_trimmed_before_it_is_loaded():
+    keep(store := jkv.PageStore(empty(), "1MiB", model="a"), "")
+    pools = jkv.PagePools(empty(), store=store)
+    assert pools.open("r", TEXT) == 16
+    pools.trim("r", 3)
+    cache = jkv.set_pages(*pools.prepare(empty(), ["r", None], [1, 0]))
+    np.testing.assert_array_equal(jkv.read(cache)[0][0, :13], jkv.read(filled())[0][0, :13])
 
 
 def test_a_store_of_release_0_2_0_still_hits(tmp_path):

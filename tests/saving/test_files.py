@@ -2,6 +2,7 @@ import collections
 import dataclasses
 import errno
 import operator
+import os
 import subprocess
 import sys
 
@@ -163,3 +164,13 @@ def test_large_tensors_go_in_pieces(monkeypatch):
     monkeypatch.setattr(jkv.saving.container, "_PIECE_BYTES", 1)
     assert jkv.to_payload(cache) == whole
     assert_same(jkv.read(jkv.restore(whole)[0]), jkv.read(cache))
+
+
+def test_a_save_clears_what_a_killed_one_left_but_not_a_running_ones(tmp_path):
+    old, running, foreign = (tmp_path / f".jkv-{name}.tmp" for name in ("a" * 16, "b" * 16, "mine"))
+    for path in (old, running, foreign):
+        path.write_bytes(b"half")
+    for path in (old, foreign):
+        os.utime(path, (0, 0))
+    jkv.save(tmp_path / "own", [jkv.init(make_spec(jkv.Full(8)), 1)])
+    assert {*tmp_path.iterdir()} == {running, foreign, tmp_path / "own"}
