@@ -111,14 +111,19 @@ def write_generated(text: str) -> None:
 
 def read_text(path: Path, most: int) -> str:
     """Up to `most` characters of a UTF-8 file."""
+    with path.open(encoding="utf-8-sig") as file:
+        # In pieces, since one read allocates all that it is asked for.
+        pieces = itertools.islice(iter(lambda: file.read(_PIECE), ""), most // _PIECE + 1)
+        return checked_text(path, lambda: "".join(pieces)[:most])
+
+
+def checked_text(source: Path | str, read: Callable[[], str]) -> str:
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            # In pieces, since one read allocates all that it is asked for.
-            text = "".join(itertools.islice(iter(lambda: file.read(_PIECE), ""), most // _PIECE + 1))[:most]
+        text = read()
     except UnicodeDecodeError as error:
-        raise KVCacheError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8", "text") from None
+        raise KVCacheError(f"{source} is not UTF-8 text ({error.reason}); save it as UTF-8", "text") from None
     if "\0" in text:
-        raise KVCacheError(f"{path} holds NUL bytes, so it is not UTF-8 text; save it as UTF-8", "text")
+        raise KVCacheError(f"{source} holds NUL bytes, so it is not UTF-8 text; save it as UTF-8", "text")
     return text
 
 

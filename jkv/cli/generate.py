@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import io
 import sys
 import time
 from collections.abc import Iterator
@@ -35,6 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     prompt.add_argument("--prompt", default=_EXAMPLE, help=f"default: {_EXAMPLE}")
     prompt.add_argument("--prompt-file", type=Path, metavar="FILE", help="a prompt too long to type, in UTF-8")
     prompt.add_argument("--chat", action="store_true", help="answer each line of the input, on one cache that grows")
+    parser.add_argument("--system", metavar="TEXT", help="a system prompt, in the place of the template's own")
     parser.add_argument("--raw", action="store_true", help="continue the prompt, with no chat template")
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument("--preset", choices=list(jkv.PRESETS), help="default: 4bit, or the prompt cache's")
@@ -44,6 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     count = common.argument(parse_count)
     parser.add_argument("--max-new-tokens", type=count, metavar="N", help="default: 128, or 4 with --interpret")
     parser.add_argument("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
+    parser.add_argument("--top-p", type=float, default=1.0, help="sample from the likeliest tokens with this share")
     parser.add_argument("--seed", type=int, default=0)
     common.add_backend(parser)
     parser.add_argument("--no-calibration", action="store_true", help="keep the cache from calibrating itself")
@@ -69,7 +72,8 @@ def run(options: argparse.Namespace) -> None:
 def _answer_once(options: argparse.Namespace, checkpoint: "Checkpoint", tokenizer: "Tokenizer", text: str) -> None:
     context = checkpoint.config.max_positions
     _refuse_if_far_too_long(tokenizer, text, context)
-    tokens = tokenizer.encode(text) if options.raw else tokenizer.chat(text)
+    prompt: Any = [*_opening(options), {"role": "user", "content": text}] if _opening(options) else text
+    tokens = tokenizer.encode(text) if options.raw else tokenizer.chat(prompt)
     needed = _needed(options, len(tokens), context)
     if options.save_prompt_cache:
         # Not among the inputs: --prompt-cache, which this brings up to date.
@@ -91,28 +95,37 @@ def _answer_once(options: argparse.Namespace, checkpoint: "Checkpoint", tokenize
     _stream(tokenizer, _generate(options, model, tokenizer, logits, caches), after)
 
 
+def _opening(options: argparse.Namespace) -> list[dict[str, str]]:
+    return [] if options.system is None else [{"role": "system", "content": options.system}]
+
+
 def _chat(options: argparse.Namespace, checkpoint: "Checkpoint", tokenizer: "Tokenizer") -> None:
     """The caches double whenever a turn needs more room, unless --keep fixes their size."""
-    tokenizer.next_turn("")  # a model with no template is refused before it loads
-    model, context, length = checkpoint.load(options.dtype), checkpoint.config.max_positions, 0
+    messages, held = _opening(options), list[int]()
+    tokenizer.chat([*messages, {"role": "user", "content": _EXAMPLE}])  # so a model with no template does not load
+    model, context = checkpoint.load(options.dtype), checkpoint.config.max_positions
     capacity = context if options.keep else min(_CHAT_CAPACITY, context)
     _describe(options, caches := _empty_caches(options, checkpoint, model, tokenizer, capacity), capacity)
     for turn, text in enumerate(_turns()):
         _check_prompt(text)
         _refuse_if_far_too_long(tokenizer, text, context)
-        tokens = tokenizer.next_turn(text) if turn else tokenizer.chat(text)
-        if (needed := _needed(options, length + len(tokens), context)) > capacity:
+        tokens = tokenizer.chat(messages := [*messages, {"role": "user", "content": text}])
+        caches, shared = prompt_cache.rewound(caches, held, tokens)  # a template may rewrite earlier turns
+        if (needed := _needed(options, len(tokens), context)) > capacity:
             capacity = min(1 << (needed - 1).bit_length(), context)
-            caches = prompt_cache.resized(model, caches, capacity, 0)
-        answer = _generate(options, model, tokenizer, *_prefill(model, tokens, caches), turn)
-        length += len(tokens) + _stream(tokenizer, answer, [])
-        caches = answer.caches
+            caches = prompt_cache.resized(model, caches, capacity, prompt_cache.ROLLBACK)
+        answer = _generate(options, model, tokenizer, *_prefill(model, tokens[shared:], caches), turn)
+        said = _stream(tokenizer, answer, [])
+        messages.append({"role": "assistant", "content": tokenizer.decode(said)})
+        caches, held = answer.caches, tokens + said
 
 
 def _turns() -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict")
     while True:
         print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline(_PROMPT_CHARACTERS + 1)):
+        if not (line := common.checked_text("the input", lambda: sys.stdin.readline(_PROMPT_CHARACTERS + 1))):
             return
         if line.strip():
             yield line.rstrip("\r\n") if len(line) <= _PROMPT_CHARACTERS else line
@@ -149,7 +162,7 @@ def _prefill(model: "Decoder", tokens: list[int], caches: list) -> tuple[Any, li
 def _generate(
     options: argparse.Namespace, model: "Decoder", tokenizer: "Tokenizer", logits: Any, caches: list, turn: int = 0
 ) -> "Generation":
-    settings = {"temperature": options.temperature, "stop_tokens": tokenizer.stop_tokens}
+    settings = {"temperature": options.temperature, "top_p": options.top_p, "stop_tokens": tokenizer.stop_tokens}
     seed = (options.seed + turn) % 2**32
     return jkv.models.generate(model, logits, caches, max_new_tokens=options.max_new_tokens, seed=seed, **settings)
 
@@ -164,12 +177,14 @@ def _check(options: argparse.Namespace) -> None:
     from jkv.models.dropping import LEAST_KEEP
     from jkv.models.generation import check_sampling
 
-    check_sampling(options.temperature, options.seed)
+    check_sampling(options.temperature, options.top_p, options.seed)
+    if options.top_p < 1 and not options.temperature:
+        raise KVCacheError("--top-p needs a --temperature above 0", "top_p")
     common.check_device(options)
     if options.max_new_tokens is None:
         options.max_new_tokens = 4 if options.interpret else 128
-    if options.chat and options.raw:
-        raise KVCacheError("--chat needs the chat template; leave out --raw", "raw")
+    if (options.chat or _opening(options)) and options.raw:
+        raise KVCacheError("--chat and --system need the chat template; leave out --raw", "raw")
     if (options.chat or options.keep) and (options.prompt_cache or options.save_prompt_cache):
         raise KVCacheError("a prompt cache holds one whole prompt, so it goes with neither --chat nor --keep", "prompt")
     if options.keep:
@@ -198,7 +213,7 @@ def _refuse_if_far_too_long(tokenizer: "Tokenizer", text: str, context: int) -> 
 def _empty_caches(
     options: argparse.Namespace, checkpoint: "Checkpoint", model: "Decoder", tokenizer: "Tokenizer", capacity: int
 ) -> list:
-    rollback = prompt_cache.ROLLBACK if options.save_prompt_cache else 0
+    rollback = prompt_cache.ROLLBACK if options.save_prompt_cache or options.chat else 0
     empty = functools.partial(model.init_caches, 1, capacity, rollback=rollback, backend=options.backend)
     if options.fit:
         context, dtype = min(_FIT_CAPACITY, checkpoint.config.max_positions), model.norm.weight.dtype.name
@@ -209,13 +224,14 @@ def _empty_caches(
     return empty(options.preset, keep=options.keep, calibration=False if options.no_calibration else None)
 
 
-def _stream(tokenizer: "Tokenizer", tokens: Iterator[int], after: list[int]) -> int:
-    """Gives the number of tokens."""
-    times = []
+def _stream(tokenizer: "Tokenizer", answer: "Generation", after: list[int]) -> list[int]:
+    """Gives the tokens."""
+    times, tokens = [], []
 
     def timed() -> Iterator[int]:
-        for token in tokens:
+        for token in answer:
             times.append(time.perf_counter())
+            tokens.append(token)
             yield token
 
     for piece in tokenizer.stream(timed(), after=after):
@@ -224,4 +240,6 @@ def _stream(tokenizer: "Tokenizer", tokens: Iterator[int], after: list[int]) -> 
     # The second token waits for the step to compile.
     speed = f"{(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s" if len(times) > 2 else "too few for tokens/s"
     say(f"decode: {len(times)} tokens, {speed}")
-    return len(times)
+    if answer.finish_reason == "length":
+        say("the answer was cut short by --max-new-tokens")
+    return tokens

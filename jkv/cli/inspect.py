@@ -1,6 +1,7 @@
 """Validate a saved cache, jkv's or MLX's, and show what it holds."""
 
 import argparse
+import collections
 import json
 from pathlib import Path
 
@@ -29,10 +30,14 @@ def run(options: argparse.Namespace) -> None:
             files.verify(reader)
             layers, metadata = description.layers, description.metadata
             kind = f"jkv cache, version {reader.metadata['version']}, checksums correct; {len(layers)} layers"
-    rows = [["layer", "retention", "keys", "values", "heads x dim", "lengths", "bytes"]]
+    rows = [["layer", "retention", "keys", "values", "heads x dim", "lengths", "bytes of each"]]
+    alike = collections.defaultdict(list)
     for layer in layers:
         nbytes = sum(tensor.nbytes for tensor in layer.tensors().values())
-        rows.append([_shown(layer.name)[1:-1], *_cells(layer), size_text(nbytes)])
+        alike[*_cells(layer), size_text(nbytes)].append(_shown(layer.name)[1:-1])
+    for cells, names in alike.items():
+        listed = ", ".join(names) if len(names) < 5 else f"{names[0]}, {names[1]} ... {names[-1]} ({len(names)})"
+        rows.append([listed, *cells])
     print(printable(f"{options.file}: {kind}; {size_text(reader.size)}"))
     print(table_text(rows, left=4))
     for key, value in metadata.items():

@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> None:
     model = architecture(read_config(options.model))
     if not model.attention:
         raise KVCacheError(f"{model.name} has no layer with a KV cache", "model")
-    rows, refusals = [], []
+    layers, rows, refusals = _layers(model, options.context), [], []
     for preset in common.presets(options):
         try:
             rows.append(_row(model, preset, options))
@@ -42,13 +42,12 @@ def run(options: argparse.Namespace) -> None:
     if not rows:
         raise KVCacheError(refusals[0], "preset")
 
-    model.warn_if_in_doubt()
     header = ["preset", "total", "bytes", "of logical"]
     settings = f"batch {options.batch}, context {options.context}, {options.dtype}"
     if options.budget is not None:
         header += ["fits", "most tokens", "most rows"]
         settings += f", budget {size_text(options.budget)}"
-    print(*_layers(model, options.context), settings, "", table_text([header, *rows]), *refusals, sep="\n")
+    print(*layers, settings, "", table_text([header, *rows]), *refusals, sep="\n")
 
 
 def _layers(model: "Architecture", context: int) -> list[str]:

@@ -1,13 +1,16 @@
 """The files of `jkv generate --save-prompt-cache`: caches, with the model and the tokens in the metadata."""
 
 import argparse
+import contextlib
 import dataclasses
 import itertools
 import operator
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jkv
+from jkv.cache.trees import tree_of
 from jkv.cli.common import say
 from jkv.errors import KVCacheError
 
@@ -21,7 +24,11 @@ ROLLBACK = 16
 
 def save(options: argparse.Namespace, fingerprint: str, tokens: list[int], caches: list[jkv.KVCache]) -> None:
     metadata = {"model": options.model, "fingerprint": fingerprint, "preset": options.preset, "tokens": tokens}
-    jkv.save(options.save_prompt_cache, caches, metadata=metadata)
+    with contextlib.suppress(FileNotFoundError):
+        options.save_prompt_cache.chmod(0o600)  # it spells out the prompt
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.umask, os.umask(0o077))
+        jkv.save(options.save_prompt_cache, caches, metadata=metadata)
     say(f"saved {len(tokens)} tokens to {options.save_prompt_cache}")
 
 
@@ -42,15 +49,20 @@ def load(
     if len(caches) != len(model.layers) or any(cache.lengths.tolist() != [len(saved)] for cache in caches):
         raise KVCacheError(f"{path} does not hold the {len(saved)} tokens that it lists", "tokens")
 
-    # The last token always runs, for its logits.
-    shared = sum(itertools.takewhile(bool, map(operator.eq, saved, tokens[:-1])))
-    try:
-        caches = jkv.trim(caches, len(saved) - shared)
-        say(f"prompt cache: {shared} of {len(tokens)} tokens reused")
-    except KVCacheError:
-        caches, shared = jkv.reset(caches, [True]), 0
-        say("prompt cache: not reused, since its sliding windows have moved past the shared prefix")
+    caches, shared = rewound(caches, saved, tokens)
+    say(f"prompt cache: {shared} of {len(tokens)} tokens reused")
     return resized(model, caches, capacity, ROLLBACK), shared
+
+
+def rewound(caches: list, held: list[int], tokens: list[int]) -> tuple[list, int]:
+    """Caches that hold some tokens, cut to a prefix of others, and its length. The last is left for its logits."""
+    shared = sum(itertools.takewhile(bool, map(operator.eq, held, tokens[:-1])))
+    tree = tree_of(caches)
+    try:  # the queries that a layer with a budget remembers may stay
+        return tree.rebuilt(jkv.trim(list(tree.caches.values()), len(held) - shared)), shared
+    except KVCacheError:
+        say("the caches start afresh, since they no longer hold all of the prefix that they share with this prompt")
+        return jkv.reset(caches, [True]), 0
 
 
 def resized(model: "Decoder", caches: list[jkv.KVCache], capacity: int, rollback: int) -> list[jkv.KVCache]:

@@ -114,6 +114,8 @@ class Checkpoint:
                 if (own := re.sub(r"^model\.|self_attn\.|mlp\.", "", name)) in index:
                     raise KVCacheError(f"{self._files.source} stores {name:.80} twice", "model")
                 index[own] = path, name
+        if self.config.tie_embeddings and _EMBEDDING not in index and _HEAD in index:  # either name may be the one kept
+            index[_EMBEDDING] = index.pop(_HEAD)
         return index
 
     def _tensor(self, own: str) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -95,7 +96,8 @@ class Config:
             tie_embeddings=bool(config.get("tie_word_embeddings")),
             max_positions=first_of(config, "max_position_embeddings", default=2048, most=2**30),
         )
-        found.warn_if_in_doubt()
+        if found.doubt:
+            warnings.warn(f"jkv may run {found.name} otherwise than its own code does: {found.doubt}", stacklevel=2)
         return own
 
 

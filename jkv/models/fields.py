@@ -24,6 +24,12 @@ _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 # A class may offer these as aliases or properties, which `vars` does not show.
 _COMPUTED = ("head_dim", "hidden_size", "kv_sharing_modes", "layer_types", "layers_block_type", "sliding_window")
 _COUNTS = ("num_attention_heads", "num_hidden_layers", "num_key_value_heads")
+# All that a config without a family may have, as one that was written by hand.
+_PLAIN = frozenset(
+    {*_LAYER_COUNTS, *_COUNTS, "head_dim", "v_head_dim", "hidden_size", "n_head", "n_embd", "layer_types"}
+    | {"sliding_window", "use_sliding_window", "sliding_window_pattern", "max_window_layers", "attention_chunk_size"}
+    | {"model_type", "vocab_size", "intermediate_size", "max_position_embeddings"}
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +65,8 @@ def read(config: Fields) -> Reading:
     stated_layers = first_of(nested or config, *_LAYER_COUNTS, default=0, most=_MOST_LAYERS)
 
     if family is None:
-        doubt = None if nested else "it names no model_type"
+        unknown = sorted(map(str, config.keys() - _PLAIN))
+        doubt = None if nested or not unknown else f"it names no model_type to explain {', '.join(unknown):.200}"
     elif family not in transformers.CONFIG_MAPPING:
         doubt = "transformers has no class for it"
     else:

@@ -1,10 +1,12 @@
 """Chunked prefill, and the decode loop."""
 
+import dataclasses
 import functools
 import math
 import numbers
+import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -84,21 +86,37 @@ def prefill(
     return logits_of(model, last if is_batch else last[0]), updated
 
 
+class _Sampling(NamedTuple):
+    key: Array
+    temperature: Any
+    top_p: Any
+
+
 @jax.jit
-def _sample(logits: Array, key: Array, temperature: Array) -> tuple[Array, Array]:
+def _sample(logits: Array, sampling: _Sampling) -> tuple[Array, _Sampling]:
     """Each row's token, or -1 if its logits are NaN, and the next key."""
-    key, own = jax.random.split(key)
-    draw = functools.partial(jax.random.categorical, own, logits / temperature)
-    tokens = jax.lax.cond(temperature > 0, draw, lambda: jnp.argmax(logits, -1))
-    return jnp.where(jnp.isnan(logits).any(-1), -1, tokens).astype(jnp.int32), key
+    (key, own), scaled = jax.random.split(sampling.key), logits / sampling.temperature
+
+    def nucleus() -> Array:
+        ordered = jnp.sort(scaled, descending=True)
+        is_in = jnp.cumsum(shares := jax.nn.softmax(ordered), -1) - shares < sampling.top_p
+        return jnp.where(scaled >= ordered.min(-1, keepdims=True, where=is_in, initial=jnp.inf), scaled, -jnp.inf)
+
+    def draw() -> Array:
+        return jax.random.categorical(own, jax.lax.cond(sampling.top_p < 1, nucleus, lambda: scaled))
+
+    tokens = jax.lax.cond(sampling.temperature > 0, draw, lambda: jnp.argmax(logits, -1))
+    return jnp.where(jnp.isnan(logits).any(-1), -1, tokens).astype(jnp.int32), sampling._replace(key=key)
 
 
 def _embed(model: Decoder, tokens: Array) -> Array:
     return model.embed(jnp.maximum(tokens, 0)[:, None])
 
 
-def _choose(model: Decoder, hidden: Array, key: Array, temperature: Array) -> tuple[Array, Array]:
-    return _sample(model.logits(hidden)[:, 0], key, temperature)
+def _choose(model: Decoder, hidden: Array, earlier: Array, is_live: Array, sampling: _Sampling) -> tuple:
+    """A row that has ended keeps its `earlier` logits."""
+    logits = jnp.where(is_live, model.logits(hidden)[:, 0], earlier)
+    return logits, *_sample(logits, sampling)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="cache")
@@ -112,10 +130,12 @@ def _bound(method: Callable, module: Any) -> Callable:
     return functools.partial(_step, method, structure, weights)
 
 
-def check_sampling(temperature: float, seed: int) -> None:
+def check_sampling(temperature: float, top_p: float, seed: int) -> None:
     integer("seed", seed, 0, 2**32 - 1)
     if not (isinstance(temperature, numbers.Real | np.ndarray | Array) and 0 <= temperature < math.inf):
         raise KVCacheError(f"temperature must be finite and not negative, got {temperature!r:.80}", "temperature")
+    if not (isinstance(top_p, numbers.Real | np.ndarray | Array) and 0 < top_p <= 1):
+        raise KVCacheError(f"top_p must be above 0 and at most 1, got {top_p!r:.80}", "top_p")
 
 
 def _room(caches: Sequence[LayerCache]) -> Any:
@@ -124,52 +144,89 @@ def _room(caches: Sequence[LayerCache]) -> Any:
     return functools.reduce(np.minimum, each, MAX_LENGTH)
 
 
+def _with_one_more_slot(cache: LayerCache) -> LayerCache:
+    if not is_cache(cache) or layout_of(cache).is_ring:
+        return cache
+    return jkv.convert(cache, dataclasses.replace(cache.spec, retention=jkv.Full(cache.spec.retention.span + 1)))
+
+
 class Generation(Iterator[Any]):
     """The iterator that `generate` gives. It works in place, on a copy of the caches."""
 
     def __init__(
-        self, model: Decoder, logits: Array, caches: Sequence, count: int, temperature: float, seed: int, stops: list
+        self, model: Decoder, logits: Array, caches: Sequence, count: int, sampling: _Sampling, stops: list
     ) -> None:
         # A call for each layer, so that layers that look alike compile once between them.
         self._blocks = [_bound(Block.__call__, block) for block in model.layers]
         self._embed, self._choose = _bound(_embed, model), _bound(_choose, model)
-        self._caches, self._heat = jax.tree.map(jnp.copy, list(caches)), jnp.float32(temperature)
-        self._tokens, self._key = _sample(jnp.atleast_2d(logits), jax.random.key(seed), self._heat)
+        self._caches, self._logits = jax.tree.map(jnp.copy, list(caches)), jnp.atleast_2d(logits).astype(jnp.float32)
+        self._tokens, self._sampling = _sample(self._logits, sampling)
         self._is_batch, self._left, self._stops = logits.ndim == 2, count, stops
-        self._is_live, self._is_owed, self._room = np.ones(len(self._tokens), bool), False, _room(caches)
+        self._ends, self._is_owed, self._room = np.full(len(self._tokens), None), False, _room(caches)
 
     def __next__(self) -> Any:
-        if not (self._left and self._is_live.any()):
+        if self._has_ended:
             raise StopIteration
         self._catch_up()
         if ((tokens := np.asarray(self._tokens))[self._is_live] < 0).any():
             jkv.check(self._caches)
             raise KVCacheError("the model's logits are NaN", "logits")
-        self._is_live = self._is_live & ~np.isin(tokens, self._stops)
-        if not self._is_live.any():
-            raise StopIteration
+        self._ends[self._is_live & np.isin(tokens, self._stops)] = "stop"
         # Before the step, so that the caches stay whole. The last token needs room only if they are asked for.
         if self._left > 1 and (is_full := self._is_live & (self._room < 1)).any():
+            self._ends[is_full] = "capacity"
             remedy = "make them with a larger capacity, or give each layer one with jkv.convert"
-            raise KVCacheError(f"overflow: row {is_full.argmax()} has filled its caches; {remedy}", "capacity")
+            message = f"overflow: row {', '.join(map(str, np.flatnonzero(is_full)))} has filled its caches; {remedy}"
+            if not self._is_batch:
+                raise KVCacheError(message, "capacity")
+            warnings.warn(message, stacklevel=2)
+        if self._has_ended:
+            raise StopIteration
         self._left, self._is_owed, self._room = self._left - 1, True, self._room - self._is_live
-        found = [int(x) if live else None for x, live in zip(tokens, self._is_live)]
-        return found if self._is_batch else found[0]
+        return self._per_row([int(x) if live else None for x, live in zip(tokens, self._is_live)])
+
+    @property
+    def finish_reason(self) -> Any:
+        """Why each row has ended: "stop" for a stop token, "length", or "capacity". None while it goes on."""
+        return self._per_row([end or (None if self._left else "length") for end in self._ends])
 
     @property
     def caches(self) -> list:
-        """With the prompt and every token that has been yielded, so without a stop token."""
+        """With the prompt and every token that has been yielded, so without a stop token.
+
+        If the very last token finds them full, they grow by one slot.
+        """
         self._catch_up()
         jkv.check(self._caches)
-        return jax.tree.map(jnp.copy, self._caches) if self._left and self._is_live.any() else list(self._caches)
+        return list(self._caches) if self._has_ended else jax.tree.map(jnp.copy, self._caches)
+
+    @property
+    def logits(self) -> Array:
+        """Of the token that follows those in `caches`."""
+        self._catch_up()
+        return self._per_row(self._logits)
+
+    @property
+    def _is_live(self) -> np.ndarray:
+        return ~self._ends.astype(bool)
+
+    @property
+    def _has_ended(self) -> bool:
+        return not (self._left and self._is_live.any())
+
+    def _per_row(self, values: Any) -> Any:
+        return values if self._is_batch else values[0]
 
     def _catch_up(self) -> None:
         """Runs the tokens that were yielded last. Until someone asks for more, they need no time and no room."""
-        if self._is_owed:
-            x, valid = self._embed(self._tokens), jnp.asarray(self._is_live[:, None]) if self._is_batch else None
-            for layer, block in enumerate(self._blocks):
-                x, self._caches[layer] = block(x, cache=self._caches[layer], valid=valid)
-            (self._tokens, self._key), self._is_owed = self._choose(x, self._key, self._heat), False
+        if not self._is_owed:
+            return
+        if np.min(self._room) < 0:
+            self._caches = list(map(_with_one_more_slot, self._caches))
+        x, is_live, self._is_owed = self._embed(self._tokens), jnp.asarray(self._is_live[:, None]), False
+        for layer, block in enumerate(self._blocks):
+            x, self._caches[layer] = block(x, cache=self._caches[layer], valid=is_live if self._is_batch else None)
+        self._logits, self._tokens, self._sampling = self._choose(x, self._logits, is_live, self._sampling)
 
     def close(self) -> None:
         """Ends the iteration, as on a generator."""
@@ -183,16 +240,18 @@ def generate(
     *,
     max_new_tokens: int,
     temperature: float = 0.0,
+    top_p: float = 1.0,
     seed: int = 0,
     stop_tokens: Collection[int] = (),
 ) -> Generation:
-    """Yields the tokens that follow a `prefill`: greedy at temperature 0, else sampled.
+    """Yields the tokens that follow a `prefill`: greedy at temperature 0, else sampled from the likeliest `top_p`.
 
-    For logits `[batch, vocab]` each step yields a list, with None for the rows that have stopped. The result's
-    `caches` hold the answer too, for the next turn. Those that were passed in stay as they are.
+    For logits `[batch, vocab]` each step yields a list, with None for the rows that have ended. A row that fills its
+    caches ends alone, with a warning; a single prompt raises then. The result tells why each row ended, and has the
+    caches and logits to go on from. Those that were passed in stay as they are.
     """
     expect_type("model", model, Decoder, "a Decoder, as models.load gives")
-    check_sampling(temperature, seed)
+    check_sampling(temperature, top_p, seed)
     tree, logits = tree_of(model._one_a_layer("caches", caches)), floating("logits", logits)
     if not all(on_host(cache.lengths).all() for cache in tree.caches.values()):
         raise KVCacheError("a row of the caches is empty; pass the caches that prefill returned", "caches")
@@ -200,4 +259,5 @@ def generate(
     logits = floating("logits", logits, (rows, model.config.vocab_size)[rows == 1 and logits.ndim == 1 :])
     expect_type("stop_tokens", stop_tokens, Collection, "a collection of tokens")
     stops = [integer("stop_tokens", x.item() if isinstance(x, Array) else x, -1) for x in stop_tokens]
-    return Generation(model, logits, caches, integer("max_new_tokens", max_new_tokens), temperature, seed, stops)
+    sampling = _Sampling(jax.random.key(seed), jnp.float32(temperature), jnp.float32(top_p))
+    return Generation(model, logits, caches, integer("max_new_tokens", max_new_tokens), sampling, stops)

@@ -1,7 +1,6 @@
 """The caches that a Hugging Face config implies."""
 
 import dataclasses
-import warnings
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -56,18 +55,16 @@ class Architecture:
     doubt: str | None  # why this may be wrong
 
     def specs(self, capacity: int, latent: bool) -> list[CacheSpec]:
-        return [layer.spec(capacity, latent) for layer in self.attention]
-
-    def warn_if_in_doubt(self) -> None:
-        """Points at the caller of the public function that calls this."""
         if self.doubt:
-            warnings.warn(f"jkv may be wrong about the caches of {self.name}: {self.doubt}", stacklevel=3)
+            remedy = "describe its layers with CacheSpec, for jkv.plan"
+            raise KVCacheError(f"jkv cannot be sure of the caches of {self.name}: {self.doubt}; {remedy}", "model")
+        return [layer.spec(capacity, latent) for layer in self.attention]
 
 
 def cache_specs(model: Source | Fields, capacity: int, *, latent: bool = False) -> list[CacheSpec]:
     """A dense float32 spec for each layer of a model's text decoder that has a cache of its own.
 
-    A family that jkv has not checked gets a warning that names it, or a `KVCacheError` if no spec describes its cache.
+    It refuses a family that jkv has not checked against a running model, and a config that it cannot be sure of.
 
     Args:
         model: a hub name, a folder, a `config.json`, or the content of one.
@@ -78,10 +75,7 @@ def cache_specs(model: Source | Fields, capacity: int, *, latent: bool = False) 
         The specs, in the layers' order.
     """
     expect_type("latent", latent, bool, "True or False")
-    found = architecture(model if isinstance(model, Mapping) else read_config(model))
-    specs = found.specs(capacity, latent)
-    found.warn_if_in_doubt()
-    return specs
+    return architecture(model if isinstance(model, Mapping) else read_config(model)).specs(capacity, latent)
 
 
 def retention_for(local: Retention | None, capacity: int) -> Retention:
@@ -107,9 +101,11 @@ def _doubt(config: Fields, reading: Reading, attention: list[Attention]) -> str 
     """Why a reading that transformers stands behind may still not give the true caches."""
     if "indexed_attention" in reading.kinds:
         return "the keys of its indexers are left out"
+    if reading.family is None:
+        return None
     if reading.family not in families.CHECKED:
         return f"the family {reading.family!r} has not been checked against a running model"
-    if any(layer.get("skip") for layer in reading.layers):
+    if any(layer.get("skip") or layer.get("block_configs") for layer in reading.layers):
         return "some of its layers skip parts of themselves"
     strays = reading.undeclared & _SHAPING
     if reading.family in families.READ_UNDECLARED_HEAD_DIM:
@@ -159,6 +155,4 @@ def _attention(layer: Fields, local: Retention | None) -> Attention:
 def _kv_heads(layer: Fields, heads: int) -> int:
     if layer.get("multi_query") and not layer.get("new_decoder_architecture"):
         return 1
-    if layer.get("multi_query_attention"):
-        return first_of(layer, "multi_query_group_num", default=1)
     return first_of(layer, "num_key_value_heads", "num_kv_heads", "n_kv_heads", default=heads)

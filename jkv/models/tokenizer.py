@@ -71,11 +71,26 @@ class Tokenizer:
         return self._chat(_messages(prompt))
 
     def next_turn(self, prompt: str) -> list[int]:
-        """The tokens that follow an answer of `generate`: its end, and a user's turn that awaits the next."""
+        """The tokens that follow an answer of `generate`: its end, and a user's turn that awaits the next.
+
+        It refuses a template that rewrites earlier turns, as Qwen3's drops their reasoning. There, take `chat` of the
+        whole conversation, and trim the caches to the tokens that they share with it.
+        """
         expect_type("prompt", prompt, str, "a string, which is the user's next turn")
-        answer = _stem()
-        turns = (("user", "Hello"), ("assistant", answer), ("user", prompt))
-        return self._chat(_messages([{"role": role, "content": text} for role, text in turns]), after=answer)
+        turns = (
+            ("user", "Hello"),
+            ("assistant", answer := f"<think>\n{_stem()}\n</think>\n\n{_stem()}"),
+            ("user", prompt),
+        )
+        messages = [{"role": role, "content": text} for role, text in turns]
+        cached, whole = ("".join(x.split()) for x in (self._render(messages[:1]) + answer, self._render(messages)))
+        if not whole.startswith(cached):
+            raise KVCacheError(
+                "this model's chat template rewrites earlier turns, so a turn cannot just be appended; take chat() of "
+                "the whole conversation, and trim the caches to the tokens that they share with it",
+                "model",
+            )
+        return self._chat(_messages(messages), after=answer.rpartition("\n")[2])
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of `tokens`, without the control tokens."""
@@ -110,7 +125,7 @@ class Tokenizer:
         if held:
             yield self.decode(context + held)[len(shown) :]
 
-    def _render(self, messages: list[dict[str, str]], after: str | None) -> str:
+    def _render(self, messages: list[dict[str, str]], after: str | None = None) -> str:
         if not self.has_chat_template:
             raise KVCacheError("a conversation needs a chat template, and this model has none", "model")
         with refusing("the model's chat template failed"):

@@ -39,19 +39,34 @@ def test_generate_reports_on_stderr(run):
     first, second = (run("generate --prompt hello --max-new-tokens 8") for _ in range(2))
     assert first.out == second.out and first.out.strip() and "tokens" not in first.out
     assert "RotatedInt(4)" in second.err and "KiB" in second.err and "tokens/s" in second.err
+    assert "cut short by --max-new-tokens" in first.err
     assert "--prompt" not in first.err and "--prompt" in run("generate --max-new-tokens 1").err
 
 
+FORGETFUL = tiny.TEMPLATE.replace("m.content", "m.content[-1:] if m.role == 'assistant' else m.content")
+
+
 @pytest.mark.slow
-def test_a_chat_answers_each_line_from_one_growing_cache(run, monkeypatch, tiny_folder, tiny_model):
-    monkeypatch.setattr("jkv.cli.generate._CHAT_CAPACITY", 32)
-    monkeypatch.setattr(sys, "stdin", io.StringIO("one\r\n\ntwo\n"))
-    tokenizer, tokens, expected = models.Tokenizer(tiny_folder), [], ""
-    for turn in (tokenizer.chat("one"), tokenizer.next_turn("two")):
-        start = models.prefill(tiny_model, tokens := tokens + turn, tiny_model.init_caches(1, 64))
-        answer = list(models.generate(tiny_model, *start, max_new_tokens=4, stop_tokens=tokenizer.stop_tokens))
-        tokens, expected = tokens + answer, f"{expected}{tokenizer.decode(answer)}\n"
-    assert run("generate --chat --preset dense --max-new-tokens 4").out == expected
+@pytest.mark.parametrize(("template", "window"), [(tiny.TEMPLATE, None), (FORGETFUL, None), (FORGETFUL, 8)])
+def test_a_chat_has_the_tokens_of_its_template_in_one_growing_cache(run, monkeypatch, tmp_path, template, window):
+    folder = tiny.write(tmp_path / "own", model_type="mistral", sliding_window=window)
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    monkeypatch.setattr("jkv.cli.generate._CHAT_CAPACITY", 64)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(codecs.BOM_UTF8 + b"one\r\n\ntwo\n")))
+    model, tokenizer, messages = models.load(folder), models.Tokenizer(folder), [{"role": "system", "content": "Hm"}]
+    for turn in ("one", "two"):
+        messages.append({"role": "user", "content": turn})
+        start = models.prefill(model, tokenizer.chat(messages), model.init_caches(1, 256))
+        answer = tokenizer.decode([*models.generate(model, *start, max_new_tokens=20)])
+        messages.append({"role": "assistant", "content": answer})
+    result = run(f"generate --model {folder} --chat --system Hm --preset dense --max-new-tokens 20")
+    assert result.out == "".join(f"{x['content']}\n" for x in messages[2::2])
+    assert ("start afresh" in result.err) == bool(window)
+
+
+def test_a_chat_refuses_input_that_is_not_utf8(run, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("one\ntwo\n".encode("utf-16le"))))
+    assert "the input holds NUL bytes" in run("generate --chat --preset dense", code=1).err
 
 
 @pytest.mark.slow
@@ -68,6 +83,9 @@ def test_keep_bounds_the_memory_and_eval_says_what_it_costs(run):
         ("generate --keep 8", "between 64"),
         ("generate --keep 64 --save-prompt-cache p", "neither --chat nor --keep"),
         ("generate --chat --raw", "leave out --raw"),
+        ("generate --system x --raw", "leave out --raw"),
+        ("generate --top-p 0.9", "needs a --temperature"),
+        ("generate --top-p 0 --temperature 1", "top_p must be above 0"),
         ("eval --keep 512 --context 640", "next to nothing"),
     ],
 )
@@ -95,6 +113,7 @@ def test_a_prompt_cache_skips_the_shared_prefix(run, tmp_path):
     )
     assert "not dense" in run("generate --preset dense --prompt-cache p.jkv", code=1).err
     shown = run("inspect p.jkv").out
+    assert Path("p.jkv").stat().st_mode & 0o077 == 0 and "\n0, 1 " in shown
     assert "Format(float32, RotatedInt(8))" in shown and "[86]" in shown and '"fingerprint"' in shown
 
 
@@ -171,9 +190,7 @@ def test_eval_as_a_table_json_and_a_plot(run):
     line = "eval --preset dense fp8 --context 48 --text"
     result = json.loads(run(f"{line} plain --json --plot plot.png").out)
     dense, fp8 = result["results"]
-    assert (
-        result["windows"] == 2 and dense["kl"] < fp8["kl"] and fp8["bits_per_element"] == pytest.approx(9.96, abs=0.01)
-    )
+    assert result["windows"] == 2 and dense["kl"] < fp8["kl"] and fp8["bits_per_element"] == pytest.approx(11.3, abs=0.05)
     assert f"{fp8['kl']:.5f}" in run(f"{line} windows").out and Path("plot.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -225,7 +242,7 @@ def test_plan_needs_only_a_config(run):
     assert run("plan --model config.json --preset dense --budget 64KiB").out.split()[-2] == str((65536 - 40) // 512)
 
 
-def test_plan_says_what_it_counts_and_what_it_doubts(run):
+def test_plan_says_what_it_counts_and_refuses_what_it_doubts(run):
     def plan(code=0, **config):
         Path("config.json").write_text(json.dumps(config))
         return run("plan --model config.json --context 32k", code=code)
@@ -233,7 +250,7 @@ def test_plan_says_what_it_counts_and_what_it_doubts(run):
     latent = plan(model_type="deepseek_v3", num_hidden_layers=1)
     assert "latent of dim 576, counted once" in latent.out and "dense   36.0 MiB" in latent.out and not latent.err
     assert "36 layers: recurrent state" in plan(model_type="qwen3_next").out
-    assert plan(**tiny.CONFIG | {"model_type": "novel"}).err.startswith("jkv plan: warning: jkv may be wrong")
+    assert "cannot be sure" in plan(**tiny.CONFIG | {"model_type": "novel"}, code=1).err
     assert "'mamba' has no layer with a KV cache" in plan(model_type="mamba", code=1).err
 
 

@@ -1,4 +1,4 @@
-"""Each family that jkv plans without a warning, against the caches that transformers' model of it fills."""
+"""Each family that jkv plans, against the caches that transformers' model of it fills."""
 
 import contextlib
 import dataclasses
@@ -11,7 +11,7 @@ from jkv import models
 from jkv.models import families
 from tests.support import needs
 
-pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("error:jkv may be wrong")]
+pytestmark = pytest.mark.peers
 
 # What a family's defaults lack for a model of six layers to run and attend.
 NEEDED = {

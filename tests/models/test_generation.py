@@ -1,3 +1,4 @@
+import functools
 import json
 import subprocess
 import sys
@@ -117,6 +118,37 @@ def test_prompts_of_unequal_length_are_answered_together_and_stop_apart(tiny_mod
     for tokens, message in (([[1], []], "one or more"), ([1], "2 rows"), ([1, [2]], "list of integers"), (3, "one or")):
         with refused(message, "tokens"):
             models.prefill(tiny_model, tokens, caches)
+
+
+@pytest.mark.slow
+def test_a_full_row_ends_alone_and_can_go_on(tiny_model):
+    prompts, generate = [[1] * 5, [2] * 28], functools.partial(models.generate, tiny_model)
+    expected = list(generate(*models.prefill(tiny_model, prompts, tiny_model.init_caches(2, 64)), max_new_tokens=12))
+    answer = generate(*(start := models.prefill(tiny_model, prompts, tiny_model.init_caches(2, 32))), max_new_tokens=8)
+    assert answer.finish_reason == [None, None]
+    with pytest.warns(UserWarning, match="row 1 has filled"):
+        assert list(answer) == [[a, b if i < 4 else None] for i, (a, b) in enumerate(expected[:8])]
+    assert answer.finish_reason == ["length", "capacity"]
+    larger = list(map(jkv.convert, answer.caches, tiny_model.cache_specs(64)))
+    rest = list(generate(answer.logits, larger, max_new_tokens=4))
+    assert rest == [[a, b] for (a, _), (_, b) in zip(expected[8:], expected[4:])]
+    assert list(just_over := generate(*start, max_new_tokens=5)) == expected[:5]
+    assert just_over.caches[0].lengths.tolist() == [10, 33]
+
+
+def test_top_p_samples_from_the_fewest_tokens_that_reach_it(tiny_model):
+    _, caches = models.prefill(tiny_model, [1], tiny_model.init_caches(1, 32))
+    logits = np.log(np.r_[0.2, 0.4, 0.1, 0.3, np.full(254, 1e-9)], dtype=np.float32)
+    for top_p, expected in ((0.01, {1}), (0.6, {1, 3}), (0.8, {0, 1, 3}), (1, {0, 1, 2, 3})):
+        options = {"max_new_tokens": 1, "temperature": 1.0, "top_p": top_p}
+        assert {next(models.generate(tiny_model, logits, caches, seed=i, **options)) for i in range(60)} == expected
+
+
+def test_a_tied_checkpoint_may_keep_either_name(tmp_path):
+    tensors = tiny.weights()
+    del tensors["model.embed_tokens.weight"]
+    model = models.load(tiny.write(tmp_path, tensors=tensors, tie_word_embeddings=True))
+    np.testing.assert_array_equal(model.embed_tokens.weight[...], tensors["lm_head.weight"])
 
 
 @pytest.mark.slow

@@ -80,7 +80,7 @@ def test_a_failed_request_for_the_weights_does_not_fall_back_to_shards(hub):
 def test_a_partial_cache_is_an_error_offline(hub):
     huggingface_hub.hf_hub_download("some/model", "tokenizer.json")
     hub.is_reachable = False
-    with refused(r"did not give its tokenizer_config\.json"):
+    with refused(r"did not give its chat_template\.jinja"):
         models.Tokenizer("some/model")
 
 

@@ -57,32 +57,18 @@ def test_a_latent_is_expanded_unless_asked_for():
     ]
 
 
-CHATGLM = {"model_type": "chatglm", "num_layers": 28, "num_attention_heads": 32, "kv_channels": 128}
-
-
-@pytest.mark.parametrize(
-    ("fields", "expected", "message"),
-    [
-        (CHATGLM | {"multi_query_attention": True, "multi_query_group_num": 2}, 896, "'chatglm'.*no class"),
-        (config("mimo_v2_flash", 1, 64, 4, 192), 80, "'mimo_v2_flash' has not been checked"),
-        (config("deepseek_v32", 1, 128, 128, **LATENT), 36, "'deepseek_v32'.*indexers"),
-        (config("llama", 2, 8, 8, 128, sliding_window=1024), 8, "'llama'.*sets sliding_window"),
-        (config("llama", 2, 7, 1, 128, hidden_size="wide"), 32, "'llama'.*does not accept"),
-        (config("gpt2", 1, 12, add_cross_attention=True), 96, "'gpt2'.*cross-attention"),
-        (config("gemma3", 34, 8), 864, "'gemma3'.*34 layers"),
-    ],
-    ids=lambda value: value["model_type"] if isinstance(value, dict) else "",
-)
-def test_a_doubtful_size_comes_with_a_warning(fields, expected, message):
-    with pytest.warns(UserWarning, match=message) as caught:
-        assert mebibytes(fields, latent=True) == expected
-    assert caught[0].filename == __file__
-
-
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
         (config("deepseek_v4", 4, 64, 1, 512, compress_ratios=[0, 4, 128, 0]), "compressed.*'deepseek_v4'"),
+        (config("chatglm", 28, 32, kv_channels=128), "'chatglm'.*no class"),
+        (config("mimo_v2_flash", 1, 64, 4, 192), "'mimo_v2_flash' has not been checked"),
+        (config("deepseek_v32", 1, 128, 128, **LATENT), "'deepseek_v32'.*indexers"),
+        (config("llama", 2, 8, 8, 128, sliding_window=1024), "'llama'.*sets sliding_window"),
+        (config("llama", 2, 8, 8, 128, block_configs=[{"attention": {"no_op": True}}] * 2), "'llama'.*skip parts"),
+        (config("gpt2", 1, 12, add_cross_attention=True), "'gpt2'.*cross-attention"),
+        (config("gemma3", 34, 8), "'gemma3'.*34 layers"),
+        (config(None, 2, 8, 8, 128, attention_every=2), "no model_type to explain attention_every"),
         ({"model_type": "rwkv"}, "no num_attention_heads.*'rwkv'"),
         ({"model_type": "novel"}, "no num_hidden_layers.*'novel'"),
         (config("llama", 10**9, 8), "num_hidden_layers must be between.*'llama'"),
@@ -92,7 +78,7 @@ def test_a_doubtful_size_comes_with_a_warning(fields, expected, message):
         (config(["llama"], 2, 8), "model_type must be a string"),
     ],
 )
-def test_what_no_spec_describes_is_refused_by_name(fields, message):
+def test_a_size_that_could_be_wrong_is_refused_by_name(fields, message):
     with refused(message):
         models.cache_specs(fields, 100)
 
@@ -101,7 +87,6 @@ BASE = {"num_hidden_layers": 6, "num_attention_heads": 8, "num_key_value_heads":
 LOCAL, GLOBAL = jkv.Window(16), jkv.Full(100)
 
 
-@pytest.mark.filterwarnings("ignore:.*names no model_type")
 @pytest.mark.parametrize(
     ("fields", "retentions"),
     [

@@ -6,6 +6,7 @@ import tokenizers
 from tokenizers import decoders
 
 from jkv import models
+from tests import tiny
 from tests.support import refused
 
 WORDS = ["<unk>", "<s>", "</s>", "<eot>", "▁one", "▁two", "▁hi", "<0xC3>", "<0xA9>", "<0xFF>", "▁"]
@@ -103,3 +104,10 @@ def test_a_conversation_is_its_turns_and_every_message_stays_text(tiny_folder, m
         make().decode(5)
     with refused("has none"):
         make().chat(messages)
+
+
+def test_a_turn_is_not_appended_where_the_template_rewrites_earlier_ones(tmp_path):
+    template = tiny.TEMPLATE.replace("m.content", "m.content.rpartition('</think>')[2]")
+    (tiny.write(tmp_path) / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    with refused("rewrites earlier turns"):
+        models.Tokenizer(tmp_path).next_turn("And doubled?")
