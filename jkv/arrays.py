@@ -122,21 +122,26 @@ def largest_at(values: ArrayLike, index: Array, count: int) -> Array:
     )
 
 
-def repeated(ids: Array, then: Any = True, otherwise: Any = False) -> Array:
+def repeated(ids: Array, then: Any = True, otherwise: Any = False, least: Array | None = None) -> Array:
     """For each of a list of ids, whether another is the same, or one of two values of which `then` is not the lesser.
 
-    -1 is no id. A choice that is made afterwards would be another launch.
+    -1 is no id. A choice that is made afterwards would be another launch, and so would a maximum with `least`,
+    which has any number of values for each id.
     """
+
+    def largest(found: Array) -> Array:
+        return (found if least is None else jnp.concatenate([found, least], 1)).max(1)
 
     def by_sorting() -> Array:
         ordered, order = lax.sort_key_val(ids, lax.iota(jnp.int32, len(ids)))
         same = (ordered[1:] == ordered[:-1]) & (ordered[1:] >= 0)
         found = jnp.pad(same, (0, 1)) | jnp.pad(same, (1, 0))
-        return jnp.where(jnp.zeros(len(ids), bool).at[order].set(found, unique_indices=True), then, otherwise)
+        found = jnp.zeros(len(ids), bool).at[order].set(found, unique_indices=True)
+        return largest(jnp.where(found, then, otherwise)[:, None])
 
     def by_comparing() -> Array:
         is_same = (ids[:, None] == ids) & (ids >= 0) & ~jnp.eye(len(ids), dtype=bool)
-        return jnp.where(is_same, jnp.asarray(then)[..., None], jnp.asarray(otherwise)[..., None]).max(1)
+        return largest(jnp.where(is_same, jnp.asarray(then)[..., None], jnp.asarray(otherwise)[..., None]))
 
     return _by_pairs(len(ids) ** 2, by_comparing, by_sorting)
 
@@ -162,6 +167,14 @@ def div(a: Any, b: Any) -> Any:
 
 def ceil_div(a: Any, b: Any) -> Any:
     return div(a + (b - 1), b)
+
+
+def largest_copy(array: Any) -> np.ndarray:
+    """`on_host`, where the copies that this host's devices have of a part may differ."""
+    found = np.array(on_host(array))
+    for shard in getattr(array, "addressable_shards", [])[1:]:
+        found[shard.index] = np.maximum(found[shard.index], np.asarray(shard.data))
+    return found
 
 
 def on_host(array: Any) -> np.ndarray:

@@ -34,6 +34,7 @@ class Fault(int, enum.Enum):
     field: str
     cause: str
 
+    NOT_FINITE = "k", "a key or a value is NaN or infinite"
     OVERFLOW = "capacity", "overflow: the tokens do not fit the capacity"
     BAD_TRIM = "n", "trim refused: n is negative or greater than the length"
     DEEP_TRIM = "rollback", "trim refused: it needs tokens that have left the ring; raise rollback"

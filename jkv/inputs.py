@@ -1,7 +1,7 @@
 """Checks of the arrays that callers pass. In an expected shape, a name stands for any size."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NewType, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,10 @@ from jkv.errors import KVCacheError
 
 Shape = tuple[int | str, ...]
 # An array, or nested lists of numbers.
-Numbers = ArrayLike | Sequence[Any]
+if TYPE_CHECKING:
+    Numbers: TypeAlias = ArrayLike | Sequence[Any]
+else:  # a name, which `help` does not spell out for each argument
+    Numbers = NewType("Numbers", object)
 
 
 def _array(field: str, value: Numbers, shape: Shape | None) -> Array | np.ndarray:

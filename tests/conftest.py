@@ -65,6 +65,14 @@ def unrated(monkeypatch):
         yield
 
 
+@pytest.fixture
+def stores_nan(monkeypatch, unrated):
+    """As a file of an earlier release may hold it."""
+    monkeypatch.setattr("jkv.step.plan._not_finite", lambda _: None)
+    with jax.default_prng_impl("rbg"):  # again, traces of their own
+        yield
+
+
 @pytest.fixture(autouse=True)
 def printed(capsys):
     return lambda: capsys.readouterr().out

@@ -13,13 +13,21 @@ from jkv.encodings.base import divide, peak, stored_gain
 from tests.support import HAS_GPU_KERNELS, ROOT, make_spec, needs, slow
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+WITH_CODE = [page for page in PAGES if "```python" in page.read_text("utf-8")]
 
 
-@pytest.mark.parametrize("page", [PAGES[0], *map(slow, PAGES[1:])], ids=lambda page: page.name)
-def test_code_blocks_run_and_links_lead_somewhere(page, tiny_folder, tmp_path, monkeypatch):
+def test_links_lead_somewhere():
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8")) if anchor else []
+            anchors = [re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings]
+            assert target.exists() and anchor in (*anchors, ""), (page.name, path, anchor)
+
+
+@pytest.mark.parametrize("page", [WITH_CODE[0], *map(slow, WITH_CODE[1:])], ids=lambda page: page.name)
+def test_code_blocks_run(page, tiny_folder, tmp_path, monkeypatch):
     text = page.read_text("utf-8")
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / link).exists(), link
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("jkv.saving.registry._REGISTERED", {})
     code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))

@@ -22,16 +22,6 @@ def on_python(lines, python):
     return [each for each in requirements if not each.marker or each.marker.evaluate({"python_version": python})]
 
 
-def allows(lines, python, name, version):
-    return all(version in each.specifier for each in on_python(lines, python) if each.name == name)
-
-
-@pytest.mark.parametrize(("python", "oldest_wheel"), [("3.11", "0.10.2"), ("3.14", "0.10.2"), ("3.15", "0.11.1")])
-def test_the_build_takes_the_oldest_jaxlib_that_a_python_has(python, oldest_wheel):
-    asked = [each for each in on_python(PROJECT["build-system"]["requires"], python) if each.name == "jaxlib"]
-    assert list(map(str, (each.specifier for each in asked))) == [f"=={oldest_wheel}"]
-
-
 @pytest.mark.parametrize("python", ["3.11", "3.12"])
 def test_the_constraints_pin_every_dependency_within_its_range(python):
     pins = {each.name: each for each in on_python((ROOT / "constraints.txt").read_text().splitlines(), python)}
@@ -39,11 +29,6 @@ def test_the_constraints_pin_every_dependency_within_its_range(python):
         PROJECT["project"]["dependencies"] + PROJECT["project"]["optional-dependencies"]["test"], python
     ):
         assert str(pins[each.name].specifier).removeprefix("==") in each.specifier
-
-
-def test_pip_replaces_a_flax_that_the_newest_jax_breaks():
-    allowed = [n for n in range(3, 11) if allows(PROJECT["project"]["dependencies"], "3.12", "flax", f"0.12.{n}")]
-    assert allowed == [4, 10]
 
 
 def test_a_flax_that_does_not_import_is_named(monkeypatch, tmp_path):

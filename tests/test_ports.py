@@ -7,12 +7,14 @@ own, so that all it knows of earlier tokens comes from jkv.
 import functools
 import types
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 
 import jkv
+from examples.keras_port import use_jkv
 from tests.support import peer
 
 pytestmark = pytest.mark.peers
@@ -228,3 +230,27 @@ def test_tunixs_gemma_3_under_its_own_sampler(beam_size, monkeypatch):
     if beam_size is None:  # tunix keeps no logits of a beam search
         np.testing.assert_allclose(dense.logits, expected.logits, atol=1e-4)
         assert 1e-4 < np.abs(quantized.logits[0] - expected.logits[0])[:8].max() < 0.3 * expected.logits[0].std()
+
+
+@pytest.mark.parametrize(("family", "options"), [("Llama", {}), ("Mistral", {"sliding_window": 6})])
+def test_keras_hubs_generate_gives_its_own_tokens_or_the_cause_of_a_fault(family, options, monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    hub, sizes = peer("keras_hub").models, {"hidden_dim": 64, "intermediate_dim": 32, "num_key_value_heads": 2}
+    backbone = getattr(hub, f"{family}Backbone")(
+        vocabulary_size=64, num_layers=2, num_query_heads=4, **sizes, **options
+    )
+    rng = np.random.default_rng(0)
+    backbone.set_weights([rng.normal(x.ndim == 1, 0.3, x.shape) for x in backbone.get_weights()])
+    (model := getattr(hub, f"{family}CausalLM")(backbone, preprocessor=None)).compile(sampler="greedy")
+    mask = np.arange(LENGTH) < np.c_[[9, 13]]
+
+    def generate():
+        return model.generate({"token_ids": TOKENS * mask, "padding_mask": mask}, stop_token_ids=None)["token_ids"]
+
+    expected = generate()
+    use_jkv(model, "dense")
+    assert (generate() == expected).all() and len(np.unique(expected[~mask])) > 5
+    backbone.set_weights([x * np.nan for x in backbone.get_weights()])
+    with pytest.raises(jax.errors.JaxRuntimeError, match="NaN or infinite"):
+        generate()
+    jax._src.dispatch.runtime_tokens.clear()

@@ -86,7 +86,8 @@ class Backend(abc.ABC):
         own, early = Own(layout.record.rounded(call.by_segment(call.tokens)), None, call.slots), None
         if stored and call.width + stored > layout.exact.recent:
             longer, back = learn.from_sample_start(storage, call, call.width + stored)
-            whole = Own(*longer.by_segment((longer.tokens, self.decoded(storage, longer))), longer.slots)
+            tokens, decoded = longer.by_segment((longer.tokens, self.decoded(storage, longer)))
+            whole = Own(tokens, decoded, longer.slots)
             index, early = jnp.arange(call.width) + back[:, None], jax.tree.map(lambda x: x[:, :stored], whole)
             own = own._replace(decoded=jax.tree.map(lambda x: pick(x, index), whole.decoded))
             early = early._replace(slots=jnp.where(jnp.arange(stored) < back[:, None], early.slots, -1))

@@ -88,7 +88,7 @@ def read_fault(cache: KVCache, slot: Array, end: Array | None = None) -> Array:
 def trim_fault(cache: KVCache, n: Array) -> Array:
     """Why each row cannot drop its newest `n` tokens; 0 if it can."""
     layout, ends = cache._layout, ends_of(cache) - n
-    newest = ends - 1
+    newest = layout.oldest_query(ends)
     lost = read_fault(cache, newest, ends) != 0
     # `Full` may fall back on codes for tokens that have left the exact ring. A ring must be right or refuse.
     if layout.is_ring and layout.exact.recent:

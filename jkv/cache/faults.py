@@ -1,34 +1,67 @@
 """Turns the faults that rows carry into errors, and their noise into a warning or an error."""
 
+import functools
 import warnings
 from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jkv.arrays import is_traced, on_host
+from jkv.arrays import is_traced, largest_copy, on_host
 from jkv.cache.kvcache import KVCache
+from jkv.cache.layout import Layout
+from jkv.cache.leaves import axes_of
+from jkv.cache.sharding import per_shard
 from jkv.cache.trees import tree_of
 from jkv.calibration import noise
-from jkv.calibration.state import levels_of
+from jkv.calibration.state import levels_of, worst_level
 from jkv.errors import NOISE_REMEDY, Fault, KVCacheError
 from jkv.spec.layer import CacheSpec
+from jkv.spec.placement import names
 
 _warned_of: set[CacheSpec] = set()
+
+
+class _Health(NamedTuple):
+    """Of a layer's rows, each in its worst head."""
+
+    faults: Any
+    levels: Any  # of noise; None without codes
+    lengths: Any
+
+    @classmethod
+    def of(cls, cache: KVCache) -> "_Health":
+        return (cls.on_devices if cache.placement or is_traced(cache) else cls.of_shard)(cache)
+
+    @classmethod
+    def of_shard(cls, cache: KVCache, get: Any = on_host) -> "_Health":
+        estimate = cache._calibration.noise
+        return cls(get(cache._faults), None if estimate is None else worst_level(get(estimate)), get(cache.lengths))
+
+    @staticmethod
+    @jax.jit
+    def on_devices(cache: KVCache) -> "_Health":
+        """Devices that share a row may each have met a fault, or rated queries, of their own."""
+        axes, heads = axes_of(cache), names(cache.placement.heads) if cache.placement else ()
+
+        def local(cache: KVCache) -> _Health:
+            found = _Health.of_shard(cache, jnp.asarray)
+            return lax.pmax(found, heads) if heads else found
+
+        return per_shard(cache._layout, local, (axes,), axes.lengths)(cache)
 
 
 def raise_if_concrete(caches: dict[str, KVCache], faults: Iterable[Array | np.ndarray]) -> None:
     """Raises the faults that one call met in each named layer, unless the call is being traced."""
     if is_traced(faults := list(faults)):
         return
-    for (name, cache), codes in zip(caches.items(), map(on_host, faults)):
-        if codes.any():
-            *stack, row = index = tuple(np.argwhere(codes)[0])
-            where = f"{_layer(name, stack)}, row {row}"
-            if codes.shape == cache.lengths.shape and not is_traced(cache.lengths):
-                where += f" (length {on_host(cache.lengths)[index]}, {cache.spec.retention})"
-            raise Fault(codes[index]).error(where)
+    for (name, cache), codes in zip(caches.items(), faults):
+        if (codes := largest_copy(codes)).any():
+            has_lengths = codes.shape == cache.lengths.shape and not is_traced(cache.lengths)
+            _raise(name, cache._layout, codes, on_host(cache.lengths) if has_lengths else None)
 
 
 def report_step(before: KVCache, faults: Array, estimate: Array | None) -> None:
@@ -36,8 +69,8 @@ def report_step(before: KVCache, faults: Array, estimate: Array | None) -> None:
     raise_if_concrete({"0": before}, [faults])
     if estimate is not None and not is_traced(estimate) and (levels := levels_of(estimate)).max() > noise.LIMIT:
         levels *= levels_of(before._calibration.noise) <= noise.RUIN
-        raise_if_concrete({"0": before}, [_ruin(before, levels)])
-        _warn("0", before, levels)
+        raise_if_concrete({"0": before}, [_ruin(before._layout, levels)])
+        _warn("0", before._layout, levels)
 
 
 def check(caches: object) -> None:
@@ -45,16 +78,35 @@ def check(caches: object) -> None:
 
     It also warns, once, if a layer's format is so coarse for this model that it blurs attention.
 
+    Under `jit`, `scan` or `while_loop` it adds a test on the device, which calls the host only if there is something to
+    report. The program then fails with a `JaxRuntimeError` that has the same message.
+
     Args:
-        caches: A cache, or a pytree of caches and recurrent state. Call it outside `jit`.
+        caches: A cache, or a pytree of caches and recurrent state.
 
     Raises:
         KVCacheError: Naming the layer, the row and the cause of the first fault.
     """
-    raise_faults(layers := tree_of(caches).caches)
-    for name, cache in layers.items():
-        if cache._layout.is_lossy and _warn(name, cache, levels_of(cache._calibration.noise)):
-            _warned_of.update(each.spec for each in layers.values())
+    layers = tree_of(caches).caches
+    report = functools.partial(_report, {name: cache._layout for name, cache in layers.items()})
+    found = list(map(_Health.of, _concrete_or_traced(layers)))
+    if not is_traced(found):
+        report(found)
+        return
+
+    def test(found: list[_Health]) -> None:
+        are_due = [x.faults.any() | (x.levels is not None and (x.levels > noise.LIMIT).any()) for x in found]
+        lax.cond(jnp.stack(are_due).any(), lambda: jax.debug.callback(report, found), lambda: None)
+
+    # On every device, so that every host hears of it.
+    placed = next((cache for cache in layers.values() if cache.placement), None)
+    (per_shard(placed._layout, test, ("",), None) if placed else test)(found)
+
+
+def raise_faults(layers: dict[str, KVCache]) -> None:
+    if is_traced(_concrete_or_traced(layers)):
+        raise KVCacheError("this needs concrete caches; call it outside jit", "caches")
+    _report({name: cache._layout for name, cache in layers.items()}, list(map(_Health.of, layers.values())), False)
 
 
 def warn_again_of(spec: CacheSpec) -> None:
@@ -62,29 +114,46 @@ def warn_again_of(spec: CacheSpec) -> None:
     _warned_of.discard(spec)
 
 
-def raise_faults(layers: dict[str, KVCache]) -> None:
-    faults = [cache._faults for cache in layers.values()]
-    if any(isinstance(codes, jax.core.Tracer | jax.ShapeDtypeStruct) for codes in faults):
-        raise KVCacheError("check needs concrete caches; call it outside jit", "caches")
-    raise_if_concrete(layers, faults)
-    for name, cache in layers.items():
-        if cache._layout.is_lossy:
-            raise_if_concrete({name: cache}, [_ruin(cache, levels_of(cache._calibration.noise))])
+def _concrete_or_traced(layers: dict[str, KVCache]) -> list[KVCache]:
+    if any(isinstance(cache.lengths, jax.ShapeDtypeStruct) for cache in layers.values()):
+        raise KVCacheError("this needs concrete caches, and not their shapes", "caches")
+    return list(layers.values())
 
 
-def _ruin(cache: KVCache, levels: np.ndarray) -> np.ndarray:
-    return (levels > noise.RUIN) * cache._layout.is_strict * Fault.RUIN.value
+def _report(layouts: dict[str, Layout], found: list[_Health], warns: bool = True) -> None:
+    """Any fault gives later layers NaN to store, so that one is told last."""
+    layers = [(name, layout, jax.tree.map(on_host, x)) for (name, layout), x in zip(layouts.items(), found)]
+    lossy = [(name, layout, x) for name, layout, x in layers if x.levels is not None]
+    for name, layout, x in layers:
+        _raise(name, layout, x.faults * (x.faults != Fault.NOT_FINITE), x.lengths)
+    for name, layout, x in lossy:
+        _raise(name, layout, _ruin(layout, x.levels), x.lengths)
+    for name, layout, x in layers:
+        _raise(name, layout, x.faults, x.lengths)
+    if warns and any(_warn(name, layout, x.levels) for name, layout, x in lossy):
+        _warned_of.update(layout.spec for layout in layouts.values())
 
 
-def _warn(name: str, cache: KVCache, levels: np.ndarray) -> bool:
-    is_loud = levels > noise.LIMIT
-    if cache.spec in _warned_of or not is_loud.any():
+def _raise(name: str, layout: Layout, codes: np.ndarray, lengths: np.ndarray | None) -> None:
+    if codes.any():
+        *stack, row = index = tuple(np.argwhere(codes)[0])
+        facts = "" if lengths is None else f" (length {lengths[index]}, {layout.spec.retention})"
+        raise Fault(codes[index]).error(f"{_layer(name, stack)}, row {row}{facts}")
+
+
+def _ruin(layout: Layout, levels: np.ndarray) -> np.ndarray:
+    return (levels > noise.RUIN) * layout.is_strict * Fault.RUIN.value
+
+
+def _warn(name: str, layout: Layout, levels: np.ndarray) -> bool:
+    is_noisy, spec = levels > noise.LIMIT, layout.spec
+    if spec in _warned_of or not is_noisy.any():
         return False
-    _warned_of.add(cache.spec)
+    _warned_of.add(spec)
     warnings.warn(
-        f"{_layer(name, np.argwhere(is_loud)[0][:-1])}: the errors of {cache.key_format} keys and {cache.value_format} "
+        f"{_layer(name, np.argwhere(is_noisy)[0][:-1])}: the errors of {spec.key_format} keys and {spec.value_format} "
         f"values are large enough to blur attention on this model (noise {levels.max():.2g}); {NOISE_REMEDY}",
-        stacklevel=3,
+        stacklevel=5,
     )
     return True
 

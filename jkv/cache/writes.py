@@ -91,26 +91,42 @@ def write_fault(cache: KVCache, writes: Writes) -> Array:
     return Fault.OVERFLOW.where(overflows, Fault.UNRESERVED.where(end > own.limit, entries.worst(each, len(start))))
 
 
-def with_clashes(faults: Array, writes: Writes) -> Array:
-    """The rows' faults. One that has none gets one if it would write a page that is written twice."""
-    if (entries := writes.entries) is None:
-        return faults
-    if entries.rows is not None:
-        clashes = entries.worst(Fault.SHARED_PAGE.where(repeated(entries.ids)), len(faults))
-        return jnp.where(faults == 0, clashes, faults)
-    own = faults.repeat(entries.ids.shape[1])
-    return repeated(entries.ids.ravel(), Fault.SHARED_PAGE.where(own == 0, own), own).reshape(len(faults), -1).max(1)
+class Found(NamedTuple):
+    """Faults of the lowest rank, `[batch, any]`, or in a packed call `[tokens]` with the row of each."""
+
+    faults: Array
+    rows: Array | None = None
 
 
-def flag_clashes(cache: KVCache, writes: Writes, others: Any) -> tuple[KVCache, Writes, Any]:
+def with_clashes(faults: Array, writes: Writes, found: Found | None = None) -> Array:
+    """The rows' faults. One that has none gets one if it would write a page that is written twice, or as `found` says.
+
+    Both are one reduction, and so one launch.
+    """
+    entries, (least, rows) = writes.entries, found or Found(jnp.zeros_like(faults)[:, None])
+    if rows is not None:
+        if entries is not None:
+            least, rows = (
+                jnp.append(least, Fault.SHARED_PAGE.where(repeated(entries.ids))),
+                jnp.append(rows, entries.rows),
+            )
+        return jnp.where(faults == 0, largest_at(least, rows, len(faults)), faults)
+    if entries is None:
+        return jnp.maximum(faults, least.max(1))
+    own = faults.repeat(count := entries.ids.shape[1])
+    least = least if count == 1 else least.max(1).repeat(count)[:, None]
+    return repeated(entries.ids.ravel(), Fault.SHARED_PAGE.where(own == 0, own), own, least).reshape(-1, count).max(1)
+
+
+def flag_clashes(cache: KVCache, writes: Writes, found: Found | None, others: Any) -> tuple[KVCache, Writes, Any]:
     """It hands the writes and any `others` back from behind a barrier.
 
     So XLA computes all that comes before in one launch, and knows all that it will record before it records any.
     """
-    if writes.entries is None:
-        return cache, writes, others
-    faults, writes, others = lax.optimization_barrier((cache._faults, writes, others))
-    return dataclasses.replace(cache, _faults=with_clashes(faults, writes)), writes, others
+    faults = cache._faults
+    if writes.entries is not None:
+        faults, writes, others = lax.optimization_barrier((faults, writes, others))
+    return dataclasses.replace(cache, _faults=with_clashes(faults, writes, found)), writes, others
 
 
 def record_writes(cache: KVCache, writes: Writes) -> KVCache:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jkv.arrays import on_host, where_rows
+from jkv.arrays import largest_copy, where_rows, zero_after
 from jkv.calibration import noise
 from jkv.calibration.given import Calibration, is_neutral, neutral
 
@@ -33,7 +33,7 @@ class CalibrationState(NamedTuple):
     @property
     def is_ruined(self) -> Array:
         """For each row, by the heads on this device. A flag would have to reach the others, so the level is one."""
-        return self.noise[..., _LEVEL].max(-1) > noise.RUIN
+        return worst_level(self.noise) > noise.RUIN
 
     def after_removal(self, some: Array, everything: Array) -> "CalibrationState":
         """Once those rows have lost `some` of their tokens, or `everything`."""
@@ -42,7 +42,8 @@ class CalibrationState(NamedTuple):
         estimate = where_rows(everything, 0, self.noise.at[..., _IS_STALE].max(jnp.float32(some)[:, None]))
         if self.given is None:
             return self._replace(noise=estimate)
-        given = _chosen(everything & (self.is_own != 0), neutral(), self.given)
+        # After any step before it has read the calibration, which XLA would otherwise copy.
+        given = _chosen(everything & (self.is_own != zero_after(self.noise)), neutral(), self.given)
         return self._replace(given=given, is_own=self.is_own * ~everything, noise=estimate)
 
     def adopting(self, rows: Array, other: "CalibrationState") -> "CalibrationState":
@@ -70,9 +71,11 @@ def saved_noise(estimate: Any, oldest: Any) -> np.ndarray:
     return np.where(is_stale & (np.arange(-estimate.shape[-1], 0) < _LEVEL), 0, estimate)
 
 
+def worst_level(estimate: Any) -> Any:
+    """Of each row's heads."""
+    return estimate[..., _LEVEL].max(-1)
+
+
 def levels_of(estimate: Any) -> np.ndarray:
-    """On the host, each row's level in its worst head. Devices that share a KV head each rate their own queries."""
-    found = np.array(on_host(estimate)[..., _LEVEL])
-    for shard in getattr(estimate, "addressable_shards", [])[1:]:
-        found[shard.index[:-1]] = np.maximum(found[shard.index[:-1]], np.asarray(shard.data)[..., _LEVEL])
-    return found.max(-1)
+    """On the host. Devices that share a KV head each rate their own queries."""
+    return worst_level(largest_copy(estimate))

@@ -71,6 +71,13 @@ class Reach:
         """The oldest token that a query sees, the kept ones aside."""
         return at_least(self.first_visible(query), self.keep)
 
+    def oldest_query(self, length: Integers) -> Integers:
+        """The oldest query whose view a row must have whole after a trim to `length`.
+
+        That is its newest token's. With no rollback it is the next one's, which lets a ring take back one token.
+        """
+        return length - (self.spec.rollback > 0)
+
     def first_recent(self, query: Integers) -> Integers:
         """From here on, a query sees tokens unquantized."""
         return query + 1 - self.exact.recent

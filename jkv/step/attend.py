@@ -1,7 +1,7 @@
 """`attend` and `update`, from the caller's arguments down to the plan. Read it from top to bottom for one step."""
 
 import functools
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -33,12 +33,35 @@ from jkv.step.call import (
 )
 
 
+class _Keywords(TypedDict, total=False):
+    valid: Numbers | None
+    scale: Numbers | None
+    softcap: Numbers | None
+    sinks: Numbers | None
+    write: bool
+    mask: Numbers | None
+    depths: Numbers | None
+    causal: bool
+    layer: Numbers | None
+
+
+_Given = Numbers | None
+
+
 @overload
 def attend(
-    cache: KVCache, q: Numbers, *kv: Numbers | None, return_lse: Literal[True], **options: Any
+    cache: KVCache, q: Numbers, k: _Given = None, v: _Given = None, *, return_lse: Literal[True], **_: Unpack[_Keywords]
 ) -> tuple[Array, KVCache, Array]: ...
 @overload
-def attend(cache: KVCache, q: Numbers, *kv: Numbers | None, **options: Any) -> tuple[Array, KVCache]: ...
+def attend(
+    cache: KVCache,
+    q: Numbers,
+    k: _Given = None,
+    v: _Given = None,
+    *,
+    return_lse: Literal[False] = False,
+    **_: Unpack[_Keywords],
+) -> tuple[Array, KVCache]: ...
 @standard_promotion  # type: ignore[misc]
 def attend(
     cache: KVCache,

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jkv.arrays import largest_at, zero_after
 from jkv.backends import dispatch
@@ -16,7 +16,7 @@ from jkv.cache.kvcache import KVCache, ends_of, layout_of
 from jkv.cache.layout import Layout
 from jkv.cache.sharding import on_any_head
 from jkv.cache.storage import append, record_noise, storage_of
-from jkv.cache.writes import Writes, flag_clashes, record_writes, write_fault
+from jkv.cache.writes import Found, Writes, flag_clashes, record_writes, write_fault
 from jkv.errors import Fault
 from jkv.spec.format import overflows
 from jkv.step.call import Arguments, Mode, compact
@@ -72,11 +72,22 @@ def _planned(cache: KVCache, call: Call, bad_arguments: Array, mode: Mode) -> tu
     was_flagged, cache = counters.is_flagged(cache), counters.admit(cache, asked, by_row(bad_arguments), *obstacles)
     first, sizes = segments.of_rows(first), segments.sizes
     if must_fit:
-        cache, writes, (first, sizes) = flag_clashes(cache, writes, (first, sizes))
+        found = _not_finite(call) if mode.write else None
+        cache, writes, (first, sizes) = flag_clashes(cache, writes, found, (first, sizes))
     if mode.write:
         cache = record_writes(cache, writes)
     faults = counters.faults_of(cache)
     return cache, call.having(first=first, sizes=sizes, faults=segments.of_rows(faults)), faults * ~was_flagged
+
+
+def _not_finite(call: Call) -> Found:
+    """It stops a row only on the devices that have that head. To tell the others would cost each step a collective."""
+    numbers, rows = jnp.concatenate([lax.collapse(x, 1) for x in call.tokens], 1), call.segments.rows
+    faults = Fault.NOT_FINITE.where(~jnp.isfinite(numbers))
+    if call.width:
+        return Found(lax.collapse(call.by_segment(faults * (call.offsets >= 0)[:, None]), 1))
+    rows = jnp.arange(len(call.segments.sizes), dtype=jnp.int32) if rows is None else rows
+    return Found(faults.max(1) * (call.offsets >= 0), call.per_token(rows))
 
 
 def _range_faults(layout: Layout, call: Call) -> Array | None:

@@ -160,7 +160,7 @@ def test_a_call_longer_than_the_window_equals_many_calls(backend):
 
 
 @pytest.mark.parametrize("preset", ["dense", "8bit"])
-@pytest.mark.usefixtures("unrated")
+@pytest.mark.usefixtures("stores_nan")
 def test_nan_stays_in_its_own_row_and_leaves_with_its_token(preset, backend):
     spec, rng = make_spec(jkv.Window(12), preset, rollback=4), np.random.default_rng(0)
     first, second, poisoned = (random_qkv(rng, spec, 3, 4) for _ in range(3))

@@ -179,6 +179,7 @@ def test_errors_do_not_pile_up_when_tokens_are_dropped_again_and_again():
     assert np.std(jkv.read(cache)[0][0, 1:160] - held[1:160]) < 0.17  # it is 0.11 after one encoding
 
 
+@pytest.mark.usefixtures("stores_nan")
 def test_a_nan_in_a_sample_spoils_no_mean():
     keys = np.where(np.arange(SIZE)[:, None, None] == 3, np.nan, K)
     cache = jax.jit(jkv.update)(jkv.init(SPEC, 2), keys, V)

@@ -236,7 +236,7 @@ def test_error_feedback_cancels_errors_along_the_queries_axes(dtype, backend):
 def drifting_keys(start, tokens):
     """Queries, keys and values, with a large bias in the keys' slow RoPE channels."""
     q, k, v = np.random.default_rng(start).normal(size=(3, 1, tokens, 1, 128))
-    k += 1000 * (np.arange(128) % 64 >= 56)
+    k += 4000 * (np.arange(128) % 64 >= 56)
     turn = functools.partial(rope.rotate, positions=start + jnp.arange(tokens), frequencies=rope.frequencies(128, 1e6))
     return turn(jnp.float32(q)), turn(jnp.float32(k)), np.float32(v)
 

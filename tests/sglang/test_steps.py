@@ -78,7 +78,8 @@ def test_an_engines_life(retention, preset):
     assert engine.run((1, [10, 11], b[:6], 2)) == [Fault.UNWRITTEN_PAGE] and np.isnan(engine.last[0])
     assert "does not hold the row's tokens" in complaint(Fault.UNWRITTEN_PAGE)
     assert engine.run((1, [1, 10], a[:6], 2)) == [0]
-    (outcome,) = engine.run((1, [11], [1, np.nan], 2))
+    assert engine.run((1, [11], [1, np.nan], 2)) == [Fault.NOT_FINITE]
+    (outcome,) = outcomes([np.int32([0])], np.int32([[0]]), np.float32([[1, np.nan]])).tolist()
     assert "the logits are NaN" in complaint(outcome)
 
 

@@ -59,7 +59,7 @@ def cache():
         (lambda c: jkv.insert(c, 0, c), "other", "batch size 1"),
         (lambda c: jkv.insert(c, 0, jkv.init(SPEC.with_preset("fp8"), 1)), "key_format", "Fp8"),
         (lambda c: jkv.read(jax.tree.map(lambda x: x[None], c)), "cache", "vmap"),
-        (lambda c: jax.jit(jkv.check)(c), "caches", "outside jit"),
+        (lambda c: jkv.check(jax.eval_shape(lambda: c)), "caches", "not their shapes"),
         (lambda c: jax.grad(lambda v: jkv.attend(c, Q, K, v)[0].sum())(V), "gradient", "roundtrip"),
         (lambda c: jax.grad(lambda v: jkv.read(jkv.update(c, K, v))[1].sum())(V), "gradient", "roundtrip"),
     ],

@@ -119,7 +119,7 @@ def test_rows_come_in_any_order_and_the_others_stay():
     assert np.isnan(out[:, 0, 0]).tolist() == [1, 1, 0, 1, 0] and held(flagged) == [[7, 5], [], [1, 3]]
 
 
-@pytest.mark.usefixtures("unrated")
+@pytest.mark.usefixtures("stores_nan")
 def test_neighbours_in_the_list_and_in_a_pool_share_no_nan(backend):
     """The rows come out of order, one is not named, and the long one crosses a page and a tile of the list."""
     spec, rng = make_spec(jkv.Full(256), exact=jkv.Exact(1, 4), dim=16), np.random.default_rng(0)

@@ -94,7 +94,7 @@ def test_the_plain_path_is_always_there():
 
 
 @pytest.mark.parametrize("preset", ["dense", "8bit", "4bit"])
-@pytest.mark.usefixtures("unrated")
+@pytest.mark.usefixtures("stores_nan")
 def test_magnitudes_long_tails_and_stale_nan(preset):
     spec, rng = make_spec(jkv.Full(2048), preset, "bfloat16", exact=None), np.random.default_rng(0)
     q, k, v = random_qkv(rng, spec, 4, 2048)
@@ -139,7 +139,7 @@ def test_a_cache_attends_in_the_process_that_unpickles_it():
 
 
 @pytest.mark.parametrize("preset", ["8bit", "4bit"])
-@pytest.mark.usefixtures("unrated")
+@pytest.mark.usefixtures("stores_nan")
 def test_nan_survives_integer_products(preset):
     spec = make_spec(jkv.Full(64), preset, "bfloat16", exact=None)
     q, k, v = random_qkv(np.random.default_rng(0), spec, 4, 32)

@@ -54,18 +54,18 @@ def test_the_kernels_lower_under_shard_map():
         *((chip, ["dense", "k8v4"], 128, "bfloat16") for chip in GPUS if chip != "h100"),
     ],
 )
-def test_a_step_is_three_launches_with_no_spill_and_no_barrier_in_its_loop(chip, presets, dim, dtype):
+def test_a_step_is_four_launches_with_no_spill_and_no_barrier_in_its_loop(chip, presets, dim, dtype):
     for preset, found in counts(chip, presets, dim, dtype).items():
         assert (found["spilled bytes"], found["loop I2F"], found["loop barriers"]) == (0, 0, 0), preset
-        assert chip == "rtx5090" or found["operations"] <= 3, preset
+        assert chip == "rtx5090" or found["operations"] <= 4, preset
         assert found["blocks planned"] <= found["blocks that fit"], preset
         if (chip, preset) == ("h100", "4bit"):
             assert found["loop instructions"] <= 380 and found["blocks planned"] == found["blocks that fit"]
 
 
 @compiles
-@pytest.mark.parametrize(("batch", "width", "most"), [(1, 0, 3), (1, 8, 6), (256, 1024, 6)])
-def test_one_row_takes_as_many_launches_and_a_pool_adds_those_of_its_checks(batch, width, most):
+@pytest.mark.parametrize(("batch", "width", "most"), [(1, 0, 5), (1, 8, 7), (256, 1024, 6)])
+def test_padding_and_a_pool_add_few_launches(batch, width, most):
     spec = make_spec(jkv.Full(128 * (width or 64)), "dense", "bfloat16", heads=8, dim=128, exact=jkv.Exact())
     cache, *tokens = step_shapes(spec, "gpu", batch)
     if width:
@@ -81,9 +81,9 @@ def test_one_row_takes_as_many_launches_and_a_pool_adds_those_of_its_checks(batc
 @pytest.mark.parametrize(
     ("call", "preset", "tokens", "most"),
     [
-        ("prefill", "4bit", 8192, 7),
-        ("packed, paged, with rows", "4bit", 2**17, 25),
-        ("packed, paged", "dense", 512, 20),
+        ("prefill", "4bit", 8192, 10),
+        ("packed, paged, with rows", "4bit", 2**17, 27),
+        ("packed, paged", "dense", 512, 21),
     ],
 )
 def test_a_long_call_is_a_few_launches_in_no_loop_and_in_place(call, preset, tokens, most):

@@ -97,10 +97,14 @@ def test_the_visited_columns_hold_every_page_of_a_window(keep, page_size):
         table = np.tile(np.arange(20, dtype=np.int32), (len(lengths), 1))
         counters, query = Counters(lengths, *[0 * lengths] * 3), lengths[:, None] - 1
         rows = Rows(layout, 20 * layout.page_tiles, counters, None, table).all()
-        visits, turns = rows.visits(query, query), np.arange(layout.most_visits, dtype=np.int32)
-        page = rows.visited(turns, visits.skip) // layout.page_tiles  # which is also its column
-        held = grid.visited_columns(table, rows, visits.skip)
-        return turns < visits.tiles, page, entries(held, grid.among_visited(layout, page, visits.skip))
+        skip, turns = layout.skipped_tiles(layout.first_visible(query)), np.arange(layout.most_visits, dtype=np.int32)
+        page = rows.visited(turns, skip) // layout.page_tiles  # which is also its column
+        held = grid.visited_columns(table, rows, skip)
+        return (
+            turns + skip * (turns >= layout.keep_tiles) <= query // layout.tile,
+            page,
+            entries(held, grid.among_visited(layout, page, skip)),
+        )
 
     is_made, expected, found = map(np.asarray, pages(np.arange(1, 2000, dtype=np.int32)))
     np.testing.assert_array_equal(found[is_made], expected[is_made])
