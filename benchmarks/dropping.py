@@ -43,7 +43,7 @@ def read_prompt(block: Any, x: Array, cache: jkv.KVCache) -> tuple[Array, jkv.KV
 
 
 def fidelity(text: str, texts: int) -> list[dict[str, Any]]:
-    """The KL of the tokens that follow, against a float32 cache that drops nothing. Only the prompt is thinned."""
+    """The KL of the tokens that follow, against a float32 cache that drops nothing. Only the prompt loses tokens."""
     model, tokens = models.load(MODEL), models.Tokenizer(MODEL).encode(text[_TUNED_ON:][: 100_000 * texts])
     kls = collections.defaultdict(list)
     for start in range(0, 12_000 * texts, 12_000):

@@ -1,4 +1,4 @@
-"""jkv inside sglang-jax: the same tokens, the room that it gains, and its fidelity there."""
+"""jkv inside sglang-jax: the same tokens, the room that it gains, its step, and its fidelity there."""
 
 import argparse
 import functools
@@ -36,7 +36,16 @@ def tiny(run: Any) -> dict[str, Any]:
             figures[f"native answers of {len(dense)}, with {name}"] = same
         for name, family in {"at dim 128": "llama", "with five sliding layers to a full one": "mimo"}.items():
             figures[f"room {name}, 4bit over bf16"] = room(run, folders[family])
-    return figures
+        short, long = (step_ms(run, folders["llama"], context) for context in (2048, 131072))
+    return figures | {"a decode step at a context of 2k, ms": short, "the same at 128k": long}
+
+
+def step_ms(run: Any, model: str, context: int) -> float:
+    """The median, for 32 requests of about 200 tokens."""
+    prompts = np.random.default_rng(0).integers(256, size=(32, 100)).tolist()
+    sizes = {"max_running_requests": 32, "precompile_bs_paddings": [32], "max_total_tokens": 2**18}
+    times = run(model, {}, [prompts], 200, context_length=context, **sizes)["times"]
+    return 1e3 * float(np.median(np.diff(times[-150:])))
 
 
 def room(run: Any, model: str) -> float:

@@ -35,12 +35,12 @@ class Fault(int, enum.Enum):
     cause: str
 
     NOT_FINITE = "k", "a key or a value is NaN or infinite"
-    OVERFLOW = "capacity", "overflow: the tokens do not fit the capacity"
+    OVERFLOW = "capacity", "overflow: the new tokens do not fit the capacity"
     BAD_TRIM = "n", "trim refused: n is negative or greater than the length"
-    DEEP_TRIM = "rollback", "trim refused: it needs tokens that have left the ring; raise rollback"
+    DEEP_TRIM = "rollback", "trim refused: it needs overwritten tokens; give the CacheSpec a larger rollback"
     BAD_INDEX = "rows", "row index out of range, or named twice"
     CALIBRATION = "calibration", "insert refused: the two caches have different calibrations"
-    TOKENS_LOST = "retention", "tokens that are needed have left the ring and are lost"
+    TOKENS_LOST = "retention", "tokens that are needed have been overwritten and are lost"
     NO_PAGE = "table", "the row needs a page that its table lacks"
     SHARED_PAGE = "table", "the row would write a shared page; give it its own with copy_pages"
     BAD_PAGE = "table", "page id out of range, copied to twice, or of another batch shard"
@@ -67,7 +67,7 @@ class Fault(int, enum.Enum):
         "the row holds too few tokens for queries without k and v; update it first, or for cross-attention pass "
         "causal=False; mark an idle row's queries as not valid",
     )
-    RUIN = (
+    TOO_NOISY = (
         "key_format",
         f"the errors of this cache's formats wreck attention on this model; {NOISE_REMEDY}. "
         "With calibration=False this is only a warning",
@@ -83,7 +83,7 @@ class Fault(int, enum.Enum):
     OTHER_LENGTHS = "lengths", "lengths differ from those of the pool's table; leave them out"
     BAD_SCORES = "scores", "evict refused: the score of a token is NaN"
     BAD_KEEP = "keep", "evict refused: keep is below the exact tokens or 1, or above the new capacity"
-    DROPPED = "n", "the call goes back among the tokens that evict has thinned out"
+    DROPPED = "n", "the call goes back past a token that evict has dropped"
     HAS_GAPS = "retention", "a row that has dropped tokens fits only a contiguous Full cache"
 
     def __new__(cls, *described: Any) -> "Fault":

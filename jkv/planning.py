@@ -13,7 +13,7 @@ import jax
 from jkv.arrays import ceil_div
 from jkv.cache.kvcache import KVCache, is_cache, layout_of
 from jkv.cache.layout import Layout
-from jkv.cache.leaves import blueprint, page_counts, shardings_of, stack_shape
+from jkv.cache.leaves import abstract_cache, page_counts, shardings_of, stack_shape
 from jkv.cache.trees import is_state, tree_of
 from jkv.create.empty import choose_layout, divisible
 from jkv.errors import MAX_LENGTH, KVCacheError, expect_type, integer
@@ -50,7 +50,7 @@ class _Layer:
         return batch_shards(self.layout.placement)
 
     def nbytes(self, *, per_device: bool = False) -> int:
-        description = blueprint(self.layout, self.batch, self.pages, self.row_pages)
+        description = abstract_cache(self.layout, self.batch, self.pages, self.row_pages)
         if not (per_device and self.layout.placement):
             return description.nbytes
         pairs = zip(jax.tree.leaves(description), jax.tree.leaves(shardings_of(description)))

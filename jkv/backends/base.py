@@ -101,8 +101,8 @@ def marked(attended: Attended, storage: Storage, call: Call) -> Attended:
     """With zeros for padding, and NaN for the rows that have a fault."""
     segments = call.segments
     has_failed = segments.faults != 0
-    if storage.layout.can_be_ruined:
-        has_failed |= segments.of_rows(storage.calibration.is_ruined)
+    if storage.layout.can_be_too_noisy:
+        has_failed |= segments.of_rows(storage.calibration.is_too_noisy)
 
     def mark(x: Array, padding: float) -> Array:
         return where_rows(call.offsets < 0, padding, where_rows(call.per_token(has_failed), jnp.nan, x))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jkv.arrays import ceil_div, largest_divisor
-from jkv.backends.interface import Attended, Call, Options, Partial, Sight, flat
+from jkv.backends.interface import Attended, Call, Options, Partial, Visible, flat
 from jkv.backends.scores import MASKED, final_scores, weights_of
 from jkv.cache.layout import Layout
 from jkv.cache.record import Parts
@@ -57,36 +57,36 @@ class Queries(NamedTuple):
     """The queries of each KV head lie side by side, token after token."""
 
     vectors: Array  # [batch, heads, tokens * group, dim], in the caller's dtype and not yet scaled
-    sight: Sight  # [batch, tokens]; padding sees nothing
+    visible: Visible  # [batch, tokens]; padding sees nothing
     scale: Array
     softcap: Array | None
     sinks: Array | None  # [heads, tokens * group]
 
     @classmethod
-    def of(cls, q: Array, heads: int, sight: Sight, options: Options) -> "Queries":
+    def of(cls, q: Array, heads: int, visible: Visible, options: Options) -> "Queries":
         sinks = None if options.sinks is None else jnp.tile(options.sinks.reshape(heads, -1), q.shape[1])
-        return cls(by_head(q, heads), sight, options.scale, options.usable_softcap, sinks)
+        return cls(by_head(q, heads), visible, options.scale, options.usable_softcap, sinks)
 
     @property
     def tokens(self) -> int:
-        return self.sight.low.shape[1]
+        return self.visible.low.shape[1]
 
     @property
-    def of_rows(self) -> Sight:
+    def of_rows(self) -> Visible:
         """`[batch]`: what any of a row's queries sees."""
         if self.tokens == 1:
-            return Sight(*(x[:, 0] for x in self.sight))
-        low, high, end = self.sight
-        return Sight(jnp.where(end > 0, low, MAX_LENGTH).min(1), high.max(1), end.max(1))
+            return Visible(*(x[:, 0] for x in self.visible))
+        low, high, end = self.visible
+        return Visible(jnp.where(end > 0, low, MAX_LENGTH).min(1), high.max(1), end.max(1))
 
     @property
     def coded_ranges(self) -> tuple[Array, Array]:
         """`low` and `high`, for each query."""
-        return self.for_each(self.sight.low), self.for_each(self.sight.high)
+        return self.for_each(self.visible.low), self.for_each(self.visible.high)
 
     def before(self, ends: Array) -> "Queries":
         """Seeing only the slots below each row's end."""
-        return self._replace(sight=self.sight.before(ends[:, None]))
+        return self._replace(visible=self.visible.before(ends[:, None]))
 
     def for_each(self, per_token: Array) -> Array:
         """From `[batch, tokens, ...]` to `[batch, queries, ...]`."""
@@ -169,7 +169,7 @@ def with_own_tokens(layout: Layout, call: Call, stored: Attended, own: Own, earl
 
     def run_chunk(result: Attended, offset: Array) -> Attended:
         own_q, slots, mask, (out, lse) = chunk_at((q, own.slots, call.mask, stored), offset)
-        queries = Queries.of(own_q, heads, Sight.of(layout, slots, 0), call.options._replace(sinks=None))
+        queries = Queries.of(own_q, heads, Visible.of(layout, slots, 0), call.options._replace(sinks=None))
 
         def add(so_far: Partial, groups: list[Unquantized]) -> Partial:
             return add_floats(so_far, queries, join_floats(layout, queries, groups))

@@ -155,7 +155,7 @@ class Partial(NamedTuple):
     peak: Any
 
 
-class Sight(NamedTuple):
+class Visible(NamedTuple):
     """Which of a row's slots some queries see: those below `end` that are kept or at least `low`.
 
     They see exact copies from `high` on, and of the first tokens. All else they see as codes.
@@ -166,13 +166,13 @@ class Sight(NamedTuple):
     end: Any
 
     @classmethod
-    def of(cls, layout: Layout, slots: Any, oldest_exact: Any) -> "Sight":
+    def of(cls, layout: Layout, slots: Any, oldest_exact: Any) -> "Visible":
         """That of queries at those slots, once their own tokens are in the cache. The slot -1 sees nothing."""
         exact_from = jnp.maximum(layout.first_recent(slots), oldest_exact)
         return cls(layout.first_visible(slots), jnp.minimum(exact_from, slots + 1), slots + 1)
 
-    def before(self, end: Any) -> "Sight":
-        return Sight(self.low, jnp.minimum(self.high, end), jnp.minimum(self.end, end))
+    def before(self, end: Any) -> "Visible":
+        return Visible(self.low, jnp.minimum(self.high, end), jnp.minimum(self.end, end))
 
     def sees_copy(self, layout: Layout, slots: Any) -> Any:
         """An empty cell has the slot -1."""

@@ -54,23 +54,23 @@ class _Lines(NamedTuple):
 def assign_pages(cache: KVCache, table: Any, lengths: Array | None, rows: Array | None) -> tuple[KVCache, Array, Moves]:
     """One layer with its new pages and lengths, the faults, and what is left to do. A row with a fault stays as is."""
     batch, faults = len(cache.lengths), jnp.zeros_like(cache.lengths)
-    cache, named = _parked(cache), jnp.arange(batch, dtype=jnp.int32)
+    cache, named = _with_exact_owners(cache), jnp.arange(batch, dtype=jnp.int32)
     if rows is not None:
         named, faults = named_rows(cache, rows)
         named = jnp.where(faults.at[named].get(mode="clip") == 0, named, batch)
 
     def inspect(view: KVCache) -> tuple:
         lines = _lines(view, table, lengths)
-        oldest, is_whole, editions = _survey(view, lines)
+        oldest, is_whole, generations = _survey(view, lines)
         is_repeat = (lines.terms.serial == pages_of(view).serial) & (lines.stamps is not None)
         found = _refusal(view, lines, is_whole, lengths, first_row(cache) // batch, is_repeat)
         is_own = _is_own(view, lines)
         applies = (named < batch) & (found == 0) & ~is_repeat
-        return lines, found, applies, is_own, oldest, editions, *_exact_tokens(cache, view, lines, named, is_own)
+        return lines, found, applies, is_own, oldest, generations, *_exact_tokens(cache, view, lines, named, is_own)
 
     def assign(view: KVCache) -> tuple[Any, KVCache]:
         inspected = settled(lambda: inspect(view), cache.lengths[0])
-        lines, found, applies, is_own, oldest, editions, donors, exact = inspected
+        lines, found, applies, is_own, oldest, generations, donors, exact = inspected
         terms, source = lines.terms, jnp.where(applies & lines.is_cut, lines.newest, -1)
         target = _at(lines.ids, terms.length // view._layout.page_size)
         moves = Moves(
@@ -81,7 +81,7 @@ def assign_pages(cache: KVCache, table: Any, lengths: Array | None, rows: Array 
             loses_tokens=applies & ~(is_own & (terms.length == view.lengths)),
             is_fresh=applies & ((terms.length == 0) | ((terms.is_new != 0) & (terms.text != pages_of(view).text))),
         )
-        view, takes_any = _holding(view, lines, editions, applies)
+        view, takes_any = _holding(view, lines, generations, applies)
         return (found, moves, applies, takes_any), _started(view, terms, applies, is_own, moves.is_fresh, oldest, exact)
 
     (found, moves, applies, takes_any), cache = assign(cache) if rows is None else on_rows(cache, named, assign)
@@ -132,7 +132,7 @@ def _contents(view: KVCache, lines: _Lines, index: Array, columns: Array) -> tup
 def _survey(view: KVCache, lines: _Lines) -> tuple[Array, Array, Array]:
     """From where on the listed pages have each line's tokens without a gap, and whether that is all that it needs.
 
-    Also gives the edition in which the row would hold each page, or -1.
+    Also gives the generation in which the row would hold each page, or -1.
     """
     layout = view._layout
 
@@ -145,13 +145,13 @@ def _survey(view: KVCache, lines: _Lines) -> tuple[Array, Array, Array]:
         oldest = jnp.where(high < jnp.minimum(ends, layout.keep), MAX_LENGTH, oldest)
         is_taken = _is_taken(view, lines, index, columns)
         holds = ((starts < length) & (high > starts)) | is_taken
-        editions = jnp.where(holds, facts_of(view, ids).edition + is_taken, -1)
-        editions = found[1].at[index, columns].set(editions, mode="drop", wrap_negative_indices=False)
-        return found[0].at[index].max(jnp.where((ids >= 0) & (starts < ends), oldest, 0)), editions
+        generations = jnp.where(holds, facts_of(view, ids).generation + is_taken, -1)
+        generations = found[1].at[index, columns].set(generations, mode="drop", wrap_negative_indices=False)
+        return found[0].at[index].max(jnp.where((ids >= 0) & (starts < ends), oldest, 0)), generations
 
     nothing = jnp.zeros_like(lines.terms.length), jnp.full_like(lines.ids, -1)
-    oldest, editions = each_entry(layout, lines.ids, lines.reach, add, nothing)
-    return oldest, oldest <= layout.oldest_needed(lines.terms.length), editions
+    oldest, generations = each_entry(layout, lines.ids, lines.reach, add, nothing)
+    return oldest, oldest <= layout.oldest_needed(lines.terms.length), generations
 
 
 def _is_taken(view: KVCache, lines: _Lines, index: Array, columns: Array) -> Array:
@@ -207,7 +207,7 @@ def _is_own(view: KVCache, lines: _Lines) -> Array:
     return (terms.is_new == 0) & (is_named | ((terms.length <= view.lengths) & _holds_newest(view, lines)))
 
 
-def _holding(view: KVCache, lines: _Lines, editions: Array, applies: Array) -> tuple[KVCache, Array]:
+def _holding(view: KVCache, lines: _Lines, generations: Array, applies: Array) -> tuple[KVCache, Array]:
     """The rows let go of their pages and hold the new ones. What a pool has reserved is taken from any other row.
 
     Also gives whether some row so lost a page.
@@ -234,23 +234,23 @@ def _holding(view: KVCache, lines: _Lines, editions: Array, applies: Array) -> t
         starts = columns * layout.page_size
         low, high = (jnp.clip(x[index], starts, jnp.maximum(starts, length[index])) for x in lines.next[:2])
         own += was_used & (own < -1)  # adds nothing, but XLA then reads first, and so records in place
-        cache = pages.record(cache, own, low=low, high=high, uses=0, edition=listed(editions, index, columns))
+        cache = pages.record(cache, own, low=low, high=high, uses=0, generation=listed(generations, index, columns))
         return cache, takes_any | was_used
 
     def hold(cache: KVCache, _: None, index: Array, columns: Array) -> tuple[KVCache, None]:
-        own = jnp.where(listed(editions, index, columns) >= 0, listed(ids, index, columns), -1)
+        own = jnp.where(listed(generations, index, columns) >= 0, listed(ids, index, columns), -1)
         if lines.stamps is not None:
             cache = pages.record(cache, own, stamp=listed(lines.stamps, index, columns))
         return pages.add_uses(cache, own, 1), None
 
-    held_up_to = jnp.where(old.editions >= 0, pages.starts_of(layout, old.table) + 1, 0).max(1)
+    held_up_to = jnp.where(old.generations >= 0, pages.starts_of(layout, old.table) + 1, 0).max(1)
     view, _ = change(old.table, held_up_to, let_go, None)
     takes_any = jnp.bool_(False)
     if lines.stamps is not None:
         view, takes_any = change(ids, lines.reach, take, takes_any)
     view, _ = change(ids, lines.reach, hold, None)
-    table, editions = where_rows(applies, ids, old.table), where_rows(applies, editions, old.editions)
-    return pages.changed(view, table=table, editions=editions), takes_any
+    table, generations = where_rows(applies, ids, old.table), where_rows(applies, generations, old.generations)
+    return pages.changed(view, table=table, generations=generations), takes_any
 
 
 def _started(
@@ -281,19 +281,19 @@ _OF_A_ROW = ("limit", "serial", "text")
 
 def _tag(cache: KVCache, page: Array, length: Array) -> Array:
     """`[rows, 3]`: names a text by where its newest token lies."""
-    return jnp.stack([page, facts_of(cache, page).edition, length], 1)
+    return jnp.stack([page, facts_of(cache, page).generation, length], 1)
 
 
-def _parked(cache: KVCache) -> KVCache:
+def _with_exact_owners(cache: KVCache) -> KVCache:
     """Each row notes whose exact tokens it has. They stay there while that request sits out, until the row writes."""
     if not cache._layout.recent_cells:
         return cache
     page = pages.held(cache, (cache.lengths[:, None] - 1) // cache._layout.page_size)[:, 0]
     live = jnp.concatenate([_tag(cache, page, cache.lengths), cache._oldest_exact[:, None]], 1)
-    parked = where_rows(cache._oldest_exact < cache.lengths, live, pages_of(cache).parked)
-    is_current = facts_of(cache, parked[:, 0]).edition == parked[:, 1]
-    cache = pages.changed(cache, parked=parked)
-    return pages.record(cache, jnp.where(is_current, parked[:, 0], -1), holder=np.arange(len(page)))
+    exact_owner = where_rows(cache._oldest_exact < cache.lengths, live, pages_of(cache).exact_owner)
+    is_current = facts_of(cache, exact_owner[:, 0]).generation == exact_owner[:, 1]
+    cache = pages.changed(cache, exact_owner=exact_owner)
+    return pages.record(cache, jnp.where(is_current, exact_owner[:, 0], -1), holder=np.arange(len(page)))
 
 
 def _exact_tokens(cache: KVCache, view: KVCache, lines: _Lines, named: Array, is_own: Array) -> tuple[Array, Array]:
@@ -303,9 +303,9 @@ def _exact_tokens(cache: KVCache, view: KVCache, lines: _Lines, named: Array, is
     if not cache._layout.recent_cells:
         return named, own
     tag = _tag(view, lines.newest, length)
-    donors = jnp.where((pages_of(view).parked[:, :3] == tag).all(1), named, facts_of(view, lines.newest).holder)
-    parked = pages_of(cache).parked.at[donors].get(mode="clip")
-    is_found = (parked[:, :3] == tag).all(1) & (lines.newest >= 0) & ~is_own & (lines.terms.is_new == 0)
+    donors = jnp.where((pages_of(view).exact_owner[:, :3] == tag).all(1), named, facts_of(view, lines.newest).holder)
+    exact_owner = pages_of(cache).exact_owner.at[donors].get(mode="clip")
+    is_found = (exact_owner[:, :3] == tag).all(1) & (lines.newest >= 0) & ~is_own & (lines.terms.is_new == 0)
     if lines.stamps is None:  # a text that stays in its row has not moved, so this line is a hit on its prefix
         is_found &= ~jnp.zeros(len(cache.lengths), bool).at[named].set(is_own, mode="drop")[donors]
-    return jnp.where(is_found, donors, named), jnp.where(is_found, parked[:, 3], own)
+    return jnp.where(is_found, donors, named), jnp.where(is_found, exact_owner[:, 3], own)

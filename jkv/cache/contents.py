@@ -60,13 +60,14 @@ def _listing_copies(cache: KVCache, targets: Array) -> tuple[KVCache, Array, Arr
     targets = jnp.where(faults == 0, targets, -1)
 
     old, overwritten = pages.facts_of(cache, sources), pages.facts_of(cache, targets)
-    edition, takes_any = overwritten.edition + 1, ((targets >= 0) & (overwritten.uses > 0)).any()
+    generation, takes_any = overwritten.generation + 1, ((targets >= 0) & (overwritten.uses > 0)).any()
     low, high = (jnp.minimum(x, cache.lengths) for x in (old.low, old.high))  # past the row's end is another text
     cache = pages.add_uses(cache, jnp.where(targets >= 0, pages.held(cache, column)[:, 0], -1), -1)
-    cache = pages.record(cache, targets, low=low, high=high, uses=1, stamp=old.stamp, edition=edition)
+    cache = pages.record(cache, targets, low=low, high=high, uses=1, stamp=old.stamp, generation=generation)
     moved = (jnp.arange(own.table.shape[1]) == column) & (targets[:, None] >= 0)
-    table, editions = jnp.where(moved, targets[:, None], own.table), jnp.where(moved, edition[:, None], own.editions)
-    cache = pages.changed(cache, table=table, editions=editions)
+    table = jnp.where(moved, targets[:, None], own.table)
+    generations = jnp.where(moved, generation[:, None], own.generations)
+    cache = pages.changed(cache, table=table, generations=generations)
     return flag(pages.audit(cache, (targets >= 0) | takes_any), faults), sources, targets, faults
 
 
@@ -106,7 +107,7 @@ def write_page(cache: KVCache, page: Array, stamp: Array, contents: Contents) ->
     def put_means(pool: Array, new: Array) -> Array:
         return put_slices(pool, page[None], new.swapaxes(0, 1)[None, :, :, None].astype(pool.dtype))
 
-    recorded = pages.record(cache, page, low=low, high=high, uses=0, stamp=stamp, edition=old.edition + 1)
+    recorded = pages.record(cache, page, low=low, high=high, uses=0, stamp=stamp, generation=old.generation + 1)
     return dataclasses.replace(
         pages.audit(recorded, (page >= 0) & (old.uses > 0)),
         _codes=put_slices(cache._codes, page[None], tiles[None]),

@@ -24,7 +24,7 @@ def is_flagged(cache: KVCache) -> Array:
 
 
 def gives_nan(cache: KVCache) -> Array:
-    return is_flagged(cache) | (cache._layout.can_be_ruined and cache._calibration.is_ruined)
+    return is_flagged(cache) | (cache._layout.can_be_too_noisy and cache._calibration.is_too_noisy)
 
 
 def flag(cache: KVCache, faults: Array) -> KVCache:

@@ -67,9 +67,9 @@ def raise_if_concrete(caches: dict[str, KVCache], faults: Iterable[Array | np.nd
 def report_step(before: KVCache, faults: Array, estimate: Array | None) -> None:
     """Raises or warns of what a step has newly met, unless it is being traced. `estimate` is its noise afterwards."""
     raise_if_concrete({"0": before}, [faults])
-    if estimate is not None and not is_traced(estimate) and (levels := levels_of(estimate)).max() > noise.LIMIT:
-        levels *= levels_of(before._calibration.noise) <= noise.RUIN
-        raise_if_concrete({"0": before}, [_ruin(before._layout, levels)])
+    if estimate is not None and not is_traced(estimate) and (levels := levels_of(estimate)).max() > noise.WARNING_LEVEL:
+        levels *= levels_of(before._calibration.noise) <= noise.FAULT_LEVEL
+        raise_if_concrete({"0": before}, [_noise_faults(before._layout, levels)])
         _warn("0", before._layout, levels)
 
 
@@ -95,7 +95,7 @@ def check(caches: object) -> None:
         return
 
     def test(found: list[_Health]) -> None:
-        are_due = [x.faults.any() | (x.levels is not None and (x.levels > noise.LIMIT).any()) for x in found]
+        are_due = [x.faults.any() | (x.levels is not None and (x.levels > noise.WARNING_LEVEL).any()) for x in found]
         lax.cond(jnp.stack(are_due).any(), lambda: jax.debug.callback(report, found), lambda: None)
 
     # On every device, so that every host hears of it.
@@ -127,7 +127,7 @@ def _report(layouts: dict[str, Layout], found: list[_Health], warns: bool = True
     for name, layout, x in layers:
         _raise(name, layout, x.faults * (x.faults != Fault.NOT_FINITE), x.lengths)
     for name, layout, x in lossy:
-        _raise(name, layout, _ruin(layout, x.levels), x.lengths)
+        _raise(name, layout, _noise_faults(layout, x.levels), x.lengths)
     for name, layout, x in layers:
         _raise(name, layout, x.faults, x.lengths)
     if warns and any(_warn(name, layout, x.levels) for name, layout, x in lossy):
@@ -141,12 +141,12 @@ def _raise(name: str, layout: Layout, codes: np.ndarray, lengths: np.ndarray | N
         raise Fault(codes[index]).error(f"{_layer(name, stack)}, row {row}{facts}")
 
 
-def _ruin(layout: Layout, levels: np.ndarray) -> np.ndarray:
-    return (levels > noise.RUIN) * layout.is_strict * Fault.RUIN.value
+def _noise_faults(layout: Layout, levels: np.ndarray) -> np.ndarray:
+    return (levels > noise.FAULT_LEVEL) * layout.is_strict * Fault.TOO_NOISY.value
 
 
 def _warn(name: str, layout: Layout, levels: np.ndarray) -> bool:
-    is_noisy, spec = levels > noise.LIMIT, layout.spec
+    is_noisy, spec = levels > noise.WARNING_LEVEL, layout.spec
     if spec in _warned_of or not is_noisy.any():
         return False
     _warned_of.add(spec)

@@ -12,7 +12,7 @@ from jkv.cache import exact, pages
 from jkv.cache.addressing import rows_of
 from jkv.cache.kvcache import Counters, KVCache, Pages, counters_of, means_of
 from jkv.cache.layout import Layout
-from jkv.cache.leaves import Leaf, blueprint, page_counts
+from jkv.cache.leaves import Leaf, abstract_cache, page_counts
 from jkv.calibration.given import statistics
 from jkv.calibration.state import saved_noise
 from jkv.errors import MAX_LENGTH, Fault
@@ -86,8 +86,8 @@ def gaps_of(cache: KVCache, place: tuple[int, ...]) -> np.ndarray:
 def usable_table(cache: KVCache) -> np.ndarray:
     """A paged cache's table, without the pages that its rows have lost."""
     own = jax.tree.map(on_host, pages.pages_of(cache))
-    editions, ids = pages.Facts(*np.moveaxis(own.facts, -2, 0)).edition, _pool_ids(cache, own.table)
-    return pages.usable(cache._layout, own, on_host(cache.lengths), np.take_along_axis(editions, ids, -1))
+    generations, ids = pages.Facts(*np.moveaxis(own.facts, -2, 0)).generation, _pool_ids(cache, own.table)
+    return pages.usable(cache._layout, own, on_host(cache.lengths), np.take_along_axis(generations, ids, -1))
 
 
 def oldest_with_pages(name: str, layout: Layout, table: np.ndarray, ends: np.ndarray, oldest: Any) -> np.ndarray:
@@ -113,7 +113,7 @@ def blank(
     if pool is not None and dropped.any():
         raise Fault.HAS_GAPS.error()
     sizes = () if pool is None else (pool[1], pool[0].shape[1])
-    cache = jax.tree.map(_aligned_zeros, blueprint(own, len(ends), *sizes))
+    cache = jax.tree.map(_aligned_zeros, abstract_cache(own, len(ends), *sizes))
     cache = dataclasses.replace(cache, _layout=layout, lengths=ends + dropped, _dropped=dropped, _gapless=gapless)
     cache = dataclasses.replace(cache, _oldest=oldest, _oldest_exact=oldest_exact)
     if cache._calibration.is_own is not None:
@@ -144,8 +144,8 @@ def _on_pages(cache: KVCache, table: np.ndarray) -> KVCache:
     own.low[:] = own.high
     np.minimum.at(own.low, ids[is_held], low[is_held])
     np.add.at(own.uses, ids[is_held], 1)
-    editions, parked = is_held.astype(np.int32) - 1, np.full_like(pages.pages_of(cache).parked, -1)
+    generations, exact_owner = is_held.astype(np.int32) - 1, np.full_like(pages.pages_of(cache).exact_owner, -1)
     missing = pages.missing_at(cache._layout, pages.starts_of(cache._layout, table), cache.lengths[:, None], is_held)
     terms = zeros + MAX_LENGTH, zeros, zeros.copy()
-    leaves = table, editions, missing.max(1).astype(np.int32), facts[None], *terms, parked
+    leaves = table, generations, missing.max(1).astype(np.int32), facts[None], *terms, exact_owner
     return dataclasses.replace(cache, _pages=Pages._make(leaves))

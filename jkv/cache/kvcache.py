@@ -24,14 +24,14 @@ class Pages(NamedTuple):
     """What a paged cache knows of its pages. `pages.py` keeps it true."""
 
     table: Array  # int32 [batch, pages per row]; -1 where the row has none
-    editions: Array  # that of each page when the row took hold of it; -1 until it does
+    generations: Array  # that of each page when the row took hold of it; -1 until it does
     missing: Array  # int32 [batch]: the row holds the pages of its slots from here on, and so a step looks at no others
     facts: Array  # int32 [1, fields of `Facts`, pages]
     # These three are [batch], from the `Terms` of a pool's table. A plain table sets no limit, and zeros.
     limit: Array
     serial: Array
     text: Array
-    parked: Array  # int32 [batch, 4]: the text whose exact tokens the row has, as `assign.py` names it, and the oldest
+    exact_owner: Array  # int32 [batch, 4]: a tag of the text whose exact tokens the row has, and the oldest of them
 
 
 class Counters(NamedTuple):

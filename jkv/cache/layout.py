@@ -51,7 +51,7 @@ class Layout(Reach):
         return learning.sample_size(self) if self.calibrates and self.page_size % learning.RUN == 0 else 0
 
     @property
-    def can_be_ruined(self) -> bool:
+    def can_be_too_noisy(self) -> bool:
         return self.is_lossy and self.is_strict
 
     @property

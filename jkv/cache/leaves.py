@@ -1,4 +1,4 @@
-"""A cache's blueprint: one account of its leaves, which gives their shapes, shardings and first values."""
+"""An abstract cache: one account of its leaves, which gives their shapes, shardings and first values."""
 
 import dataclasses
 import functools
@@ -33,7 +33,7 @@ class Leaf:
 
 
 @functools.lru_cache(256)
-def blueprint(layout: Layout, batch: int, num_pages: int = 0, row_pages: int = 0) -> KVCache:
+def abstract_cache(layout: Layout, batch: int, num_pages: int = 0, row_pages: int = 0) -> KVCache:
     """A cache with a `Leaf` for each array."""
     spec, heads, paged = layout.spec, layout.spec.num_kv_heads, bool(layout.page_size)
 
@@ -83,9 +83,9 @@ def page_counts(cache: KVCache) -> tuple[int, int]:
     return (0, 0) if cache._pages is None else (cache._pages.facts.shape[-1], cache._pages.table.shape[-1])
 
 
-def blueprint_of(cache: KVCache) -> KVCache:
+def abstract_like(cache: KVCache) -> KVCache:
     """Of one layer, if the cache is a stack."""
-    return blueprint(cache._layout, cache.lengths.shape[-1], *page_counts(cache))
+    return abstract_cache(cache._layout, cache.lengths.shape[-1], *page_counts(cache))
 
 
 def stack_shape(cache: KVCache) -> tuple[int, ...]:
@@ -94,7 +94,7 @@ def stack_shape(cache: KVCache) -> tuple[int, ...]:
     hint = "only the rows of a contiguous cache can be mapped over; use jkv.take, jkv.insert and jkv.convert"
     if not all(getattr(leaf, "shape", ()) and 0 not in leaf.shape for _, leaf in leaves):
         raise KVCacheError(f"a leaf of this cache is no array with a batch axis: {hint}", "cache")
-    stack, wanted = cache.lengths.shape[:-1], jax.tree.leaves(blueprint_of(cache))
+    stack, wanted = cache.lengths.shape[:-1], jax.tree.leaves(abstract_like(cache))
     if len(wanted) != len(leaves):
         raise KVCacheError(f"this cache lacks some of its leaves: {hint}", "cache")
     for (path, leaf), expected in zip(leaves, wanted):
@@ -105,13 +105,13 @@ def stack_shape(cache: KVCache) -> tuple[int, ...]:
 
 
 def axes_of(cache: KVCache) -> KVCache:
-    """The cache, or a blueprint, with each array's axis letters in its place."""
+    """The cache, real or abstract, with each array's axis letters in its place."""
     stack = "." * (len(cache.lengths.shape) - 1)
-    return jax.tree.map(lambda leaf: stack + leaf.axes, blueprint_of(cache))
+    return jax.tree.map(lambda leaf: stack + leaf.axes, abstract_like(cache))
 
 
 def shardings_of(cache: KVCache) -> KVCache:
-    """The placed cache, or a blueprint, with each array's sharding in its place."""
+    """The placed cache, real or abstract, with each array's sharding in its place."""
 
     def of_axes(axes: str) -> NamedSharding:
         assert cache.placement is not None
@@ -121,7 +121,7 @@ def shardings_of(cache: KVCache) -> KVCache:
 
 
 def allocate(leaves: KVCache, calibration: Calibration | None) -> KVCache:
-    """An empty cache from its blueprint. Each row gets the calibration, and a flag if that is not usable."""
+    """An empty cache from an abstract one. Each row gets the calibration, and a flag if that is not usable."""
     cache = jax.tree.map(lambda leaf: jnp.full(leaf.shape, leaf.fill, leaf.dtype), leaves)
     if calibration is None:
         return cache

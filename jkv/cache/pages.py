@@ -1,6 +1,6 @@
 """What each page holds, and which rows hold it. Column `i` of the table is the page for slots from `i * page_size`.
 
-A row holds a page from when it is given that page with tokens in it, or begins to write it, until the page's edition
+A row holds a page from when it is given that page with tokens in it, or begins to write it, until the page's generation
 changes. Whatever may take a page from a row ends with an `audit`, so a step checks only the pages that it writes.
 A paged row drops no position, so its length is its next slot. A contiguous cache has nothing to lack or to record.
 """
@@ -30,7 +30,7 @@ class Facts(NamedTuple):
     high: Any  # up to here
     uses: Any  # how many entries of the table hold it
     stamp: Any  # that of a pool's `Table`; 0 if no pool has told of it
-    edition: Any  # grows whenever tokens in it are lost, or a pool takes it from its holders
+    generation: Any  # grows whenever tokens in it are lost, or a pool takes it from its holders
     holder: Any  # a row that may have exact copies of its newest tokens
     trimmed: Any  # the pool's name for a text whose newest token here was taken back
 
@@ -93,22 +93,22 @@ def held(cache: KVCache, columns: Array | None = None) -> Array:
     return _if_held(cache, *(x if columns is None else entries(x, columns) for x in pages_of(cache)[:2]))
 
 
-def _if_held(cache: KVCache, ids: Array, editions: Array) -> Array:
-    return jnp.where(facts_of(cache, ids).edition == editions, ids, -1)
+def _if_held(cache: KVCache, ids: Array, generations: Array) -> Array:
+    return jnp.where(facts_of(cache, ids).generation == generations, ids, -1)
 
 
-def usable(layout: Layout, pages: Pages, lengths: Any, editions: Any) -> Any:
-    """The pages that rows hold or may begin, given each entry's present edition. Takes NumPy and JAX arrays."""
-    is_ahead = (pages.editions < 0) & (lengths[..., None] <= starts_of(layout, pages.table))
-    return where((pages.editions == editions) | is_ahead, pages.table, -1)
+def usable(layout: Layout, pages: Pages, lengths: Any, generations: Any) -> Any:
+    """The pages that rows hold or may begin, given each entry's present generation. Takes NumPy and JAX arrays."""
+    is_ahead = (pages.generations < 0) & (lengths[..., None] <= starts_of(layout, pages.table))
+    return where((pages.generations == generations) | is_ahead, pages.table, -1)
 
 
 def without_lost(cache: KVCache) -> KVCache:
     """For code that finds tokens through the table alone."""
     if (pages := cache._pages) is None:
         return cache
-    table = usable(cache._layout, pages, cache.lengths, facts_of(cache, pages.table).edition)
-    return changed(cache, table=table, editions=jnp.where(table < 0, -1, pages.editions))
+    table = usable(cache._layout, pages, cache.lengths, facts_of(cache, pages.table).generation)
+    return changed(cache, table=table, generations=jnp.where(table < 0, -1, pages.generations))
 
 
 def widened(table: Array, width: int) -> Array:
@@ -119,7 +119,7 @@ def widened(table: Array, width: int) -> Array:
 def with_width(cache: KVCache, width: int) -> KVCache:
     """Follow a cut with `recount`."""
     pages = pages_of(cache)
-    return changed(cache, table=widened(pages.table, width), editions=widened(pages.editions, width))
+    return changed(cache, table=widened(pages.table, width), generations=widened(pages.generations, width))
 
 
 def recount(cache: KVCache) -> KVCache:
@@ -201,11 +201,13 @@ def record_refill(cache: KVCache, rows: Array) -> KVCache:
         return cache
     low, high, is_used = held_runs(cache._layout, pages.table, cache.lengths, cache._oldest)
     facts = facts_of(cache, pages.table)
-    is_held = pages.editions == facts.edition
-    is_own = rows[:, None] & is_used & (facts.uses == is_held) & (is_held | (pages.editions < 0))
-    ids, edition = jnp.where(is_own, pages.table, -1), facts.edition + 1
-    cache = record(cache, ids, low=low, high=high, uses=1, stamp=facts.stamp * is_held, edition=edition)
-    return audit(changed(unpark(cache, rows), editions=jnp.where(is_own, edition, pages.editions)), rows)
+    is_held = pages.generations == facts.generation
+    is_own = rows[:, None] & is_used & (facts.uses == is_held) & (is_held | (pages.generations < 0))
+    ids, generation = jnp.where(is_own, pages.table, -1), facts.generation + 1
+    cache = record(cache, ids, low=low, high=high, uses=1, stamp=facts.stamp * is_held, generation=generation)
+    return audit(
+        changed(clear_exact_owner(cache, rows), generations=jnp.where(is_own, generation, pages.generations)), rows
+    )
 
 
 def trim(cache: KVCache, n: Array) -> KVCache:
@@ -215,12 +217,12 @@ def trim(cache: KVCache, n: Array) -> KVCache:
     newest = held(cache, (cache.lengths[:, None] - 1) // cache._layout.page_size)[:, 0]
     cache = record(cache, jnp.where((n > 0) & (n < cache.lengths), newest, -1), trimmed=pages.text)
     missing = _missing_below(cache, cache.lengths - n)
-    return changed(unpark(cache, n > 0), limit=pages.limit - n * (pages.serial != 0), missing=missing)
+    return changed(clear_exact_owner(cache, n > 0), limit=pages.limit - n * (pages.serial != 0), missing=missing)
 
 
-def unpark(cache: KVCache, rows: Array) -> KVCache:
-    """The `rows` have other exact tokens than they were parked with."""
-    return changed(cache, parked=where_rows(rows, -1, pages_of(cache).parked))
+def clear_exact_owner(cache: KVCache, rows: Array) -> KVCache:
+    """The `rows` have other exact tokens than their `exact_owner` says."""
+    return changed(cache, exact_owner=where_rows(rows, -1, pages_of(cache).exact_owner))
 
 
 def oldest_listed(layout: Layout, table: Any, lengths: Any, oldest: Any) -> Any:

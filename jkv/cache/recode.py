@@ -13,7 +13,7 @@ from jkv.arrays import ceil_div, pick, where_rows
 from jkv.cache import counters, exact, means, pages
 from jkv.cache.kvcache import KVCache, ends_of, means_of
 from jkv.cache.layout import Layout
-from jkv.cache.leaves import allocate, blueprint, page_counts
+from jkv.cache.leaves import abstract_cache, allocate, page_counts
 from jkv.cache.record import Parts
 from jkv.cache.storage import storage_of
 from jkv.cache.transfer import means_in, tiles_at
@@ -69,7 +69,7 @@ def relabelled(source: KVCache, layout: Layout, given: Calibration | None = None
     """With the means and the state of calibration that `layout` has, as far as they carry over. The codes stay."""
     old, own, ends, heads = source._layout, source._calibration, ends_of(source), source._codes.shape[2]
     local = dataclasses.replace(layout, spec=dataclasses.replace(layout.spec, num_kv_heads=heads))
-    empty = allocate(blueprint(local, len(ends), *page_counts(source)), given)
+    empty = allocate(abstract_cache(local, len(ends), *page_counts(source)), given)
     state, bits = empty._calibration, empty._means
     if state.given is not None and own.given is not None and given is None:
         state = state._replace(given=own.given, is_own=own.is_own)
@@ -154,7 +154,7 @@ def _moved(source: KVCache, target: KVCache) -> tuple[KVCache, Array, Array]:
     # A page that no row lists may hold a prefix, and must not get any row's exact tokens.
     slots = jnp.where(listed_at[:, None] >= 0, slots, MAX_LENGTH)
     target = pages.with_width(target, width if layout.is_ring else ceil_div(layout.span, layout.page_size))
-    target = pages.unpark(pages.recount(target), jnp.ones(len(table), bool))
+    target = pages.clear_exact_owner(pages.recount(target), jnp.ones(len(table), bool))
     return target, rows.repeat(layout.page_tiles), slots.reshape(-1, layout.tile)
 
 

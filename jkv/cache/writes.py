@@ -29,10 +29,10 @@ class _Entries(NamedTuple):
     @classmethod
     def of(cls, cache: KVCache, rows: Any, columns: Array) -> "_Entries":
         own = pages.pages_of(cache)[:2]
-        ids, editions = (pages.entries(x, columns) if rows is None else pages.listed(x, rows, columns) for x in own)
+        ids, generations = (pages.entries(x, columns) if rows is None else pages.listed(x, rows, columns) for x in own)
         facts = pages.facts_of(cache, ids)._replace(holder=None, trimmed=None)
-        is_held = editions == facts.edition
-        return cls(rows, columns, jnp.where(is_held | (editions < 0), ids, -1), facts, is_held)
+        is_held = generations == facts.generation
+        return cls(rows, columns, jnp.where(is_held | (generations < 0), ids, -1), facts, is_held)
 
     def of_rows(self, per_row: Array) -> Array:
         return per_row[:, None] if self.rows is None else per_row.at[self.rows].get(mode="clip")
@@ -143,15 +143,15 @@ def record_writes(cache: KVCache, writes: Writes) -> KVCache:
     ids = jnp.where(is_done | ((serial == 0) & (facts.uses == is_held)), ids, -1)
     low = jnp.where(is_held & (facts.low < first) & (first <= facts.high), facts.low, first)
     high = jnp.where(is_done, jnp.minimum(end, (columns + 1) * size), first)
-    edition, holds = facts.edition + (~is_held | (facts.high > first)), is_done | is_held
-    cache = pages.record(cache, ids, low=low, high=high, uses=holds, stamp=facts.stamp * is_held, edition=edition)
+    generation, holds = facts.generation + (~is_held | (facts.high > first)), is_done | is_held
+    cache = pages.record(cache, ids, low=low, high=high, uses=holds, stamp=facts.stamp * is_held, generation=generation)
 
-    def put(editions: Array, new: Array, *place: Array) -> Array:
-        return editions.at[place].set(new, mode="drop", wrap_negative_indices=False)
+    def put(generations: Array, new: Array, *place: Array) -> Array:
+        return generations.at[place].set(new, mode="drop", wrap_negative_indices=False)
 
     columns = jnp.where(holds & (ids >= 0), columns, -1)
     if rows is not None:
-        return pages.changed(cache, editions=put(own.editions, edition, rows, columns))
+        return pages.changed(cache, generations=put(own.generations, generation, rows, columns))
     if columns.size == 1:  # XLA makes three launches of a scatter by one index
         columns = jnp.where(jnp.arange(2) == 0, columns, -1)
-    return pages.changed(cache, editions=jax.vmap(put)(own.editions, edition, columns))
+    return pages.changed(cache, generations=jax.vmap(put)(own.generations, generation, columns))

@@ -20,8 +20,8 @@ from jkv.encodings import Dense, Fp8
 from jkv.spec.layer import CacheSpec, value_dim_of
 from jkv.spec.reach import Reach
 
-# Above the first, a cache warns. Above the second, the row is ruined. docs/fitting.md has the figures on either side.
-LIMIT, RUIN = 1.0, 2.0
+# docs/fidelity.md has the figures on either side.
+WARNING_LEVEL, FAULT_LEVEL = 1.0, 2.0
 KEYS = 4  # the newest sampled ones are kept
 _PERIOD = 32  # a row samples and rates this many tokens, and from then on one in so many
 _MEMORY = 256  # samples
@@ -69,21 +69,21 @@ class Noise(NamedTuple):
         # So few scores may agree by chance, but hardly far better than if their channels were independent.
         found = sum(jnp.square(x.sum(-1)) for x in terms)
         expected = functools.reduce(jnp.add, map(jnp.square, terms)).sum(-1)
-        # One bad key is no ruin. Of four normal errors, the three least have 3/8 of the squares.
+        # One bad key is no fault. Of four normal errors, the three least have 3/8 of the squares.
         misses = [jnp.square((q * x).sum(-1)) for x in self.errors]
         error = (functools.reduce(jnp.add, misses) - functools.reduce(jnp.maximum, misses)) * (2 / 3)
         are_equal = expected <= 1e-11 * jnp.square(q * mean).sum(-1)  # then the keys err alike
         spread = jnp.maximum(found, expected / 64) / (KEYS - 1)
         share = _finite(jnp.where(are_equal, 0.0, error) / jnp.maximum(spread, 1))
-        if of_values := value_error(spec):  # only the model knows if their small channels matter, so they never ruin
+        if of_values := value_error(spec):  # only the model knows if their small channels matter, so they only warn
             of_values *= self.value_squares.sum(-1) / value_dim_of(spec) / _typical(self.value_squares)
-            share = jnp.maximum(share, jnp.minimum(_finite(of_values), RUIN))
+            share = jnp.maximum(share, jnp.minimum(_finite(of_values), FAULT_LEVEL))
         return jnp.minimum(jnp.sqrt(share), _LARGEST)
 
     def rated(self, count: Any, share: Array) -> "Noise":
-        """Once `count` more queries have met that share in the worst head. Ruin lasts."""
+        """Once `count` more queries have met that share in the worst head. A fault lasts."""
         count = jnp.minimum(count, jnp.maximum(_PERIOD - self.ratings, KEYS))
-        count *= jnp.where((self.samples >= KEYS) & (self.level <= RUIN), 1.0, 0.0)
+        count *= jnp.where((self.samples >= KEYS) & (self.level <= FAULT_LEVEL), 1.0, 0.0)
         kept = jnp.exp(count * math.log(_KEPT))
         ratings = jnp.minimum(self.ratings + count, _PERIOD)
         return self._replace(level=kept * self.level + (1 - kept) * share, ratings=ratings)

@@ -31,9 +31,9 @@ class CalibrationState(NamedTuple):
         return (self.is_own == 0) & ~is_neutral(self.given)
 
     @property
-    def is_ruined(self) -> Array:
+    def is_too_noisy(self) -> Array:
         """For each row, by the heads on this device. A flag would have to reach the others, so the level is one."""
-        return worst_level(self.noise) > noise.RUIN
+        return worst_level(self.noise) > noise.FAULT_LEVEL
 
     def after_removal(self, some: Array, everything: Array) -> "CalibrationState":
         """Once those rows have lost `some` of their tokens, or `everything`."""
@@ -57,7 +57,7 @@ class CalibrationState(NamedTuple):
         if self.noise is None:
             return self
         old, new = self.noise[..., _LEVEL], rated.noise[..., _LEVEL]
-        level = jnp.where(jnp.maximum(old, new) > noise.LIMIT, new, old)
+        level = jnp.where(jnp.maximum(old, new) > noise.WARNING_LEVEL, new, old)
         return self._replace(noise=self.noise.at[..., _LEVEL].set(level))
 
 

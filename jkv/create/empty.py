@@ -12,7 +12,7 @@ from jkv.arrays import standard_promotion, without_gradient
 from jkv.cache.faults import warn_again_of
 from jkv.cache.kvcache import KVCache
 from jkv.cache.layout import Layout
-from jkv.cache.leaves import allocate, blueprint, shardings_of
+from jkv.cache.leaves import abstract_cache, allocate, shardings_of
 from jkv.calibration.given import check_calibration
 from jkv.calibration.state import Wanted
 from jkv.create.first_use import is_trusted
@@ -48,7 +48,7 @@ def init(
         >>> cache = jkv.init(spec.with_preset("4bit", jnp.bfloat16), batch_size=4)
     """
     layout = choose_layout(spec, backend, placement).calibrating(calibration is not False)
-    return create(blueprint(layout, divisible("batch_size", batch_size, placement)), calibration)
+    return create(abstract_cache(layout, divisible("batch_size", batch_size, placement)), calibration)
 
 
 def choose_layout(spec: CacheSpec, backend: str, placement: Placement | None, page_size: int = 0) -> Layout:
@@ -90,7 +90,7 @@ def usable_calibration(spec: CacheSpec, calibration: Wanted) -> Wanted:
 
 @standard_promotion
 def create(empty: KVCache, calibration: Wanted) -> KVCache:
-    """From its blueprint."""
+    """From an abstract cache."""
     warn_again_of(empty.spec)
     leaves, structure = jax.tree.flatten(empty)
     wanted = usable_calibration(empty.spec, calibration)

@@ -30,7 +30,7 @@ from jkv.arrays import ceil_div
 from jkv.cache.kvcache import KVCache
 from jkv.cache.layers import assign_to_layers
 from jkv.cache.layout import Layout
-from jkv.cache.leaves import allocate, blueprint
+from jkv.cache.leaves import abstract_cache, allocate
 from jkv.cache.record import Part
 from jkv.calibration.given import QUERY_AXES, Calibration
 from jkv.create.hosts import shared_failure
@@ -236,7 +236,7 @@ def _empty(layout: Layout, rng: np.random.Generator) -> KVCache:
     mean, scale, query_mean, *axes = jnp.float32(rng.normal(0, 0.3, (3 + QUERY_AXES, 2, layout.spec.head_dim)))
     calibration = Calibration(mean, jnp.exp(scale), query_mean, tuple(axes))
     is_rotated = layout.spec.key_format.encoding.rotated
-    cache = allocate(blueprint(layout, batch, batch * width, width), calibration if is_rotated else None)
+    cache = allocate(abstract_cache(layout, batch, batch * width, width), calibration if is_rotated else None)
     if not width:
         return cache
     return assign_to_layers([cache], jnp.int32(rng.permutation(batch * width).reshape(batch, -1)), cache.lengths)[0][0]

@@ -13,7 +13,7 @@ from jkv.cache import counters
 from jkv.cache.faults import raise_if_concrete
 from jkv.cache.kvcache import KVCache, layout_of
 from jkv.cache.layout import Layout
-from jkv.cache.leaves import axes_of, blueprint
+from jkv.cache.leaves import abstract_cache, axes_of
 from jkv.cache.recode import recode
 from jkv.cache.sharding import on_any_head, per_shard
 from jkv.cache.trees import Caches, batch_size, name_of, tree_of
@@ -63,8 +63,8 @@ def _convert(cache: KVCache, calibration: Calibration | None, layout: Layout) ->
         faults = jnp.maximum(on_any_head(layout, faults) if narrows else faults, bad_calibration)
         return counters.flag(converted, faults), faults
 
-    # With one page, a blueprint has the axes of any paged cache.
-    run = per_shard(layout, local, (axes_of(cache), "h", ""), (axes_of(blueprint(layout, 1, 1, 1)), "b"))
+    # With one page, an abstract cache has the axes of any paged cache.
+    run = per_shard(layout, local, (axes_of(cache), "h", ""), (axes_of(abstract_cache(layout, 1, 1, 1)), "b"))
     return run(cache, calibration, counters.calibration_fault(calibration))
 
 

@@ -10,14 +10,14 @@ from jax import Array, lax
 
 from jkv.arrays import ceil_div, is_traced, on_host, standard_promotion, where_rows, without_gradient
 from jkv.cache.counters import gives_nan
+from jkv.cache.eviction import drop_tokens, least_kept
 from jkv.cache.faults import raise_if_concrete
 from jkv.cache.kvcache import KVCache, ends_of, layout_of
 from jkv.cache.layout import Layout
-from jkv.cache.leaves import axes_of, blueprint
+from jkv.cache.leaves import abstract_cache, axes_of
 from jkv.cache.probes import refuse_probes
 from jkv.cache.sharding import per_shard
 from jkv.cache.storage import storage_of
-from jkv.cache.thinning import least_kept, thin
 from jkv.cache.trees import batch_size
 from jkv.create.empty import choose_layout_like
 from jkv.errors import KVCacheError, expect_type, integer
@@ -29,7 +29,7 @@ from jkv.step.read import read_shard
 _TURN = 512  # slots that are decoded at a time
 
 
-def _thinnable(cache: KVCache, name: str) -> Layout:
+def _evictable(cache: KVCache, name: str) -> Layout:
     batch_size(cache)
     refuse_probes(cache, name)
     if (layout := layout_of(cache)).page_size:
@@ -51,7 +51,7 @@ def importance(cache: KVCache, q: Numbers, *, scale: Numbers | None = None) -> A
     Returns:
         float32 `[batch, kv_heads, slots]`, in the order of `read`, with `-inf` for an empty slot.
     """
-    _thinnable(cache, "importance")
+    _evictable(cache, "importance")
     q = check_queries(cache, q, (len(cache.lengths), "tokens"))
     if not q.shape[1]:
         raise KVCacheError("q must have at least one token", "q")
@@ -117,7 +117,7 @@ def evict(
         The new cache. With `return_slots`, also int32 `[batch, kv_heads, new slots]`: the slot that each token had
         before, or -1 where the new one is empty.
     """
-    layout, batch = _thinnable(cache, "evict"), len(cache.lengths)
+    layout, batch = _evictable(cache, "evict"), len(cache.lengths)
     expect_type("return_slots", return_slots, bool, "True or False, and static under jit")
     scores = floating("scores", scores, (batch, cache.spec.num_kv_heads, layout.span))
     keeps = integers("keep", keep)
@@ -127,13 +127,13 @@ def evict(
     if capacity is not None:
         retention = Full(integer("capacity", capacity, least_kept(layout), layout.span))
         layout = choose_layout_like(layout, dataclasses.replace(cache.spec, retention=retention))
-    thinned, slots, faults = _evict(cache, scores, keeps, layout)
+    evicted, slots, faults = _evict(cache, scores, keeps, layout)
     raise_if_concrete({"0": cache}, [faults])
-    return (thinned, slots) if return_slots else thinned
+    return (evicted, slots) if return_slots else evicted
 
 
 @functools.partial(jax.jit, static_argnames="layout")
 def _evict(cache: KVCache, scores: Array, keep: Array, layout: Layout) -> tuple[KVCache, Array, Array]:
-    axes, after = axes_of(cache), axes_of(blueprint(layout, len(cache.lengths)))
-    run = per_shard(layout, functools.partial(thin, layout=layout), (axes, "bh", "b"), (after, "bh", "b"))
+    axes, after = axes_of(cache), axes_of(abstract_cache(layout, len(cache.lengths)))
+    run = per_shard(layout, functools.partial(drop_tokens, layout=layout), (axes, "bh", "b"), (after, "bh", "b"))
     return run(cache, lax.stop_gradient(scores), jnp.broadcast_to(keep, cache.lengths.shape))

@@ -24,7 +24,7 @@ def trim(caches: Caches, n: Numbers) -> Caches:
     Args:
         caches: A cache, or a pytree of them. Recurrent state cannot be trimmed, and raises.
         n: How many tokens: one integer, or `[batch]`. A `Window` or a `Chunked` cache can take back `spec.rollback`,
-            and at least one.
+            and one after any write.
 
     Returns:
         The caches as they were before those tokens were written.

@@ -14,7 +14,7 @@ from jkv.cache import counters, pages, transfer
 from jkv.cache.faults import raise_if_concrete
 from jkv.cache.kvcache import KVCache, calibration_state, ends_of, layout_of, means_of
 from jkv.cache.layout import Layout
-from jkv.cache.leaves import axes_of, blueprint
+from jkv.cache.leaves import abstract_cache, axes_of
 from jkv.cache.probes import refuse_probes
 from jkv.cache.recode import recode, relabelled
 from jkv.cache.sharding import batch_axes, first_row, per_shard
@@ -72,7 +72,7 @@ def _take(cache: KVCache, wanted: Array) -> tuple[KVCache, Array]:
     splits = len(rows) % batch_shards(layout.placement) == 0
     placement = layout.placement if splits else layout.placement and dataclasses.replace(layout.placement, batch=None)
     target = dataclasses.replace(layout, placement=placement, page_size=0)
-    target_axes = axes_of(blueprint(target, len(rows)))
+    target_axes = axes_of(abstract_cache(target, len(rows)))
     outputs = (target_axes, "b") if splits else (_unsplit_axes(target_axes), "")
     copy = functools.partial(_copy_rows, target=target)
     return per_shard(layout, copy, (axes, "", ""), outputs)(cache, rows, faults)
@@ -183,7 +183,7 @@ def _rebased(cache: KVCache, other: KVCache, is_needed: Array | None) -> KVCache
         again = functools.partial(recode, other, layout, is_needed[None], calibration)
         return lax.cond(is_needed, lambda: again()[0], lambda: relabelled(other, layout))
 
-    before, after = (_unsplit_axes(axes_of(x)) for x in (other, blueprint(layout, 1)))
+    before, after = (_unsplit_axes(axes_of(x)) for x in (other, abstract_cache(layout, 1)))
     return per_shard(layout_of(cache), local, (before, "h", ""), after)(other, cache.calibration, is_needed)
 
 

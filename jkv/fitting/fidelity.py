@@ -15,7 +15,7 @@ from jkv.arrays import is_traced, on_host, standard_promotion
 from jkv.cache import views
 from jkv.cache.faults import raise_faults
 from jkv.cache.kvcache import KVCache, is_cache, layout_of, lenient, table_of
-from jkv.cache.leaves import blueprint, page_counts
+from jkv.cache.leaves import abstract_cache, page_counts
 from jkv.cache.probes import attach, probe_of
 from jkv.cache.trees import Tree, tree_of
 from jkv.calibration.given import Calibration
@@ -228,7 +228,7 @@ def emptied_like(
     layout = choose_layout(spec, "xla", old.placement, old.page_size)
     with contextlib.suppress(KVCacheError):
         layout = choose_layout(spec, old.asked_for, old.placement, old.page_size)
-    leaves = blueprint(layout, batch, *page_counts(cache))
+    leaves = abstract_cache(layout, batch, *page_counts(cache))
     if abstract:
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((*stack, *leaf.shape), leaf.dtype), leaves)
     layers = []

@@ -30,7 +30,7 @@ from jkv.spec.reach import Reach
 TRIALS = ((3, 16), (4, 16), (5, 16), (6, 16), (4, 8), (4, 4))
 # A bit more quarters the squared error, so the ends follow from their neighbours.
 _EXTRAPOLATED = {2: (3, 3.5), 8: (6, 1 / 16)}
-_LOUDNESS = 3  # a trial's errors are scaled to this many bits, to stand out from the rounding of the model's own sums
+_TRIAL_BITS = 3  # a trial's errors are scaled to this many bits, to stand out from the rounding of the model's own sums
 _TRUST = 0.7  # the power to which differences between layers are believed
 _LEAST_TOKENS = 32  # with fewer, so many are exact that every format looks free
 
@@ -86,7 +86,7 @@ class Survey:
         layers, tokens = self._bounds[-1], self._reference.outputs.shape[1]
         # The tokens that no layer gets show the divergence that comes from earlier tokens and from rounding.
         owners = np.random.default_rng(len(self._errors)).permutation(tokens) % (layers + math.ceil(layers / 4))
-        gain = 2.0 ** (bits - _LOUDNESS)
+        gain = 2.0 ** (bits - _TRIAL_BITS)
         caches = [
             attach(unquantized(cache), self._trial(i, cache, bits, recent, owners, gain))
             for i, cache in enumerate(self._tree.caches.values())
@@ -143,7 +143,7 @@ class Survey:
     def _risk(self, index: int, bits: int) -> float:
         """Keys that `check` would nearly warn of may be harmless on the sample, but are a last resort."""
         near, factor = _EXTRAPOLATED.get(bits, (bits, 1))
-        return 100 if self._noise[near][index] * factor**0.5 > 0.7 * noise.LIMIT else 1
+        return 100 if self._noise[near][index] * factor**0.5 > 0.7 * noise.WARNING_LEVEL else 1
 
     def _sensitivity(self) -> np.ndarray:
         layers = self._bounds[-1]
@@ -152,7 +152,7 @@ class Survey:
         background = sums[-1] / max(counts[-1], 1)
         own = np.maximum(sums - background * counts, sums / 4)[:-1]
         # One token's worth of the average keeps a layer that drew few tokens from looking harmless.
-        errors = self._errors[_LOUDNESS, 16].sum(1)
+        errors = self._errors[_TRIAL_BITS, 16].sum(1)
         sensitivity = (own + own.sum() / max(counts[:-1].sum(), 1) + 1e-12) / (exposures[:-1] + errors + 1e-30)
         # Another text leans on other layers, so the differences between them are trusted only in part.
         harm = sensitivity * errors + 1e-30

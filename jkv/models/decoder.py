@@ -149,7 +149,7 @@ class Decoder(nnx.Module):
         """The last layer's output, for callers that want the `logits` of a few positions only."""
         x, updated = self.embed(tokens), []
         valid = None if valid is None else binary("valid", valid, x.shape[:2])
-        for block, cache in zip(self.layers, self._one_a_layer("caches", caches)):
+        for block, cache in zip(self.layers, self._checked(caches)):
             x, cache = _run_block(block, x, cache, valid)
             updated.append(cache)
         return x, updated
@@ -162,6 +162,14 @@ class Decoder(nnx.Module):
     @standard_promotion
     def logits(self, hidden: Array) -> Array:
         return (self.lm_head or self.embed_tokens)(self.norm(hidden)).astype(jnp.float32)
+
+    def _checked(self, caches: Any) -> Sequence[Any]:
+        """A sliding layer may have a `Full` cache only as long as that cannot outgrow its window."""
+        for i, (cache, local) in enumerate(zip(self._one_a_layer("caches", caches), self.config.local or ())):
+            own = cache.spec.retention if isinstance(cache, jkv.KVCache) else None
+            if isinstance(own, jkv.Full) and retention_for(local, own.span) != own:
+                raise KVCacheError(f"layer {i} needs {local}, not {own}; use the model's cache_specs", "retention")
+        return caches
 
     def _one_a_layer(self, field: str, items: Any) -> Sequence[Any]:
         if not isinstance(items, Sequence) or len(items) != len(self.layers):

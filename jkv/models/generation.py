@@ -21,6 +21,8 @@ from jkv.errors import MAX_LENGTH, KVCacheError, expect_type, integer
 from jkv.inputs import floating
 from jkv.models.decoder import Block, Decoder, LayerCache
 from jkv.models.dropping import ROOM, Budgeted
+from jkv.models.shapes import retention_for
+from jkv.spec.retention import Retention
 
 _CHUNK = 512
 
@@ -144,10 +146,11 @@ def _room(caches: Sequence[LayerCache]) -> Any:
     return functools.reduce(np.minimum, each, MAX_LENGTH)
 
 
-def _with_one_more_slot(cache: LayerCache) -> LayerCache:
+def _with_one_more_slot(cache: LayerCache, local: Retention | None) -> LayerCache:
     if not is_cache(cache) or layout_of(cache).is_ring:
         return cache
-    return jkv.convert(cache, dataclasses.replace(cache.spec, retention=jkv.Full(cache.spec.retention.span + 1)))
+    retention = retention_for(local, cache.spec.retention.span + 1)
+    return jkv.convert(cache, dataclasses.replace(cache.spec, retention=retention))
 
 
 class Generation(Iterator[Any]):
@@ -161,6 +164,7 @@ class Generation(Iterator[Any]):
         self._embed, self._choose = _bound(_embed, model), _bound(_choose, model)
         self._caches, self._logits = jax.tree.map(jnp.copy, list(caches)), jnp.atleast_2d(logits).astype(jnp.float32)
         self._tokens, self._sampling = _sample(self._logits, sampling)
+        self._windows = model.config.local or [None] * len(caches)
         self._is_batch, self._left, self._stops = logits.ndim == 2, count, stops
         self._ends, self._is_owed, self._room = np.full(len(self._tokens), None), False, _room(caches)
 
@@ -175,7 +179,7 @@ class Generation(Iterator[Any]):
         # Before the step, so that the caches stay whole. The last token needs room only if they are asked for.
         if self._left > 1 and (is_full := self._is_live & (self._room < 1)).any():
             self._ends[is_full] = "capacity"
-            remedy = "make them with a larger capacity, or give each layer one with jkv.convert"
+            remedy = "make them with a larger capacity, or jkv.convert them to larger cache_specs of the model"
             message = f"overflow: row {', '.join(map(str, np.flatnonzero(is_full)))} has filled its caches; {remedy}"
             if not self._is_batch:
                 raise KVCacheError(message, "capacity")
@@ -222,7 +226,7 @@ class Generation(Iterator[Any]):
         if not self._is_owed:
             return
         if np.min(self._room) < 0:
-            self._caches = list(map(_with_one_more_slot, self._caches))
+            self._caches = list(map(_with_one_more_slot, self._caches, self._windows))
         x, is_live, self._is_owed = self._embed(self._tokens), jnp.asarray(self._is_live[:, None]), False
         for layer, block in enumerate(self._blocks):
             x, self._caches[layer] = block(x, cache=self._caches[layer], valid=is_live if self._is_batch else None)
@@ -252,7 +256,7 @@ def generate(
     """
     expect_type("model", model, Decoder, "a Decoder, as models.load gives")
     check_sampling(temperature, top_p, seed)
-    tree, logits = tree_of(model._one_a_layer("caches", caches)), floating("logits", logits)
+    tree, logits = tree_of(model._checked(caches)), floating("logits", logits)
     if not all(on_host(cache.lengths).all() for cache in tree.caches.values()):
         raise KVCacheError("a row of the caches is empty; pass the caches that prefill returned", "caches")
     rows = tree.batch_size

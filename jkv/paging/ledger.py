@@ -37,7 +37,7 @@ class _Request:
     oldest: int = 0  # the first position, kept ones aside, that the cache still holds
     written_from: int = 0  # the first position of the unbroken run that its pages were given
     is_new: bool = True
-    is_torn: bool = False  # its pages may have tokens past its end, such as rejected drafts
+    has_stale_tail: bool = False  # its pages may have tokens past its end, such as rejected drafts
     copy: _Copy | None = None
     step: str = ""  # "reserved", then "begun" once a table has gone out, until the pool hears what was written
 
@@ -116,14 +116,14 @@ class Ledger:
             return missing, False
         # Those who wait for a copy of a page do not mind if it grows, but its stamp must stay.
         page = state.pages[column]
-        return missing, self.pages.users[page] - (0 if state.is_torn else self.pages.pins[page]) > 1
+        return missing, self.pages.users[page] - (0 if state.has_stale_tail else self.pages.pins[page]) > 1
 
     def reserve(self, request: Hashable, count: int) -> int:
         state, pages = self.get(request), self.pages
         if not count:
             return -1
         (missing, is_shared), (column, filled) = self._needs(state, count), divmod(len(state.tokens), self.page_size)
-        if filled and (is_shared or state.is_torn):
+        if filled and (is_shared or state.has_stale_tail):
             if state.copy is None:
                 state.copy = _Copy(page := state.pages[column], int(pages.stamps[page]), is_pinned=is_shared)
                 if is_shared:
@@ -131,11 +131,11 @@ class Ledger:
             if is_shared:
                 pages.release(state.pages[column])
                 state.pages[column] = pages.allocate()
-        for page in state.pages[column:] if state.is_torn else ():
+        for page in state.pages[column:] if state.has_stale_tail else ():
             pages.renew(page)
         state.pages.extend(pages.allocate() for _ in range(missing))
         state.step = state.step or "reserved"
-        state.limit, state.is_torn = max(state.limit, len(state.tokens) + count), False
+        state.limit, state.has_stale_tail = max(state.limit, len(state.tokens) + count), False
         return state.pages[column] if is_shared else -1
 
     def check_reserved(self, request: Hashable, count: int) -> None:
@@ -153,7 +153,7 @@ class Ledger:
         before, state.is_new, state.step = len(state.tokens), state.is_new and not tokens, ""
         state.tokens += tokens
         if state.limit > len(state.tokens):
-            state.is_torn, state.text = True, next(STAMPS)
+            state.has_stale_tail, state.text = True, next(STAMPS)
         if inserted and self._reach:
             state.written_from = self._reach.oldest_needed(len(state.tokens)) if self._reach.is_ring else 0
         full = range(before // self.page_size, len(state.tokens) // self.page_size)
@@ -181,7 +181,7 @@ class Ledger:
         if state.copy and (state.copy.is_handed_over or not filled or column != len(state.tokens) // self.page_size):
             self._drop_copy(state)
         del state.tokens[length:], state.digests[column + 1 :]
-        state.oldest, state.limit, state.is_torn, state.text = min(state.oldest, length), 0, True, next(STAMPS)
+        state.oldest, state.limit, state.has_stale_tail, state.text = min(state.oldest, length), 0, True, next(STAMPS)
         while len(state.pages) > ceil_div(length, self.page_size):
             self.pages.release(state.pages.pop())
 

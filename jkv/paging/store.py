@@ -29,7 +29,8 @@ from jkv.units import parse_bytes
 _SUFFIX = ".jkv-page"
 _PAGE_NAME = re.compile("[0-9a-f]{64}" + re.escape(_SUFFIX))
 _FAILURES = (OSError, sqlite3.Error)
-_TICK = 2**31  # more than a text has pages
+_TICK = 2**20  # more than a text has pages
+_WRITE_WAIT, _HIT_WAIT = 60, 1  # seconds for another process's lock; a hit needs it only to note its use
 _SCHEMA = """
 PRAGMA synchronous = OFF;
 BEGIN IMMEDIATE;
@@ -46,7 +47,7 @@ class Memory(dict[str, bytes]):
         self._index = sqlite3.connect(":memory:", check_same_thread=False)
         self._index.executescript(_SCHEMA)
 
-    def index(self) -> contextlib.AbstractContextManager[sqlite3.Connection]:
+    def index(self, wait: float = _WRITE_WAIT) -> contextlib.AbstractContextManager[sqlite3.Connection]:
         """One transaction."""
         return self._index
 
@@ -64,10 +65,12 @@ class Folder:
         self._path, self._index, self._unfinished = path, path / ".jkv-index", path / ".jkv-unfinished"
 
     @contextlib.contextmanager
-    def index(self) -> Iterator[sqlite3.Connection]:
+    def index(self, wait: float = _WRITE_WAIT) -> Iterator[sqlite3.Connection]:
         """One transaction, which keeps other writers out. A file that is unfinished then is a killed process's."""
         self._path.mkdir(parents=True, exist_ok=True)
-        with contextlib.closing(sqlite3.connect(self._index, timeout=600)) as index, index:
+        if not self._index.exists():
+            self._index.touch()  # SQLite would keep the group from writing, whatever the umask
+        with contextlib.closing(sqlite3.connect(self._index, timeout=wait)) as index, index:
             try:
                 index.executescript(_SCHEMA)
                 self._unfinished.unlink(missing_ok=True)
@@ -186,7 +189,7 @@ def clock_of(store: PageStore | None) -> Callable[[], int]:
     @functools.cache
     def now() -> int:
         assert store is not None
-        with contextlib.suppress(*_FAILURES), store._holder.index() as index:
+        with contextlib.suppress(*_FAILURES), store._holder.index(_HIT_WAIT) as index:
             return index.execute("SELECT coalesce(max(used), 0) FROM pages").fetchone()[0] + _TICK
         return 0
 
@@ -237,8 +240,8 @@ class Shelf:
     def touch(self, digests: Sequence[bytes], now: int) -> None:
         """Of a text's pages."""
         uses = [(now - column, self._key(digest)) for column, digest in enumerate(digests)]
-        with contextlib.suppress(*_FAILURES), self._holder.index() as index:
-            index.executemany("UPDATE pages SET used = ? WHERE key = ?", uses)
+        with contextlib.suppress(*_FAILURES), self._holder.index(_HIT_WAIT) as index:
+            index.executemany("UPDATE pages SET used = max(used, ?) WHERE key = ?", uses)
 
     def spill(self, caches: object, shard: int, num_pages: int, pages: list[tuple[int, Prefix]], now: int) -> None:
         """Checks the caches, and stores some pages of a batch shard."""

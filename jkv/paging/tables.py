@@ -14,7 +14,7 @@ from jkv.cache.contents import copy_last_pages
 from jkv.cache.faults import raise_if_concrete
 from jkv.cache.kvcache import KVCache, layout_of, table_of
 from jkv.cache.layers import assign_to_layers, kind_of
-from jkv.cache.leaves import axes_of, blueprint, page_counts
+from jkv.cache.leaves import abstract_cache, axes_of, page_counts
 from jkv.cache.sharding import per_shard
 from jkv.cache.table import Table
 from jkv.cache.trees import Caches, Tree, tree_of
@@ -64,7 +64,7 @@ def init_paged(
     held = pages // batch_shards(placement) * page_size
     longest = held if max_length is None else integer("max_length", max_length, 1)
     row_pages = ceil_div(longest if layout.is_ring else layout.span, page_size)
-    return create(blueprint(layout, divisible("batch_size", batch_size, placement), pages, row_pages), calibration)
+    return create(abstract_cache(layout, divisible("batch_size", batch_size, placement), pages, row_pages), calibration)
 
 
 @standard_promotion

@@ -170,6 +170,7 @@ def raw(array: np.ndarray) -> Any:
 @contextlib.contextmanager
 def replacing(path: FilePath) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path` only once it is whole."""
+    expect_type("path", path, str | os.PathLike, "a file name")
     target = Path(path).resolve()
     if target.exists() and not target.is_file():
         raise KVCacheError(f"{path} exists and is no regular file", "path")

@@ -14,7 +14,7 @@ from jkv.arrays import standard_promotion
 from jkv.cache.host import Cells
 from jkv.cache.kvcache import KVCache, calibration_state, layout_of
 from jkv.cache.recode import recode
-from jkv.calibration.noise import RUIN
+from jkv.calibration.noise import FAULT_LEVEL
 from jkv.encodings import RotatedInt
 from jkv.saving.container import Tensor
 from jkv.spec.layer import value_dim_of
@@ -60,8 +60,8 @@ def completed(layer: Any, cache: KVCache) -> KVCache:
     """Rows that had yet to learn have exact copies of all their tokens, from which their keys are encoded again."""
     if not layer.policies:
         return cache
-    if (layout := layout_of(cache)).is_strict:  # ruin began at a higher level then, and is rated anew
-        np.minimum(noise := calibration_state(cache).noise, RUIN, out=noise)
+    if (layout := layout_of(cache)).is_strict:  # faults began at a higher level then, and is rated anew
+        np.minimum(noise := calibration_state(cache).noise, FAULT_LEVEL, out=noise)
     lengths, is_whole = np.array(layer.lengths), np.array(layer.oldest_exact) <= layout.exact.first
     rows = np.array(layer.own_calibrations, bool) & (lengths > 0) & (lengths < sample_size(layer)) & is_whole
     if layout.page_size or not (layout.sample_size and rows.any()):

@@ -17,7 +17,7 @@ from jkv.arrays import on_host
 from jkv.cache.host import blank
 from jkv.cache.kvcache import KVCache, layout_of
 from jkv.cache.layout import Layout
-from jkv.cache.leaves import blueprint_of, shardings_of
+from jkv.cache.leaves import abstract_like, shardings_of
 from jkv.cache.views import stack
 from jkv.saving import host, validation
 from jkv.saving.container import Tensor, raw
@@ -124,7 +124,7 @@ def restored(index: int, layer: Layer, model: KVCache, arrays: dict[str, Array])
     def assemble(leaf: Any, placed: Any, *pieces: np.ndarray) -> Array:
         return _assemble(leaf.shape, placed, dict(zip(local, pieces)))
 
-    leaves = blueprint_of(model)
+    leaves = abstract_like(model)
     return jax.tree.map(assemble, leaves, shardings_of(leaves), *local.values())
 
 

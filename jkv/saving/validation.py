@@ -15,7 +15,7 @@ import numpy as np
 
 from jkv.cache.kvcache import is_cache, layout_of, table_of
 from jkv.cache.layout import Layout
-from jkv.cache.leaves import blueprint
+from jkv.cache.leaves import abstract_cache
 from jkv.calibration import learning
 from jkv.calibration.given import QUERY_AXES
 from jkv.create.empty import choose_layout
@@ -243,7 +243,7 @@ def layouts_for(
             continue
         with within(f"layer {index}"):
             layouts.append(layout := choose_layout(layer.spec, backend, None).calibrating(not layer.uncalibrated))
-        needed += blueprint(layout, len(layer.lengths)).nbytes
+        needed += abstract_cache(layout, len(layer.lengths)).nbytes
     enforce(limits, "memory_bytes", needed)
     return layouts
 

@@ -66,7 +66,7 @@ class CacheSpec:
         key_format: The logical dtype of keys, and how they are stored.
         value_format: The same for values.
         exact: The tokens that are also kept unquantized, if any.
-        rollback: How many tokens `trim` can take back from a `Window` or `Chunked` cache. One is always possible.
+        rollback: How many tokens `trim` can take back from a `Window` or `Chunked` cache; one after any write.
         latent: Whether a token's value is the first `value_dim` elements of its key. It is then stored once,
             in `key_format`, and calls pass no `v`.
     """

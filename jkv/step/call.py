@@ -58,7 +58,7 @@ def check_call(
     elif causal and tokens > spec.rollback + 1 and (layout_of(cache).is_ring or spec.exact):
         raise KVCacheError(
             f"without k and v, a cache with rollback={spec.rollback} can serve {spec.rollback + 1} queries, "
-            f"got {tokens}; pass k and v, or raise rollback; for cross-attention, pass causal=False",
+            f"got {tokens}; pass k and v, or use a larger rollback; for cross-attention, pass causal=False",
             "rollback",
         )
     if mask is not None:

@@ -190,7 +190,9 @@ def test_eval_as_a_table_json_and_a_plot(run):
     line = "eval --preset dense fp8 --context 48 --text"
     result = json.loads(run(f"{line} plain --json --plot plot.png").out)
     dense, fp8 = result["results"]
-    assert result["windows"] == 2 and dense["kl"] < fp8["kl"] and fp8["bits_per_element"] == pytest.approx(11.3, abs=0.05)
+    assert (
+        result["windows"] == 2 and dense["kl"] < fp8["kl"] and fp8["bits_per_element"] == pytest.approx(11.3, abs=0.05)
+    )
     assert f"{fp8['kl']:.5f}" in run(f"{line} windows").out and Path("plot.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -66,9 +66,9 @@ def test_each_head_keeps_its_exact_tokens_and_its_best_and_goes_on(backend, spec
     cache, _ = filled(spec, [590, 30], backend=backend)
     rng = np.random.default_rng(1)
     scores = rng.normal(size=(2, 2, 600))
-    thinned, slots = jkv.evict(cache, scores, [100, 40], capacity=capacity, return_slots=True)
-    assert thinned.lengths.tolist() == [590, 30] and thinned.spec.retention == jkv.Full(capacity or 600)
-    before, after = ([np.asarray(x) for x in jkv.read(each)] for each in (cache, thinned))
+    evicted, slots = jkv.evict(cache, scores, [100, 40], capacity=capacity, return_slots=True)
+    assert evicted.lengths.tolist() == [590, 30] and evicted.spec.retention == jkv.Full(capacity or 600)
+    before, after = ([np.asarray(x) for x in jkv.read(each)] for each in (cache, evicted))
     for head in range(2):
         best = sorted({0, *range(572, 590), *(1 + np.argsort(-scores[0, head, 1:572])[:81])})
         assert slots[0, head].tolist() == best + [-1] * (slots.shape[-1] - 100)
@@ -80,7 +80,7 @@ def test_each_head_keeps_its_exact_tokens_and_its_best_and_goes_on(backend, spec
     assert after[2][0, [0, 82, 99, 100]].tolist() == [0, 572, 589, -1]
 
     q, *kv = random_qkv(rng, spec, 2, 1)
-    out, grown = jkv.attend(jkv.trim(thinned, 2), q, *kv)
+    out, grown = jkv.attend(jkv.trim(evicted, 2), q, *kv)
     keys, values, positions = map(np.asarray, jkv.read(grown))
     expected = np.einsum("hgt,thd->hgd", softmax(q[0], keys[0, :99]), values[0, :99])
     assert_close(out[0, 0], expected.reshape(4, -1), spec)
@@ -96,9 +96,9 @@ def test_a_loop_under_jit_evicts_again_and_again_and_equal_scores_keep_the_newes
     cache, _ = jax.jit(lambda cache: jax.lax.scan(step, cache, 4 * jnp.arange(10)))(jkv.init(DENSE, 1))
     assert held(cache) == [[0, 35, 36, 37, 38, 39]] and cache.lengths.tolist() == [40]
     assert held(jkv.trim(cache, 5)) == [[0]]
-    with refused("thinned out", "n"):
+    with refused("evict has dropped", "n"):
         jkv.trim(cache, 6)
-    with refused("thinned out"):
+    with refused("evict has dropped"):
         jkv.attend(cache, numbered(range(7))[0])
     out, grown = jkv.attend_packed(cache, *(x[0] for x in numbered([25])), [0, 1])
     assert out.mean() == pytest.approx(30) and grown.lengths.tolist() == [41]
@@ -131,11 +131,11 @@ def test_a_refusal_under_jit_flags_its_row_and_loses_nothing(small):
     scores = np.zeros((2, 2, 600), np.float32)
     scores[0, 1, 7] = scores[1, 0, 30] = np.nan  # the second is of an empty slot
     for keep, message in (([100, 20], "row 0.*NaN"), ([18, 20], "row 0.*keep is below")):
-        thinned = jax.jit(jkv.evict)(cache, scores, np.int32(keep))
-        assert_same(*([x[0] for x in jkv.read(each)] for each in (thinned, cache)))
-        assert (jkv.read(thinned)[2][1] >= 0).sum() == 20
+        evicted = jax.jit(jkv.evict)(cache, scores, np.int32(keep))
+        assert_same(*([x[0] for x in jkv.read(each)] for each in (evicted, cache)))
+        assert (jkv.read(evicted)[2][1] >= 0).sum() == 20
         with refused(message):
-            jkv.check(thinned)
+            jkv.check(evicted)
 
 
 def test_only_contiguous_full_caches_hold_a_row_with_gaps(tmp_path):
@@ -143,27 +143,27 @@ def test_only_contiguous_full_caches_hold_a_row_with_gaps(tmp_path):
     for cache, name in ((jkv.init(window, 1), "Window"), (paged, "paged")):
         with refused(f"evict takes.*{name}"):
             jkv.evict(cache, preferring(), 4)
-    thinned = jkv.evict(counting(), preferring(1, 5), 4)
+    evicted = jkv.evict(counting(), preferring(1, 5), 4)
     with refused("only a contiguous Full"):
-        jkv.convert(thinned, window)
+        jkv.convert(evicted, window)
     with refused("only a contiguous Full"):
-        jkv.insert(paged, 0, thinned)
+        jkv.insert(paged, 0, evicted)
     with refused("dropped tokens"):
-        jkv.mlx.save(tmp_path / "cache.safetensors", [thinned])
-    for moved in (jkv.insert(jkv.init(DENSE, 1), 0, thinned), jkv.convert(thinned, make_spec(jkv.Full(4)))):
+        jkv.mlx.save(tmp_path / "cache.safetensors", [evicted])
+    for moved in (jkv.insert(jkv.init(DENSE, 1), 0, evicted), jkv.convert(evicted, make_spec(jkv.Full(4)))):
         assert held(moved) == [[1, 5, 10, 11]] and moved.lengths.tolist() == [12]
-        with refused("thinned out"):
+        with refused("evict has dropped"):
             jkv.trim(moved, 3)
 
 
-def test_a_thinned_cache_is_saved_and_planned_like_any_other(small):
+def test_an_evicted_cache_is_saved_and_planned_like_any_other(small):
     cache, q = small
-    thinned = jkv.evict(cache, jkv.importance(cache, q), [100, 40], capacity=110)
-    assert jkv.plan(thinned).total_bytes == thinned.nbytes < cache.nbytes / 2
-    restored, _ = jkv.restore(jkv.to_payload(thinned))
-    assert_same(jkv.read(restored), jkv.read(thinned))
+    evicted = jkv.evict(cache, jkv.importance(cache, q), [100, 40], capacity=110)
+    assert jkv.plan(evicted).total_bytes == evicted.nbytes < cache.nbytes / 2
+    restored, _ = jkv.restore(jkv.to_payload(evicted))
+    assert_same(jkv.read(restored), jkv.read(evicted))
     assert restored.lengths.tolist() == [590, 30]
-    with refused("thinned out"):
+    with refused("evict has dropped"):
         jkv.trim(restored, [60, 0])
 
 

@@ -11,7 +11,7 @@ import safetensors.numpy
 import jkv
 from jkv import models
 from tests import tiny
-from tests.support import compilations, refused
+from tests.support import compilations, make_spec, refused
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 40)
 
@@ -136,6 +136,17 @@ def test_a_full_row_ends_alone_and_can_go_on(tiny_model):
     assert just_over.caches[0].lengths.tolist() == [10, 33]
 
 
+@pytest.mark.slow
+def test_a_sliding_layer_never_grows_past_its_window(tmp_path):
+    model = models.load(tiny.write(tmp_path, model_type="mistral", sliding_window=8))
+    starts = (models.prefill(model, [1, 2, 3, 4, 5, 6], model.init_caches(1, size)) for size in (8, 32))
+    tight, roomy = (models.generate(model, *start, max_new_tokens=3) for start in starts)
+    assert list(tight) == list(roomy)
+    np.testing.assert_allclose(tight.logits, roomy.logits, atol=1e-4)
+    with refused("layer 0 needs Window", "retention"):
+        models.prefill(model, [1], [jkv.init(make_spec(jkv.Full(9), heads=1, dim=64), 1)] * 2)
+
+
 def test_top_p_samples_from_the_fewest_tokens_that_reach_it(tiny_model):
     _, caches = models.prefill(tiny_model, [1], tiny_model.init_caches(1, 32))
     logits = np.log(np.r_[0.2, 0.4, 0.1, 0.3, np.full(254, 1e-9)], dtype=np.float32)
@@ -164,13 +175,13 @@ def test_a_budget_holds_a_long_text_in_fixed_memory_and_keeps_what_moved_queries
     scores = jax.nn.softmax(np.einsum("nhd,td->nht", q[0], keys[0, :, 0]) / 8).mean((0, 1))
     scores = np.convolve(scores * np.linalg.norm(values[0, :, 0], axis=-1), np.ones(3), "same")
     best = 4 + np.argsort(-scores[4:288])[:28]
-    logits, thinned = models.prefill(tiny_model, tokens[320:], full)
-    kept = np.isin(keys[0, :, 0, 0], jkv.read(thinned[0].cache)[0][0, :64, 0, 0])
+    logits, evicted = models.prefill(tiny_model, tokens[320:], full)
+    kept = np.isin(keys[0, :, 0, 0], jkv.read(evicted[0].cache)[0][0, :64, 0, 0])
     assert kept[:4].all() and kept[288:].all() and kept[best].sum() >= 26
 
     with refused("at most 256 tokens"):
         tiny_model([tokens], empty)
-    answer = models.generate(tiny_model, logits, thinned, max_new_tokens=300)
+    answer = models.generate(tiny_model, logits, evicted, max_new_tokens=300)
     assert len(list(answer)) == 300 and answer.caches[1].lengths.tolist() == [630]
     assert jkv.plan(answer.caches).total_bytes == jkv.plan(empty).total_bytes
 

@@ -1,8 +1,10 @@
 """Pages that leave the device and come back."""
 
+import contextlib
 import dataclasses
 import os
 import shutil
+import sqlite3
 from pathlib import Path
 from unittest import mock
 
@@ -296,6 +298,14 @@ def test_the_order_and_the_budget_survive(mishap, tmp_path, monkeypatch):
         assert hits(store) == [16, 16, 0]
     keep(store, "c")
     assert hits(store)[1:] == [16, 16] and store.nbytes == store.budget and (mishap == "index" or hits(store)[0] == 8)
+
+
+def test_a_hit_goes_on_while_another_process_holds_the_index(tmp_path, monkeypatch):
+    keep(store := jkv.PageStore(empty(), "1MiB", model="a", folder=tmp_path), "")
+    monkeypatch.setattr("jkv.paging.store._HIT_WAIT", 0)
+    with contextlib.closing(sqlite3.connect(tmp_path / ".jkv-index")) as other:
+        other.execute("BEGIN IMMEDIATE")
+        assert jkv.PagePools(empty(), store=store).open("r", TEXT) == 16
 
 
 def test_a_hit_in_the_store_can_be_trimmed_before_it_is_loaded():

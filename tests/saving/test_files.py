@@ -174,3 +174,8 @@ def test_a_save_clears_what_a_killed_one_left_but_not_a_running_ones(tmp_path):
         os.utime(path, (0, 0))
     jkv.save(tmp_path / "own", [jkv.init(make_spec(jkv.Full(8)), 1)])
     assert {*tmp_path.iterdir()} == {running, foreign, tmp_path / "own"}
+
+
+def test_swapped_arguments_of_save_are_refused():
+    with refused("must be a file name", "path"):
+        jkv.save([jkv.init(make_spec(jkv.Full(8)), 1)], "cache.safetensors")

@@ -109,7 +109,7 @@ def test_the_files_cover_every_encoding_and_retention():
 
 
 def documented_decode(file, side, format, dim):
-    """`[heads, tokens, dim]`, by docs/saving.md alone."""
+    """`[heads, tokens, dim]`, by docs/file-format.md alone."""
     encoding, dtype = format["encoding"], jnp.dtype(format["dtype"])
     kind, bits = encoding["kind"], encoding.get("bits", 8 * encoding.get("nbytes", 1))
     words, codes, shift, e = file.get_tensor(f"0.{side}.codes").swapaxes(1, 2).astype(np.int64), 0, 0, np.arange(dim)

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -117,6 +118,8 @@ def serve(model, install, waves, new_tokens=24, python=sys.executable, environme
     if install is None:
         # With larger pages the native back end misreads all but a batch's first request, and with two pools it fails.
         options |= {"page_size": 1, "disable_hybrid_swa_memory": True}
+        # With a latent model, its answers to requests that arrive together differ from run to run.
+        waves = waves if request else [[prompt] for wave in waves for prompt in wave]
     if (hosts := options.get("nnodes", 1)) > 1:
         options["dist_init_addr"] = free_address()
     devices = f"--xla_force_host_platform_device_count={options.get('tp_size', 1) // hosts}"
@@ -151,11 +154,12 @@ def _main(job, rank):
         jax.distributed.initialize(address, options["nnodes"], rank, **only_here)
     if install is not None:
         jkv.sglang.install(**install)
-    forward, found = ModelRunner.forward, {"tokens": [], "cached": [], "errors": [], "logits": []}
+    forward, found = ModelRunner.forward, {"tokens": [], "cached": [], "errors": [], "logits": [], "times": []}
 
     def recorded(runner, *arguments, **keywords):
         result = forward(runner, *arguments, **keywords)
         found["logits"][-1].append(np.asarray(result[0].next_token_logits, np.float32)[0])
+        found["times"].append(time.perf_counter())
         return result
 
     engine = Engine(model_path=model, node_rank=rank, **options)

@@ -70,7 +70,7 @@ def _to_attend(layout: Layout, queries: Queries, own: Sequence[Unquantized], geo
     geometry.query_tokens, geometry.group = queries.tokens, vectors.shape[2] // queries.tokens
     geometry.query_dtype = Kind.of(vectors.dtype)
     sinks = np.full(vectors.shape[1:3], -np.inf, np.float32) if queries.sinks is None else queries.sinks
-    arrays = [vectors, np.float32(0) if queries.softcap is None else queries.softcap, sinks, *queries.sight]
+    arrays = [vectors, np.float32(0) if queries.softcap is None else queries.softcap, sinks, *queries.visible]
     if own:
         keys, values, seen = join_floats(layout, queries, own)
         geometry.floats = seen.shape[2]

@@ -79,12 +79,12 @@ def of_token(work: Work, q: Array, token: Parts, seen: Array | None = None) -> P
 def exact_tokens(work: Work, first: Any) -> Partial:
     """Attention over those that the cache holds."""
     layout, vectors, q, whole = work.layout, work.vectors, work.queries(first), _nothing(work)
-    sight = work.sight(first, vectors.places(), vectors.load)
-    (earliest, latest) = work.widest_sight(first, vectors.count)
+    visible = work.visible(first, vectors.places(), vectors.load)
+    (earliest, latest) = work.widest_visible(first, vectors.count)
     end = jnp.minimum(latest.end, work.row.end)
 
     def add(buffer: exact.Buffer, slot: Array, so_far: Partial) -> Partial:
-        seen = sight.sees_copy(layout, vectors.zeros(dtype=jnp.int32) + slot)
+        seen = visible.sees_copy(layout, vectors.zeros(dtype=jnp.int32) + slot)
         return merged([so_far, of_token(work, q, work.exact_token(buffer, slot), seen)])
 
     for buffer in work.refs.storage.buffers:
@@ -113,7 +113,7 @@ def finish(
 
     @pl.when(first < stop)
     def _() -> None:
-        has_failed = (segment.faults != 0) | _is_ruined(work)
+        has_failed = (segment.faults != 0) | _is_too_noisy(work)
 
         @pl.when((segment.sizes > 0) & ~has_failed)
         def _() -> None:
@@ -149,10 +149,10 @@ def _with_sinks(work: Work, so_far: Partial, first: Any) -> Partial:
     return merged([so_far, Partial(vectors.zeros(dim), vectors.zeros() + 1, logits)])
 
 
-def _is_ruined(work: Work) -> Any:
-    if not work.layout.can_be_ruined:
+def _is_too_noisy(work: Work) -> Any:
+    if not work.layout.can_be_too_noisy:
         return False
     estimate, heads = work.refs.storage.calibration.noise, work.refs.heads
     row, level = work.row.index, noise.Noise.places(work.layout.spec).level.start
     worst = lax.fori_loop(0, heads, lambda i, x: jnp.maximum(x, estimate[row, i, level]), 0.0, unroll=heads <= 16)
-    return worst > noise.RUIN
+    return worst > noise.FAULT_LEVEL

@@ -19,7 +19,7 @@ from jkv.backends.gpu import matrices, operands, registers
 from jkv.backends.gpu.matrices import COLUMNS, MATRIX, PER_COLUMN, PER_ROW, ROWS, across, down, filled, iota, join
 from jkv.backends.gpu.tiles import HalfTile
 from jkv.backends.gpu.work import Work, from_bfloat16
-from jkv.backends.interface import Partial, Sight
+from jkv.backends.interface import Partial, Visible
 from jkv.backends.pallas import Blocks, terms
 from jkv.backends.scores import MASKED, Product, coded_scores, is_coded, with_gain, with_offset
 from jkv.cache.record import Part, Record
@@ -95,20 +95,20 @@ def attend(
     """For the queries from `first` on, over one of some splits of each source of tokens."""
     values, count = work.layout.record.values, work.vectors.count
     live = jnp.minimum(work.segment.counts * work.refs.group - first, ROWS)
-    earliest, latest = work.widest_sight(first, ROWS)
-    sight = earliest._replace(high=latest.high)
-    near = operands.newest_means(work, sight) if new is None else new.means_at(work, earliest.end - 1)
+    earliest, latest = work.widest_visible(first, ROWS)
+    visible = earliest._replace(high=latest.high)
+    near = operands.newest_means(work, visible) if new is None else new.means_at(work, earliest.end - 1)
     pl.loop(0, live, step=count)(lambda place: shared.queries.stage(work, first + place, place, near))
     matrices.commit()
 
     def load(ref: Any) -> Array:
         return plgpu.load(ref, layout=PER_ROW, optimized=False)
 
-    sight = Sight(*(across(x, ROWS) for x in work.sight(first, iota((ROWS, 8), 0).max(1), load)))
+    visible = Visible(*(across(x, ROWS) for x in work.visible(first, iota((ROWS, 8), 0).max(1), load)))
     queries = shared.queries.load(lambda ref: across(load(ref), ROWS))
     for start in range(0, padded(values), _MOST_DIMS):  # a latent takes two passes
         dims = range(start, min(start + _MOST_DIMS, padded(values)), shared.run[0].shape[1])
-        sums = _Pass(work, queries, shared, sight, dims).over(first, new, split, splits)
+        sums = _Pass(work, queries, shared, visible, dims).over(first, new, split, splits)
         for dim, x in zip(dims, sums.weighted):
             weighted = with_offset(values, x, across(sums.scaled, dims.step))
             registers.store(outputs.weighted.at[:, pl.ds(dim, dims.step)], weighted)
@@ -121,12 +121,12 @@ class _Pass:
     work: Work
     queries: operands.Queries
     shared: Shared
-    sight: Sight  # [queries, tokens]
+    visible: Visible  # [queries, tokens]
     dims: range  # of the values: where each run begins
 
     def over(self, first: Array, new: NewTokens | None, split: Array, splits: int) -> _Sums:
         work, layout, segment = self.work, self.work.layout, self.work.segment
-        earliest, latest = work.widest_sight(first, ROWS)
+        earliest, latest = work.widest_visible(first, ROWS)
         zeros = filled((ROWS,), 0, PER_ROW)
         sums = _Sums([filled((ROWS, self.dims.step), 0)] * len(self.dims), zeros, zeros, zeros + MASKED)
 
@@ -146,7 +146,7 @@ class _Pass:
                 return _Tokens(
                     lambda part, is_cleared: operands.levels(own, part, is_cleared=is_cleared),
                     lambda part: None if (gain := own.gain(part, PER_COLUMN)) is None else down(gain, ROWS),
-                    is_in(iota((ROWS, ROWS), 1), self.sight.low, self.sight.high),
+                    is_in(iota((ROWS, ROWS), 1), self.visible.low, self.visible.high),
                     True,
                     means(half * ROWS),
                 )
@@ -175,11 +175,11 @@ class _Pass:
                 ref = new.floats[layout.record.parts.index(part)].at[work.head, pl.ds(half * ROWS + shift, ROWS)]
                 x = plgpu.load(ref, layout=MATRIX, optimized=False).astype(jnp.float32)
                 if is_cleared:
-                    is_live = Sight(earliest.low, earliest.high, latest.end).sees_copy(layout, slots(x.shape, 0))
+                    is_live = Visible(earliest.low, earliest.high, latest.end).sees_copy(layout, slots(x.shape, 0))
                     x = jnp.where(is_live, x, 0.0)
                 return terms(x, operands.factor_terms(part))
 
-            seen = self.sight.sees_copy(layout, slots((ROWS, ROWS), 1))
+            seen = self.visible.sees_copy(layout, slots((ROWS, ROWS), 1))
             return _Tokens(levels, lambda _: None, seen, False, new_means(half * ROWS))
 
         sums = coded(fresh, new_means, segment.first, latest.high, sums)

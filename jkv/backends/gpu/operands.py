@@ -13,7 +13,7 @@ from jkv.backends.gpu import registers
 from jkv.backends.gpu.matrices import MATRIX, join
 from jkv.backends.gpu.tiles import HalfTile
 from jkv.backends.gpu.work import Work, from_bfloat16
-from jkv.backends.interface import Sight
+from jkv.backends.interface import Visible
 from jkv.backends.pallas import terms
 from jkv.cache.record import Part, Record
 
@@ -42,10 +42,10 @@ def levels(tile: HalfTile, part: Part, layout: Any = MATRIX, *, is_cleared: bool
     return list(map(registers.in_pairs, own)) if layout is registers.PAIRS else own
 
 
-def newest_means(work: Work, sight: Sight) -> list[Any]:
+def newest_means(work: Work, visible: Visible) -> list[Any]:
     """Of a run that the row has, if its queries see any code."""
-    high = jnp.minimum(sight.high, work.row.end)
-    return work.stored_means(jnp.where(high > sight.low, high - 1, 0))
+    high = jnp.minimum(visible.high, work.row.end)
+    return work.stored_means(jnp.where(high > visible.low, high - 1, 0))
 
 
 class Queries(NamedTuple):

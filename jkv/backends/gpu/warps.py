@@ -64,13 +64,13 @@ def _is_light(record: Record) -> bool:
 def attend(work: Work, first: Any, split: Array, splits: Any, outputs: Partial, shared: Shared) -> None:
     """For eight queries from `first` on, over one of some splits of the row."""
     layout, halves = work.layout, halves_a_turn(work.layout.record)
-    sight = work.widest_sight(0, 1)[0].before(work.row.end)
-    visits = Blocks.of_codes(layout, halves * ROWS, 0, sight.low, sight.high)
+    visible = work.widest_visible(0, 1)[0].before(work.row.end)
+    visits = Blocks.of_codes(layout, halves * ROWS, 0, visible.low, visible.high)
     start, stop = visits.share(split, splits)
     zeros = filled((ROWS, COLUMNS), 0)
     nothing = _Sums([zeros] * (layout.record.values.dim // _BLOCK), zeros, zeros, zeros + MASKED)
 
-    pl.when(start < stop)(lambda: shared.queries.stage(work, first, 0, operands.newest_means(work, sight)))
+    pl.when(start < stop)(lambda: shared.queries.stage(work, first, 0, operands.newest_means(work, visible)))
     queries = shared.queries.load(lambda ref: down(plgpu.load(ref, layout=PER_COLUMN, optimized=False), ROWS))
     queries = queries._replace(terms=[[matrices.as_right(ref) for ref in refs] for refs in queries.terms])
 
@@ -81,7 +81,7 @@ def attend(work: Work, first: Any, split: Array, splits: Any, outputs: Partial, 
 
         def half_tile(i: int) -> HalfTile:
             def is_live(lanes: Array) -> Array:
-                return is_coded(layout, lanes + (slot + i * ROWS), sight.low, sight.high)
+                return is_coded(layout, lanes + (slot + i * ROWS), visible.low, visible.high)
 
             return HalfTile.of_codes(layout.record, work.refs.storage.codes, tile, (half + i) * ROWS, is_live)
 

@@ -15,7 +15,7 @@ from jkv.backends.base import loadable
 from jkv.backends.gpu.matrices import ROWS, join
 from jkv.backends.gpu.tiles import as_rows
 from jkv.backends.gpu.vectors import Vectors, copy_line, signs_for
-from jkv.backends.interface import Call, Segments, Sight
+from jkv.backends.interface import Call, Segments, Visible
 from jkv.backends.learn import teaches
 from jkv.cache import exact
 from jkv.cache.addressing import Row
@@ -129,21 +129,21 @@ class Work:
             q = vectors.gathered(one, place, first, self.segment.sizes * group)
         return q.astype(jnp.float32) * self.scale
 
-    def sight(self, first: Any, places: Array, load: Callable[[Any], Array]) -> Sight:
+    def visible(self, first: Any, places: Array, load: Callable[[Any], Array]) -> Visible:
         """That of the queries from `first` on, in the layout of their `places`, into which `load` reads."""
         call, segment, index = self.refs.call, self.segment, places + first
         depths = div(index, self.refs.group)
         if call.depths is not None:
             depths = load(call.depths.at[pl.ds(segment.starts * self.refs.group + first, len(places))])
         slots = jnp.where(index < segment.counts * self.refs.group, jnp.maximum(segment.first + depths, -1), -1)
-        return Sight.of(self.layout, slots, self.row.oldest_exact)
+        return Visible.of(self.layout, slots, self.row.oldest_exact)
 
-    def widest_sight(self, first: Any, count: int) -> tuple[Sight, Sight]:
+    def widest_visible(self, first: Any, count: int) -> tuple[Visible, Visible]:
         """As scalars, those of the earliest and of the latest slots at which some queries may stand."""
         group, segment = self.refs.group, self.segment
         bounds = (div(first, group), div(first + count - 1, group)) if self.refs.call.depths is None else (0, 2**30)
         slots = (jnp.maximum(segment.first + jnp.minimum(x, segment.sizes - 1), -1) for x in bounds)
-        earliest, latest = (Sight.of(self.layout, x, self.row.oldest_exact) for x in slots)
+        earliest, latest = (Visible.of(self.layout, x, self.row.oldest_exact) for x in slots)
         return earliest, latest
 
     def new_token(self, index: Any) -> Parts:

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jkv.arrays import where_rows
-from jkv.backends.interface import Attended, Call, Sight
+from jkv.backends.interface import Attended, Call, Visible
 from jkv.backends.tpu.encode import NewTokens
 from jkv.backends.tpu.flash import Floats, Inputs, Scalars, Scratch, Step
 from jkv.backends.tpu.grid import Grid, Pieces, Place, grid_for, padded, visited_columns, vmem_limit
@@ -54,7 +54,7 @@ def attend(storage: Storage, call: Call, new: NewTokens | None) -> Attended:
         else [],
         tables=tables,
         queries=grid.by_block(q.reshape(len(q), -1, grid.group, q.shape[-1])),
-        sight=None if call.width == 1 else _sight(storage, call, grid),
+        visible=None if call.width == 1 else _visible(storage, call, grid),
         sinks=None if sinks is None else padded(sinks, 1, grid.queries)[..., None],
         held=_held(own, call),
         band=None if new is None or not layout.exact.recent else _band(layout, call, grid),
@@ -85,13 +85,13 @@ def attend(storage: Storage, call: Call, new: NewTokens | None) -> Attended:
     return Attended(grid.by_token(out, call.size).astype(call.q.dtype), lse)
 
 
-def _sight(storage: Storage, call: Call, grid: Grid) -> Sight:
+def _visible(storage: Storage, call: Call, grid: Grid) -> Visible:
     """Of each query, `[blocks, 1, queries, 1]`."""
     segments, offsets = call.segments, call.offsets
     first, oldest_exact = call.per_token((segments.first, segments.of_rows(storage.rows.counters.oldest_exact)))
     slots = jnp.maximum(first + (offsets if call.depths is None else call.depths), -1)
-    sight = Sight.of(storage.layout, jnp.where(offsets < 0, -1, slots), oldest_exact)
-    return jax.tree.map(lambda x: grid.by_block(x[:, None, None, None].repeat(grid.group, 2)), sight)
+    visible = Visible.of(storage.layout, jnp.where(offsets < 0, -1, slots), oldest_exact)
+    return jax.tree.map(lambda x: grid.by_block(x[:, None, None, None].repeat(grid.group, 2)), visible)
 
 
 def _held(storage: Storage, call: Call) -> Floats | None:
@@ -104,7 +104,7 @@ def _held(storage: Storage, call: Call) -> Floats | None:
     if not groups:
         return None
     tokens, slots = jax.tree.map(lambda *xs: jnp.concatenate(xs, 1), *groups)
-    earliest = Sight.of(layout, segments.first[:, None], storage.rows.counters.oldest_exact[:, None])
+    earliest = Visible.of(layout, segments.first[:, None], storage.rows.counters.oldest_exact[:, None])
     slots = jnp.where(earliest._replace(end=segments.last[:, None] + 1).sees_copy(layout, slots), slots, -1)
     # A stale NaN would survive a weight of zero.
     keys, values = _as_floats(layout, tuple(where_rows(slots < 0, 0, x) for x in tokens))
@@ -161,7 +161,9 @@ def _blocks(grid: Grid, inputs: Inputs) -> Inputs:
         new_means=[in_hbm] * len(inputs.new_means),
         tables=tables and tuple(of_segment(x, ahead, memory_space=pltpu.SMEM) for ahead, x in enumerate(tables)),
         queries=_of_block(grid, inputs.queries),
-        sight=jax.tree.map(lambda x: _block(grid, (None, None, *x.shape[2:]), lambda at, _: (at.block,)), inputs.sight),
+        visible=jax.tree.map(
+            lambda x: _block(grid, (None, None, *x.shape[2:]), lambda at, _: (at.block,)), inputs.visible
+        ),
         sinks=jax.tree.map(lambda x: _block(grid, (grid.heads, *x.shape[1:]), lambda at, _: (at.heads,)), inputs.sinks),
         held=jax.tree.map(of_segment, inputs.held),
         band=jax.tree.map(lambda x: _of_block(grid, x), inputs.band),

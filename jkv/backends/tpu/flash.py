@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jkv.backends import scores
-from jkv.backends.interface import Attended, Options, Partial, Segments, Sight
+from jkv.backends.interface import Attended, Options, Partial, Segments, Visible
 from jkv.backends.pallas import KERNEL_TILE, Blocks
 from jkv.backends.tpu.grid import Grid, Pieces, Place, among_visited
 from jkv.backends.tpu.operands import EXACT, operand, product, rotation
@@ -58,7 +58,7 @@ class Inputs(NamedTuple):
     new_means: list[Any]  # the same for each of the call's tokens
     tables: Any  # SMEM: the visited columns of the page table, for this step's row and the next one's
     queries: Any
-    sight: Sight | None  # of each query; None if a row's queries share theirs
+    visible: Visible | None  # of each query; None if a row's queries share theirs
     sinks: Any
     held: Floats | None
     band: Floats | None
@@ -112,7 +112,7 @@ class _Work(NamedTuple):
     segment: Segments
     row: Row
     tokens: tuple[Array, Array]  # the range of the piece's, in the call
-    sight: Sight  # the range that any of its queries sees, with the least `high`
+    visible: Visible  # the range that any of its queries sees, with the least `high`
     cached: _Source
     new: _Source | None
 
@@ -174,7 +174,7 @@ class Step:
         stop = jnp.minimum(first + self.grid.tokens, segment.starts + segment.counts)
         slots = (start - shift, stop - 1 - shift) if self.are_consecutive else (segment.first, segment.last)
         bounds = (jnp.where(start < stop, jnp.maximum(x, -1), -1) for x in slots)
-        earliest, latest = (Sight.of(layout, x, row.oldest_exact) for x in bounds)
+        earliest, latest = (Visible.of(layout, x, row.oldest_exact) for x in bounds)
 
         def page(column: Array) -> Array:
             # Only a row with a fault could ask for a column that is not there.
@@ -186,8 +186,8 @@ class Step:
 
         cached = source(0, jnp.minimum(latest.high, row.end), 0)
         new = None if self.inputs.records is None else source(segment.first, latest.high, shift)
-        sight = earliest._replace(end=latest.end)
-        return _Work(at, segment, dataclasses.replace(row, page=page), (start, stop), sight, cached, new)
+        visible = earliest._replace(end=latest.end)
+        return _Work(at, segment, dataclasses.replace(row, page=page), (start, stop), visible, cached, new)
 
     def _turns(self, source: _Source | None) -> Any:
         return 0 if source is None else pl.cdiv(source.visits.size, self.grid.tiles)
@@ -247,12 +247,12 @@ class Step:
 
     def _accumulate(self, work: _Work, turn: _Turn, side: Array, first: Any, count: int, head: Array) -> None:
         """Over `count` of a turn's tiles, from the `first`."""
-        layout, source, scratch, sight = work.row.layout, turn.source, self.scratch, self._sight(work)
+        layout, source, scratch, visible = work.row.layout, turn.source, self.scratch, self._visible(work)
         lanes = lax.broadcasted_iota(jnp.int32, (1, count * KERNEL_TILE), 1)
         tiles = source.visits.at((lanes >> KERNEL_TILE.bit_length() - 1) + (turn.first + first))
         slots = tiles * KERNEL_TILE + (lanes & KERNEL_TILE - 1) - source.shift
-        live = scores.is_coded(layout, slots, work.sight.low, source.stop, source.start)
-        seen = scores.is_coded(layout, jnp.where(live, slots, 2**31 - 1), sight.low, sight.high)
+        live = scores.is_coded(layout, slots, work.visible.low, source.stop, source.start)
+        seen = scores.is_coded(layout, jnp.where(live, slots, 2**31 - 1), visible.low, visible.high)
 
         def words(rows: slice) -> Array:
             return jnp.concatenate([words_at(scratch.tiles, side, first + i, head, rows)[...] for i in range(count)], 1)
@@ -294,8 +294,8 @@ class Step:
         ends = self.scratch.means[0].shape[2] if self.scratch.means else 0
         return [[load(*each, end) for each in zip(layout.record.scored, self.scratch.means)] for end in range(ends)]
 
-    def _sight(self, work: _Work) -> Sight:
-        return work.sight if self.inputs.sight is None else Sight(*(ref[...] for ref in self.inputs.sight))
+    def _visible(self, work: _Work) -> Visible:
+        return work.visible if self.inputs.visible is None else Visible(*(ref[...] for ref in self.inputs.visible))
 
     def _basis(self, work: _Work, part: Part, head: int) -> Basis:
         own = pl.ds(work.at.heads * self.grid.heads + head, 1)
@@ -319,7 +319,7 @@ class Step:
         weighted = self._reordered(layout.record.values, sums.weighted[head], back=True)
         weighted = self._basis(work, layout.record.values, head).leave(weighted, sums.total[head])
         for keys, values, slots in self._floats(work, head):
-            seen, q = self._sight(work).sees_copy(layout, slots), inputs.queries[head].astype(jnp.float32)
+            seen, q = self._visible(work).sees_copy(layout, slots), inputs.queries[head].astype(jnp.float32)
             products = product(q, keys, 1, 1) * self.scalars.options.scale[0]
             weights, decay = self._softmax(head, scores.final_scores(products, self._softcap, seen), seen)
             weighted = weighted * decay + product(weights, values, 0, 1)
@@ -348,7 +348,7 @@ class Step:
             return jnp.where(own >= jnp.maximum(segment.first, layout.exact.first), own, -1)
 
         values = band.values[head]
-        values = jnp.where(work.sight.sees_copy(layout, slots(values.shape, 0)), values.astype(jnp.float32), 0)
+        values = jnp.where(work.visible.sees_copy(layout, slots(values.shape, 0)), values.astype(jnp.float32), 0)
         return [*groups, Floats(band.keys[head], values.astype(band.values.dtype), slots((1, len(values)), 1))]
 
     def _softmax(self, head: Any, found: Array, seen: Array) -> tuple[Array, Array]:

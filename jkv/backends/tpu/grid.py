@@ -43,7 +43,7 @@ def attention_bytes(layout: Layout, heads: int, queries: int, tiles: int, floats
 
     record, narrow = layout.record, lanes(1)
     key, value = sum(lanes(part.dim) for part in record.scored), lanes(record.values.dim)
-    # Each query has a sink and a log-sum-exp. Its sight is the same for all heads, and so are the floats' slots.
+    # Each query has a sink and a log-sum-exp. What it sees is the same for all heads, and so are the floats' slots.
     of_head = tiles * record.words * KERNEL_TILE + floats * (key + value) + queries * (key + value + 2 * narrow)
     of_head += 2 * tiles * key * (layout.sample_size > 0)
     shared = 3 * queries * narrow + lanes(floats) + 2 * (layout.spec.num_kv_heads + SUBLANES) * key

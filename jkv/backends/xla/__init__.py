@@ -7,7 +7,7 @@ from jax import lax
 from jkv.arrays import ceil_div, zero_after
 from jkv.backends.base import Backend, Target, marked
 from jkv.backends.floats import CHUNK, Own, Queries, Unquantized, as_seen, normalized
-from jkv.backends.interface import Attended, Call, Partial, Sight, flat
+from jkv.backends.interface import Attended, Call, Partial, Visible, flat
 from jkv.backends.xla import attend, tiles
 from jkv.backends.xla.chunks import Chunk, in_chunks
 from jkv.cache.layout import Layout
@@ -70,12 +70,12 @@ class Xla(Backend):
 
     def step_chunk(self, storage: Storage, queries: Queries, chunk: Chunk) -> tuple[Partial, Storage]:
         """Both together. The queries meet the new tokens as floats, and the write comes last."""
-        layout, sight, new = storage.layout, Sight(*(x[..., None] for x in queries.sight)), chunk.slots[:, None]
+        layout, visible, new = storage.layout, Visible(*(x[..., None] for x in queries.visible)), chunk.slots[:, None]
         storage = tiles.complete_samples(storage, call := chunk.as_call())
-        encoder, seen = tiles.Encoder(storage, call), (new >= 0) & layout.in_range(new, sight.low, sight.end)
+        encoder, seen = tiles.Encoder(storage, call), (new >= 0) & layout.in_range(new, visible.low, visible.end)
         decoded = encoder.decoded() if Own.shows_codes(layout, call.width) else None
         own = Own(call.by_segment(encoder.tokens), call.by_segment(decoded), chunk.slots)
-        own_floats = own.as_seen(layout, seen, sight.sees_copy(layout, new))
+        own_floats = own.as_seen(layout, seen, visible.sees_copy(layout, new))
         whole = self.attend_chunk(storage, queries.before(storage.ends), own_floats)
         # Unless XLA knows that the reads come first, the write goes into a copy of the cache.
         whole, storage = lax.optimization_barrier((whole, storage))
@@ -83,8 +83,8 @@ class Xla(Backend):
 
 
 def _queries(storage: Storage, chunk: Chunk) -> Queries:
-    sight = Sight.of(storage.layout, chunk.slots, storage.rows.counters.oldest_exact[:, None])
-    return Queries.of(chunk.q, storage.heads, sight, chunk.options)
+    visible = Visible.of(storage.layout, chunk.slots, storage.rows.counters.oldest_exact[:, None])
+    return Queries.of(chunk.q, storage.heads, visible, chunk.options)
 
 
 BACKEND = Xla()

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jkv.arrays import ceil_div, largest_divisor
 from jkv.backends.floats import Queries, Unquantized, add_floats, join_floats
-from jkv.backends.interface import Partial, Sight
+from jkv.backends.interface import Partial, Visible
 from jkv.backends.scores import MASKED, Product, coded_scores, is_coded, weights_of, with_gain, with_offset
 from jkv.backends.xla.tiles import load
 from jkv.cache import exact, means
@@ -31,13 +31,13 @@ class _RowQueries(NamedTuple):
     vectors: Array  # [heads, queries, dim]
     calibration: Calibration | None
     ranges: tuple[Array, Array]  # [queries]
-    sight: Sight  # of any of them
+    visible: Visible  # of any of them
 
 
 def attend(storage: Storage, queries: Queries, own: Sequence[Unquantized]) -> Partial:
-    layout, sight = storage.layout, Sight(*(x[..., None] for x in queries.sight))
+    layout, visible = storage.layout, Visible(*(x[..., None] for x in queries.visible))
     copies = (exact.read(storage.rows, buffer) for buffer in storage.buffers)
-    held = [Unquantized(tokens, sight.sees_copy(layout, slots[:, None])) for tokens, slots in copies]
+    held = [Unquantized(tokens, visible.sees_copy(layout, slots[:, None])) for tokens, slots in copies]
     basis = layout.record.values.basis(jax.tree.map(lambda x: x[:, :, None], storage.calibration.given))
     return add_floats(_over_codes(storage, queries), queries, join_floats(layout, queries, [*held, *own]), basis)
 
@@ -67,8 +67,8 @@ def _over_codes(storage: Storage, queries: Queries) -> Partial:
 def _attend_row(storage: Storage, queries: _RowQueries, scale: Array, softcap: Array | None, turn: int) -> Partial:
     """Scores are `[tiles, heads, queries, tile]`, for `turn` tiles."""
     layout, record, row = storage.layout, storage.layout.record, storage.rows.at(queries.row)
-    (low, high), sight = (x[:, None] for x in queries.ranges), queries.sight
-    skip = layout.skipped_tiles(jnp.minimum(sight.low, sight.high))
+    (low, high), visible = (x[:, None] for x in queries.ranges), queries.visible
+    skip = layout.skipped_tiles(jnp.minimum(visible.low, visible.high))
     q = queries.vectors.astype(jnp.float32) * scale
     calibration = jax.tree.map(lambda x: x[:, None], queries.calibration)
     turned, biases = zip(*(part.basis(calibration).query(part.of_key(q)) for part in record.scored))
@@ -104,7 +104,7 @@ def _attend_row(storage: Storage, queries: _RowQueries, scale: Array, softcap: A
         total = so_far.total * decay + weights.sum(3).sum(0)
 
         # A stale NaN would survive a weight of zero.
-        levels, gain = operand(record.values, tiles, layout.in_range(slots, sight.low, sight.high))
+        levels, gain = operand(record.values, tiles, layout.in_range(slots, visible.low, visible.high))
         factors = with_gain(weights, gain)
         weighted = _einsum("nhdt,nhqt->nhdq", levels, factors).sum(0)
         weighted = with_offset(record.values, weighted, factors.sum(3).sum(0)[:, None])
@@ -115,7 +115,7 @@ def _attend_row(storage: Storage, queries: _RowQueries, scale: Array, softcap: A
     heads, count = q.shape[:2]
     zeros = jnp.zeros((heads, count), jnp.float32)
     nothing = Partial(jnp.zeros((heads, record.values.dim, count), jnp.float32), zeros, zeros + MASKED)
-    result = lax.fori_loop(0, ceil_div(ceil_div(sight.high, layout.tile) - skip, turn), accumulate, nothing)
+    result = lax.fori_loop(0, ceil_div(ceil_div(visible.high, layout.tile) - skip, turn), accumulate, nothing)
     return result._replace(weighted=result.weighted.swapaxes(1, 2))
 
 

@@ -80,7 +80,7 @@ struct Job {
   const void *queries;                     // [blocks, heads, queries, key_dim], in the true basis
   const float *softcap;                    // 0 is none
   const float *sinks;                      // [heads, queries]; -inf for none
-  const int32_t *low, *high, *end;         // [blocks, query_tokens]: a `Sight`, which takes in the new tokens
+  const int32_t *low, *high, *end;         // [blocks, query_tokens]: a `Visible`, which takes in the new tokens
   const float *float_keys, *float_values;  // [blocks, heads, floats, dim]: further tokens
   const int32_t *seen;                     // [blocks, queries, floats]
 

@@ -45,7 +45,7 @@ class Noise {
     float samples, ratings, is_stale, level;
   };
   static constexpr int kPeriod = 32;
-  static constexpr float kRuin = 2;
+  static constexpr float kFaultLevel = 2;
 
   static float finite(float x) { return __builtin_fabsf(x) < __builtin_inff() ? x : 0; }
   int pick(int age) const { return count_ - 1 - age * max(count_ / jkv::kSamples, 1); }
@@ -62,7 +62,7 @@ class Noise {
   }
 
   void rate() {
-    if (state_->samples < jkv::kSamples || state_->level > kRuin) return;
+    if (state_->samples < jkv::kSamples || state_->level > kFaultLevel) return;
     const int picks = min(count_, jkv::kSamples);
     const float count = min<float>(count_, max<float>(kPeriod - state_->ratings, jkv::kSamples)), least = of_values();
     float mean = 0;
@@ -102,7 +102,7 @@ class Noise {
     float sum = 0, logs = 0, count = 0;
     for (int e = 0; g_.value_error && e < g_.values().dim; e++)
       if (squares_[e] > 0) sum += squares_[e], logs += __builtin_logf(squares_[e]), count++;
-    return min(finite(g_.value_error * sum / g_.values().dim / __builtin_expf(logs / max(count, 1.f))), kRuin);
+    return min(finite(g_.value_error * sum / g_.values().dim / __builtin_expf(logs / max(count, 1.f))), kFaultLevel);
   }
 
   const jkv::Job &job_;

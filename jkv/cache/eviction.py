@@ -32,7 +32,7 @@ def least_kept(layout: Layout) -> int:
     return max(layout.exact_cells, 1)
 
 
-def thin(cache: KVCache, scores: Array, keep: Array, layout: Layout) -> tuple[KVCache, Array, Array]:
+def drop_tokens(cache: KVCache, scores: Array, keep: Array, layout: Layout) -> tuple[KVCache, Array, Array]:
     """The cache in `layout`, the old slot of each head's new ones or -1, and the faults. Those rows drop nothing."""
     ends, slots = ends_of(cache), jnp.arange(scores.shape[-1], dtype=jnp.int32)
     is_held = slots < ends[:, None, None]
@@ -91,7 +91,7 @@ def _moved(codes: Array, sources: Array, count: Array, layout: Layout) -> Array:
     return lax.fori_loop(0, jnp.minimum(ceil_div(count, tile), layout.row_tiles), move, empty)
 
 
-def _rebased(cache: KVCache, sources: Array, is_thinned: Array) -> KVCache:
+def _rebased(cache: KVCache, sources: Array, has_dropped: Array) -> KVCache:
     """A key that has moved into a run with another mean is encoded again.
 
     Runs share a mean for as long as it serves them, so that later moves change nothing, and errors do not pile up.
@@ -103,7 +103,7 @@ def _rebased(cache: KVCache, sources: Array, is_thinned: Array) -> KVCache:
     def rebase(i: Array, state: tuple[Array, Parts, list[Array]]) -> tuple[Array, Parts, list[Array]]:
         (codes, bits, chosen), own = state, lax.dynamic_slice_in_dim(sources, i * RUN, RUN, 2).swapaxes(1, 2)[..., None]
         slots = jnp.broadcast_to(i * RUN + jnp.arange(RUN, dtype=jnp.int32), (*sources.shape[:2], RUN))
-        tiles, is_held = _records_at(codes, slots), (own >= 0) & is_thinned[:, None, None, None]
+        tiles, is_held = _records_at(codes, slots), (own >= 0) & has_dropped[:, None, None, None]
         encoded = [part.unpack_vectors(tiles) for part in record.parts]
         for k, (part, basis) in enumerate(zip(record.scored, bases)):
             before = jnp.take_along_axis(old_means[k], jnp.maximum(own, 0) // RUN, 1)
@@ -111,10 +111,10 @@ def _rebased(cache: KVCache, sources: Array, is_thinned: Array) -> KVCache:
             new, changes = encode(part.format, keys - chosen[k], basis.directions), (before != chosen[k]) & is_held
             encoded[k] = jax.tree.map(functools.partial(where_rows, changes.any(-1)), new, encoded[k])
         codes = lax.scatter(codes, _corners(codes, slots), record.as_tiles(encoded), _SCATTER, mode="drop")
-        ids = jnp.where(is_thinned, rows * layout.runs.row_tiles + i, -1)[:, None]
+        ids = jnp.where(has_dropped, rows * layout.runs.row_tiles + i, -1)[:, None]
         return codes, means.write(bits, ids, means.to_bits(chosen)), chosen
 
-    count = jnp.minimum(ceil_div((ends_of(cache) * is_thinned).max(), RUN), layout.runs.row_tiles)
+    count = jnp.minimum(ceil_div((ends_of(cache) * has_dropped).max(), RUN), layout.runs.row_tiles)
     state = cache._codes, tuple(x[:, : layout.runs.row_tiles] for x in old), [x[:, :1] for x in old_means]
     codes, bits, _ = lax.fori_loop(0, count, rebase, state)
     return dataclasses.replace(cache, _codes=codes, _means=bits)
