@@ -51,7 +51,7 @@ def test_the_table_of_back_ends():
             make_spec(jkv.Full(8), preset, dim=576, value_dim=512, latent=True) for preset in jkv.PRESETS
         ],
     }
-    table = (ROOT / "docs/formats.md").read_text("utf-8")
+    table = (ROOT / "docs/backends.md").read_text("utf-8")
     rows = {m[0]: m[1:] for m in re.findall(r"^\| (.+) \|" + r" (yes|no) \|" * 4 + "$", table, re.MULTILINE)}
     assert rows.keys() == cases.keys()
     for name, specs in cases.items():
