@@ -68,7 +68,8 @@ def unrated(monkeypatch):
 @pytest.fixture
 def stores_nan(monkeypatch, unrated):
     """As a file of an earlier release may hold it."""
-    monkeypatch.setattr("jkv.step.plan._not_finite", lambda _: None)
+    find = jkv.step.plan._not_finite
+    monkeypatch.setattr("jkv.step.plan._not_finite", lambda call: (x := find(call))._replace(faults=x.faults * 0))
     with jax.default_prng_impl("rbg"):  # again, traces of their own
         yield
 
