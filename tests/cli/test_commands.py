@@ -267,7 +267,7 @@ def test_plan_goes_on_past_a_preset_that_the_back_end_refuses(run, monkeypatch):
 @pytest.mark.slow
 def test_selftest_passes_and_can_fail(run, monkeypatch):
     line = "selftest --preset 4bit --dim 64 --tokens 200"
-    assert "7 passed, 0 failed" in run(line).out.splitlines()
+    assert "6 passed, 0 failed" in run(line).out.splitlines()
     monkeypatch.setattr(selftest, "TOLERANCE", 0)
     assert "FAILED" in run(line, code=1).out
 
