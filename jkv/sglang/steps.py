@@ -21,7 +21,6 @@ from jkv.paging.tables import ByRetention, set_pages
 from jkv.spec.retention import Full, Retention
 from jkv.step.packed import attend_packed
 
-_NOT_FINITE = -1
 _EVERYTHING = Full(MAX_LENGTH)
 
 
@@ -95,10 +94,10 @@ class Stamper:
 def outcomes(faults: list[Array], rows: Array, logits: Array) -> Array:
     """For each line, on every host, 0 if its step is sound. `faults` are the layers'."""
     worst, is_nan = replicated(jnp.stack(faults).max(0))[replicated(rows).ravel()], jnp.isnan(logits).any(-1)
-    return jnp.where((worst == 0) & replicated(is_nan), _NOT_FINITE, worst)
+    return jnp.maximum(worst, Fault.NOT_FINITE.where(replicated(is_nan)))
 
 
 def complaint(outcome: int) -> str:
-    if outcome == _NOT_FINITE:
+    if outcome == Fault.NOT_FINITE:  # a noisy layer has no flag, and hands the next one NaN
         return f"jkv: the logits are NaN, as they are when the cache's formats wreck attention; {NOISE_REMEDY}"
     return str(Fault(outcome).error("jkv"))
