@@ -68,8 +68,8 @@ class Folder:
     def index(self, wait: float = _WRITE_WAIT) -> Iterator[sqlite3.Connection]:
         """One transaction, which keeps other writers out. A file that is unfinished then is a killed process's."""
         self._path.mkdir(parents=True, exist_ok=True)
-        if not self._index.exists():
-            self._index.touch()  # SQLite would keep the group from writing, whatever the umask
+        with contextlib.suppress(FileExistsError):
+            self._index.touch(exist_ok=False)  # SQLite would keep the group from writing, whatever the umask
         with contextlib.closing(sqlite3.connect(self._index, timeout=wait)) as index, index:
             try:
                 index.executescript(_SCHEMA)
