@@ -19,6 +19,7 @@ from jkv.models.config import Config, rope_frequencies
 from jkv.models.dropping import LEAST_KEEP, ROOM, Budgeted
 from jkv.models.shapes import retention_for
 from jkv.spec.reach import Reach
+from jkv.spec.retention import Retention
 
 LayerCache = jkv.KVCache | Budgeted
 
@@ -111,8 +112,7 @@ class Decoder(nnx.Module):
         spec = jkv.CacheSpec(
             num_kv_heads=c.num_kv_heads, head_dim=c.head_dim, retention=jkv.Full(capacity), rollback=rollback
         ).with_preset(preset, self.norm.weight.dtype if dtype is None else dtype)
-        windows = c.local or [None] * c.num_layers
-        return [dataclasses.replace(spec, retention=retention_for(window, capacity)) for window in windows]
+        return [dataclasses.replace(spec, retention=retention_for(window, capacity)) for window in self._windows]
 
     def init_caches(
         self,
@@ -130,8 +130,7 @@ class Decoder(nnx.Module):
         specs = self.cache_specs(capacity, preset, dtype=dtype, rollback=rollback)
         if keep is not None:
             small = jkv.Full(integer("keep", keep, max(LEAST_KEEP, Reach(specs[0]).exact_cells)) + ROOM)
-            windows = self.config.local or [None] * len(specs)
-            specs = [dataclasses.replace(spec, retention=window or small) for spec, window in zip(specs, windows)]
+            specs = [dataclasses.replace(x, retention=window or small) for x, window in zip(specs, self._windows)]
         calibrations = self._one_a_layer("calibration", calibration or [calibration] * len(specs))
         caches = [jkv.init(s, batch_size, backend=backend, calibration=c) for s, c in zip(specs, calibrations)]
         if keep is None:
@@ -163,9 +162,14 @@ class Decoder(nnx.Module):
     def logits(self, hidden: Array) -> Array:
         return (self.lm_head or self.embed_tokens)(self.norm(hidden)).astype(jnp.float32)
 
+    @property
+    def _windows(self) -> Sequence[Retention | None]:
+        """Each layer's; None for a global one."""
+        return self.config.local or [None] * self.config.num_layers
+
     def _checked(self, caches: Any) -> Sequence[Any]:
         """A sliding layer may have a `Full` cache only as long as that cannot outgrow its window."""
-        for i, (cache, local) in enumerate(zip(self._one_a_layer("caches", caches), self.config.local or ())):
+        for i, (cache, local) in enumerate(zip(self._one_a_layer("caches", caches), self._windows)):
             own = cache.spec.retention if isinstance(cache, jkv.KVCache) else None
             if isinstance(own, jkv.Full) and retention_for(local, own.span) != own:
                 raise KVCacheError(f"layer {i} needs {local}, not {own}; use the model's cache_specs", "retention")

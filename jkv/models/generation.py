@@ -164,7 +164,7 @@ class Generation(Iterator[Any]):
         self._embed, self._choose = _bound(_embed, model), _bound(_choose, model)
         self._caches, self._logits = jax.tree.map(jnp.copy, list(caches)), jnp.atleast_2d(logits).astype(jnp.float32)
         self._tokens, self._sampling = _sample(self._logits, sampling)
-        self._windows = model.config.local or [None] * len(caches)
+        self._windows = model._windows
         self._is_batch, self._left, self._stops = logits.ndim == 2, count, stops
         self._ends, self._is_owed, self._room = np.full(len(self._tokens), None), False, _room(caches)
 
